@@ -1,0 +1,84 @@
+//! Settings after validation, with every default filled in: what the rest of the framework reads.
+
+use std::time::Duration;
+
+use rocketmq_actors_syntax::TagExpression;
+
+/// A validated configuration, joined with the app's handlers.
+#[derive(Debug, Clone)]
+pub(crate) struct Plan {
+    pub client: ClientPlan,
+    pub groups: Vec<GroupPlan>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct ClientPlan {
+    /// Each is `host:port`. Never empty.
+    pub name_servers: Vec<String>,
+    pub memory: usize,
+    /// The largest body, after decompression, that is handed to a handler.
+    pub max_body_size: usize,
+    pub request_timeout: Duration,
+    pub heartbeat_interval: Duration,
+    pub route_interval: Duration,
+    /// The broker's `messageDelayLevel`, which no request reveals to an ordinary account.
+    pub delay_levels: Vec<Duration>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct GroupPlan {
+    pub name: String,
+    /// In the order in which the group lists them.
+    pub handlers: Vec<HandlerPlan>,
+    pub start_from: StartFrom,
+    pub concurrency: usize,
+    pub drain_timeout: Duration,
+    pub commit_interval: Duration,
+    pub rebalance_interval: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum StartFrom {
+    Last,
+    First,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct HandlerPlan {
+    pub name: String,
+    pub topic: String,
+    pub tags: TagExpression,
+    pub timeout: Duration,
+    pub retry: RetryPlan,
+    /// Set exactly when the handler takes a `Batch`.
+    pub batch: Option<BatchPlan>,
+}
+
+/// What the attribute and the file say of retries. The defaults depend on the group's mode.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct RetryPlan {
+    pub attempts: Option<u32>,
+    pub backoff: Option<Duration>,
+    pub max_backoff: Option<Duration>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct BatchPlan {
+    pub size: usize,
+    pub bytes: usize,
+    pub wait: Duration,
+}
+
+/// What a handler's attribute declares. The file may override all of it but the name and the kind.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Declared {
+    pub name: &'static str,
+    pub topic: &'static str,
+    pub tag: Option<&'static str>,
+    pub timeout: Option<Duration>,
+    pub retry: RetryPlan,
+    pub takes_batch: bool,
+    pub batch_size: Option<usize>,
+    pub batch_bytes: Option<usize>,
+    pub batch_wait: Option<Duration>,
+}

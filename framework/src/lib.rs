@@ -1,0 +1,14 @@
+//! A consumer framework for Apache RocketMQ.
+
+mod config;
+
+mod outcome;
+
+mod queue;
+
+pub use outcome::Outcome;
+
+pub use queue::MessageQueue;
+
+/// Any error that can cross threads.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

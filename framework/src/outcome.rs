@@ -1,0 +1,57 @@
+//! What a handler decides about a message.
+
+use std::time::Duration;
+
+/// What should happen to a message after its handler has run. It means the same in every mode.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The message is finished.
+    Done,
+    /// Deliver the message again, after the delay that the handler's retry policy gives.
+    Retry,
+    /// Deliver the message again after this delay. See [`Outcome::retry_after`].
+    RetryAfter(Duration),
+    /// Give the message up for this reason. See [`Outcome::dead_letter`].
+    DeadLetter(String),
+}
+
+impl Outcome {
+    /// Delivers the message again after `delay`. It uses up an attempt like any other retry.
+    ///
+    /// Where the broker keeps the message meanwhile, the delay rounds up to its next delay level.
+    pub fn retry_after(delay: Duration) -> Self {
+        Self::RetryAfter(delay)
+    }
+
+    /// Moves the message to the group's dead-letter topic at once, with `reason` as a property.
+    pub fn dead_letter(reason: impl Into<String>) -> Self {
+        Self::DeadLetter(reason.into())
+    }
+}
+
+/// How a delivery ended: the handler's outcome, or the failure that took its place.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    /// The handler returned this.
+    Returned(Outcome),
+    /// The handler returned an error with this text.
+    Failed(String),
+    /// The handler panicked with this text.
+    Panicked(String),
+    /// The handler was cancelled at this timeout.
+    TimedOut(Duration),
+    /// An extractor refused the message for this reason, so no retry can help.
+    Undecodable(String),
+    /// The call was cancelled or never made, through no fault of the message.
+    Interrupted,
+}
+
+/// The verdicts of one handler call.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Verdicts {
+    /// The same for every message of the call.
+    All(Verdict),
+    /// One for each message of the call, in order.
+    Each(Vec<Verdict>),
+}

@@ -1,0 +1,62 @@
+//! The name of one queue.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::sync::Arc;
+
+/// One queue of a topic on one broker: the unit that a group shares out among its members.
+///
+/// Queues sort as Apache's Java client sorts them: by topic, broker name, then id.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct MessageQueue {
+    topic: Arc<str>,
+    broker: Arc<str>,
+    id: u32,
+}
+
+impl MessageQueue {
+    /// Names queue `id` of `topic` on the broker called `broker`.
+    pub fn new(topic: impl Into<Arc<str>>, broker: impl Into<Arc<str>>, id: u32) -> Self {
+        Self { topic: topic.into(), broker: broker.into(), id }
+    }
+
+    /// The topic that the queue belongs to.
+    pub fn topic(&self) -> &str {
+        &self.topic
+    }
+
+    /// The broker's name, such as `broker-a`. A master and its replicas share it.
+    pub fn broker(&self) -> &str {
+        &self.broker
+    }
+
+    /// The queue's number on its broker, from 0.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+}
+
+/// Compares as Java's `String.compareTo` does. Members must agree on this order to agree on owners.
+pub(crate) fn java_order(left: &str, right: &str) -> Ordering {
+    if left == right { Ordering::Equal } else { left.encode_utf16().cmp(right.encode_utf16()) }
+}
+
+impl Ord for MessageQueue {
+    fn cmp(&self, other: &Self) -> Ordering {
+        java_order(&self.topic, &other.topic)
+            .then_with(|| java_order(&self.broker, &other.broker))
+            .then(self.id.cmp(&other.id))
+    }
+}
+
+impl PartialOrd for MessageQueue {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl fmt::Display for MessageQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}", self.topic.escape_debug(), self.broker.escape_debug(), self.id)
+    }
+}
