@@ -1,8 +1,12 @@
 //! Settings after validation, with every default filled in: what the rest of the framework reads.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
 use rocketmq_actors_syntax::TagExpression;
+
+use crate::MessageQueue;
 
 /// A validated configuration, joined with the app's handlers.
 #[derive(Debug, Clone)]
@@ -15,6 +19,10 @@ pub(crate) struct Plan {
 pub(crate) struct ClientPlan {
     /// Each is `host:port`. Never empty.
     pub name_servers: Vec<String>,
+    /// The first part of the generated client id. `None` means the host's name.
+    pub instance: Option<String>,
+    /// The whole client id, in place of a generated one.
+    pub id: Option<String>,
     pub memory: usize,
     /// The largest body, after decompression, that is handed to a handler.
     pub max_body_size: usize,
@@ -31,6 +39,15 @@ pub(crate) struct GroupPlan {
     /// In the order in which the group lists them.
     pub handlers: Vec<HandlerPlan>,
     pub start_from: StartFrom,
+    pub model: Model,
+    pub order: Order,
+    /// The property that holds a message's key under [`Order::Key`].
+    pub order_key: String,
+    pub strategy: StrategyPlan,
+    /// Where a broadcasting member keeps its offsets. `None` means the default place.
+    pub offset_file: Option<PathBuf>,
+    /// The Java client's `offsets.json`, for a broadcasting member to start from.
+    pub import_offsets: Option<PathBuf>,
     pub concurrency: usize,
     pub drain_timeout: Duration,
     pub commit_interval: Duration,
@@ -41,6 +58,40 @@ pub(crate) struct GroupPlan {
 pub(crate) enum StartFrom {
     Last,
     First,
+    Time(SystemTime),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Model {
+    Clustering,
+    Broadcasting,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Order {
+    None,
+    Key,
+    Queue,
+}
+
+/// How a group's queues are shared among its members.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum StrategyPlan {
+    Average,
+    Circle,
+    Fixed(Vec<MessageQueue>),
+    MachineRoom(Vec<String>),
+    Nearby {
+        /// For each room, the prefixes of its broker names and client ids.
+        rooms: BTreeMap<String, Vec<String>>,
+        inner: Box<StrategyPlan>,
+    },
+    ConsistentHash {
+        virtual_nodes: u32,
+    },
+    Even,
+    /// A name that was given to `App::strategy`.
+    Custom(String),
 }
 
 #[derive(Debug, Clone)]
