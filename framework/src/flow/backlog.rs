@@ -1,0 +1,335 @@
+//! The messages that one queue has received and not finished, and what each is waiting for.
+//!
+//! Messages are admitted to the scheduler in offset order, and only while the work admitted so far
+//! would finish within half of `drain_timeout`. A hand-over has to finish everything below the
+//! highest offset started, so a fast handler or key must not run further ahead of a slow one.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::lanes::{LaneId, Lanes, Progress, Step};
+use super::memory::{Account, Charge};
+use super::retry::{Decision, RetryPolicy};
+use super::scheduler::{Completion, EpochId, Scheduler};
+use super::window::Window;
+use crate::Message;
+use crate::config::{GroupPlan, Model, Order};
+
+/// What the bookkeeping of one buffered message takes, beside its bytes in the frame.
+pub const MESSAGE_OVERHEAD: usize = 320;
+
+/// Where a received message goes.
+pub enum Destination {
+    Handler { handler: usize, lane: LaneId },
+    /// To the dead-letter topic, for this reason.
+    Nowhere(Box<str>),
+}
+
+/// The charge for one reply, held until the last of its messages is finished or copied out.
+struct Reply {
+    _charge: Charge,
+    messages: usize,
+    received: Instant,
+}
+
+pub struct Entry {
+    pub message: Message,
+    pub destination: Destination,
+    pub stage: Stage,
+    pub last_error: Option<Box<str>>,
+    reply: Rc<Reply>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    /// Not admitted yet, or behind others in its lane.
+    Waiting,
+    /// In line for a worker, or running.
+    Out,
+    /// To be retried here at this time.
+    Delayed(Instant),
+    /// Being handed to the broker, for a retry or as a dead letter.
+    Leaving,
+}
+
+/// A message that is finished here once the broker has taken it.
+pub struct SendBack {
+    pub message: Message,
+    /// `None` asks for the dead-letter topic.
+    pub delay: Option<Duration>,
+    pub reason: String,
+}
+
+pub struct Backlog {
+    epoch: EpochId,
+    window: Window<Entry>,
+    /// Everything below has been admitted.
+    admitted_until: u64,
+    /// One past the highest offset that was sent back without a call.
+    rejected_until: u64,
+    order: Order,
+    /// Empty where there is no order to keep.
+    lanes: Lanes,
+    /// Unordered messages that are due for another call.
+    due: VecDeque<u64>,
+    delayed: BTreeSet<(Instant, u64)>,
+    /// Messages with the scheduler, for each handler.
+    out: Vec<usize>,
+    policies: Vec<RetryPolicy>,
+    retries_here: bool,
+    drain_timeout: Duration,
+    send_backs: VecDeque<SendBack>,
+    leaving: usize,
+    draining: bool,
+    /// Admission stopped at a message that would put too much work before a drain.
+    throttled: bool,
+}
+
+impl Backlog {
+    pub fn new(plan: &GroupPlan, epoch: EpochId, start: u64) -> Self {
+        let ordered = plan.order != Order::None;
+        Self {
+            epoch,
+            window: Window::new(start),
+            admitted_until: start,
+            rejected_until: 0,
+            order: plan.order,
+            lanes: Lanes::new(plan.handlers.len()),
+            due: VecDeque::new(),
+            delayed: BTreeSet::new(),
+            out: vec![0; plan.handlers.len()],
+            policies: plan.handlers.iter().map(|h| RetryPolicy::new(h.retry, ordered)).collect(),
+            retries_here: ordered || plan.model == Model::Broadcasting,
+            drain_timeout: plan.drain_timeout,
+            send_backs: VecDeque::new(),
+            leaving: 0,
+            draining: false,
+            throttled: false,
+        }
+    }
+
+    pub fn window(&self) -> &Window<Entry> {
+        &self.window
+    }
+
+    pub fn is_throttled(&self) -> bool {
+        self.throttled
+    }
+
+    /// Messages in line for a worker or running.
+    pub fn in_flight(&self) -> usize {
+        self.out.iter().sum()
+    }
+
+    /// When the next retry here is due.
+    pub fn next_due(&self) -> Option<Instant> {
+        self.delayed.first().map(|(due, _)| *due)
+    }
+
+    /// Takes the wanted messages of a reply that covers the offsets below `until`.
+    pub fn receive(
+        &mut self,
+        messages: impl Iterator<Item = (Message, Destination)>,
+        count: usize,
+        charge: Charge,
+        until: u64,
+        now: Instant,
+    ) {
+        let reply = Rc::new(Reply { _charge: charge, messages: count, received: now });
+        for (message, destination) in messages {
+            let (offset, stage, reply) = (message.offset(), Stage::Waiting, reply.clone());
+            self.window.insert(offset, Entry { message, destination, stage, last_error: None, reply });
+        }
+        self.window.pass(until);
+    }
+
+    /// Passes everything that may run now to the scheduler.
+    pub fn dispatch(&mut self, scheduler: &mut Scheduler, now: Instant) {
+        self.admit(scheduler, now);
+        let (epoch, window, out) = (self.epoch, &mut self.window, &mut self.out);
+        let mut send = |offset, joining| {
+            let entry = window.get_mut(offset)?;
+            let Destination::Handler { handler, .. } = entry.destination else { return None };
+            if let Some(batch) = joining
+                && !scheduler.would_join(handler, batch, &entry.message)
+            {
+                return None;
+            }
+            entry.stage = Stage::Out;
+            out[handler] += 1;
+            Some(scheduler.push(epoch, handler, entry.message.clone(), now))
+        };
+        for offset in self.due.drain(..) {
+            send(offset, None);
+        }
+        self.lanes.hand_out(now, |step, joining| send(step.offset, joining));
+        for (handler, out) in self.out.iter().enumerate() {
+            scheduler.set_load(epoch, handler, self.lanes.load(handler).max(*out));
+            if self.draining && *out > 0 {
+                scheduler.flush(handler);
+            }
+        }
+    }
+
+    fn admit(&mut self, scheduler: &mut Scheduler, now: Instant) {
+        self.throttled = false;
+        let mut allowed = Vec::new();
+        for (offset, entry) in self.window.iter_from(self.admitted_until) {
+            match entry.destination {
+                Destination::Nowhere(ref reason) => {
+                    let (message, reason) = (entry.message.clone(), reason.to_string());
+                    self.send_backs.push_back(SendBack { message, delay: None, reason });
+                    entry.stage = Stage::Leaving;
+                    self.leaving += 1;
+                    self.rejected_until = offset.saturating_add(1);
+                }
+                Destination::Handler { handler, lane } => {
+                    if allowed.is_empty() {
+                        let handlers = 0..self.out.len();
+                        allowed.extend(handlers.map(|of| scheduler.allowed_load(self.epoch, of)));
+                    }
+                    self.throttled = match self.order {
+                        Order::None => self.out[handler] >= allowed[handler],
+                        // One lane: nothing can run ahead.
+                        Order::Queue => false,
+                        Order::Key => self.lanes.pace(lane).is_some_and(|(length, turnaround)| {
+                            self.lanes.load(handler) >= allowed[handler]
+                                || length >= scheduler.allowed_lane(handler, turnaround)
+                        }),
+                    };
+                    if self.throttled {
+                        return;
+                    }
+                    if self.order == Order::None {
+                        entry.stage = Stage::Out;
+                        self.out[handler] += 1;
+                        scheduler.push(self.epoch, handler, entry.message.clone(), now);
+                    } else {
+                        self.lanes.push(lane, Step { offset, handler });
+                    }
+                }
+            }
+            self.admitted_until = offset.saturating_add(1);
+        }
+    }
+
+    /// Takes in a finished delivery, and shows `observe` its handler, message and consequence.
+    pub fn complete(
+        &mut self,
+        Completion { offset, verdict }: Completion,
+        now: Instant,
+        observe: impl FnOnce(usize, &Message, &Decision),
+    ) {
+        let Some(entry) = self.window.get_mut(offset) else { return };
+        let Destination::Handler { handler, lane } = entry.destination else { return };
+        self.out[handler] -= 1;
+        let mut decision = self.policies[handler].decide(verdict, entry.message.attempt());
+        if self.lanes.follows_failure(lane) {
+            if matches!(decision, Decision::Retry { .. }) {
+                entry.message = entry.message.redelivered();
+            }
+            decision = Decision::Repeat;
+        }
+        observe(handler, &entry.message, &decision);
+
+        let mut send_back = |entry: &mut Entry, delay, reason: String| {
+            (entry.stage, entry.last_error) = (Stage::Leaving, Some(reason.as_str().into()));
+            self.leaving += 1;
+            self.send_backs.push_back(SendBack { message: entry.message.clone(), delay, reason });
+            Progress::Leave
+        };
+        let progress = match decision {
+            Decision::Done => {
+                self.window.finish(offset);
+                Progress::Done
+            }
+            Decision::Repeat => {
+                entry.stage = Stage::Waiting;
+                Progress::Repeat
+            }
+            Decision::Retry { delay, reason } if self.retries_here => {
+                entry.message = entry.message.redelivered();
+                (entry.stage, entry.last_error) = (Stage::Delayed(now + delay), Some(reason.into()));
+                self.delayed.insert((now + delay, offset));
+                Progress::Wait
+            }
+            Decision::Retry { delay, reason } => send_back(entry, Some(delay), reason),
+            Decision::GiveUp { reason } => send_back(entry, None, reason),
+        };
+        if self.order != Order::None {
+            self.lanes.report(lane, progress, now);
+        } else if progress == Progress::Repeat {
+            self.due.push_back(offset);
+        }
+    }
+
+    pub fn next_send_back(&mut self) -> Option<SendBack> {
+        self.send_backs.pop_front()
+    }
+
+    /// The broker has taken the message at `offset`.
+    pub fn sent_back(&mut self, offset: u64) {
+        self.leaving -= 1;
+        if let Some(Entry { destination: Destination::Handler { lane, .. }, .. }) =
+            self.window.finish(offset)
+        {
+            self.lanes.resume(lane);
+        }
+    }
+
+    /// Lets time pass: retries fall due, and hung lanes stop holding the others back.
+    pub fn tick(&mut self, now: Instant) {
+        while let Some(&(due, offset)) = self.delayed.first().filter(|(due, _)| *due <= now) {
+            self.delayed.remove(&(due, offset));
+            let Some(entry) = self.window.get_mut(offset) else { continue };
+            entry.stage = Stage::Waiting;
+            match entry.destination {
+                Destination::Handler { lane, .. } if self.order != Order::None => {
+                    self.lanes.resume(lane);
+                }
+                _ => self.due.push_back(offset),
+            }
+        }
+        if self.throttled {
+            self.lanes.write_off_hung(self.drain_timeout, now);
+        }
+    }
+
+    /// Copies out the messages older than `age` that pin a reply of mostly finished ones.
+    pub fn unpin(&mut self, account: &Account, age: Duration, now: Instant) {
+        for (_, entry) in self.window.iter_from(0) {
+            if now - entry.reply.received < age {
+                break;
+            }
+            let sparse = Rc::strong_count(&entry.reply) * 2 <= entry.reply.messages;
+            if sparse && matches!(entry.stage, Stage::Waiting | Stage::Delayed(_)) {
+                entry.message = entry.message.detached();
+                let charge = account.force(entry.message.footprint() + MESSAGE_OVERHEAD);
+                let received = entry.reply.received;
+                entry.reply = Rc::new(Reply { _charge: charge, messages: 1, received });
+            }
+        }
+    }
+
+    /// Keeps only what a hand-over must finish: everything up to the highest offset started.
+    pub fn drain(&mut self, scheduler: &mut Scheduler) {
+        let cut = scheduler.begun_until(self.epoch).max(self.rejected_until);
+        scheduler.withdraw(self.epoch, cut);
+        for (_, entry) in self.window.iter_from(cut) {
+            if let (Stage::Out, Destination::Handler { handler, .. }) = (entry.stage, &entry.destination) {
+                self.out[*handler] -= 1;
+            }
+        }
+        self.window.truncate(cut);
+        self.lanes.truncate(cut);
+        self.draining = true;
+    }
+
+    /// Whether stopping now would repeat nothing. A message that only waits for its retry may stay.
+    pub fn is_drained(&self) -> bool {
+        self.in_flight() == 0 && self.leaving == 0 && self.window.repeats() == 0
+    }
+}

@@ -1,0 +1,231 @@
+//! The app's memory budget, shared out among its queues.
+//!
+//! A queue may always fill an equal share. While half of the budget is free it may borrow more, so
+//! that one busy queue among many idle ones runs at full speed, yet stuck borrowers cannot take
+//! what the others need. Queues that hold nothing take turns to exceed both by one reply, so a
+//! reply of any size gets through. The total stays below the limit plus one reply.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use slab::Slab;
+
+#[derive(Clone)]
+pub struct Budget(Rc<RefCell<Books>>);
+
+struct Books {
+    limit: usize,
+    used: usize,
+    accounts: Slab<Balance>,
+    /// How many accounts hold anything.
+    active: usize,
+    /// Empty accounts that wait for their turn.
+    line: VecDeque<usize>,
+}
+
+#[derive(Default)]
+struct Balance {
+    used: usize,
+    in_line: bool,
+    called: bool,
+    waker: Option<Waker>,
+}
+
+/// One queue's part of the budget. It closes when its last clone and charge are dropped.
+#[derive(Clone)]
+pub struct Account(Rc<Holder>);
+
+struct Holder {
+    budget: Budget,
+    key: usize,
+}
+
+/// Bytes that count against the budget until this is dropped.
+pub struct Charge {
+    account: Account,
+    bytes: usize,
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Self {
+        let books = Books { limit, used: 0, accounts: Slab::new(), active: 0, line: VecDeque::new() };
+        Self(Rc::new(RefCell::new(books)))
+    }
+
+    pub fn open(&self) -> Account {
+        let key = self.0.borrow_mut().accounts.insert(Balance::default());
+        Account(Rc::new(Holder { budget: self.clone(), key }))
+    }
+}
+
+impl Books {
+    /// Whether account `key` may replace a charge of `old` bytes by one of `new`.
+    fn allows(&self, key: usize, old: usize, new: usize) -> bool {
+        let (own, total) = (self.accounts[key].used - old, self.used - old);
+        let half = self.limit / 2;
+        let in_share = total + new <= self.limit && own + new <= self.limit / self.accounts.len();
+        let borrowed = total + new <= half && own + new <= half / self.active.max(1);
+        let has_turn = old > 0 || self.line.front().is_none_or(|first| *first == key);
+        new <= old || in_share || borrowed || (own == 0 && total < self.limit && has_turn)
+    }
+
+    fn replace(&mut self, key: usize, old: usize, new: usize) {
+        let balance = &mut self.accounts[key];
+        self.active -= usize::from(balance.used > 0);
+        balance.used = balance.used - old + new;
+        self.active += usize::from(balance.used > 0);
+        self.used = self.used - old + new;
+        self.call_next();
+    }
+
+    fn leave_line(&mut self, key: usize) {
+        if std::mem::take(&mut self.accounts[key].in_line) {
+            self.line.retain(|waiting| *waiting != key);
+            self.call_next();
+        }
+    }
+
+    fn call_next(&mut self) {
+        if let Some(first) = self.line.front().filter(|_| self.used < self.limit) {
+            let balance = &mut self.accounts[*first];
+            balance.called = true;
+            if let Some(waker) = balance.waker.take() {
+                waker.wake();
+            }
+        }
+    }
+}
+
+impl Account {
+    fn books<T>(&self, with: impl FnOnce(&mut Books, usize) -> T) -> T {
+        with(&mut self.0.budget.0.borrow_mut(), self.0.key)
+    }
+
+    pub fn used(&self) -> usize {
+        self.books(|books, key| books.accounts[key].used)
+    }
+
+    /// Sets `bytes` aside. An empty account that is refused gets in line: see [`Self::poll_turn`].
+    pub fn reserve(&self, bytes: usize) -> Option<Charge> {
+        let mut charge = self.force(0);
+        let granted = charge.resize(bytes);
+        self.books(|books, key| {
+            let balance = &mut books.accounts[key];
+            if granted {
+                books.leave_line(key);
+            } else if balance.used == 0 && !std::mem::replace(&mut balance.in_line, true) {
+                books.line.push_back(key);
+            }
+        });
+        granted.then_some(charge)
+    }
+
+    /// Charges `bytes` without asking, for a copy that frees more than it takes.
+    pub fn force(&self, bytes: usize) -> Charge {
+        self.books(|books, key| books.replace(key, 0, bytes));
+        Charge { account: self.clone(), bytes }
+    }
+
+    /// Gives up the place in line. Whoever no longer wants its turn must, or it blocks the rest.
+    pub fn leave_line(&self) {
+        self.books(Books::leave_line);
+    }
+
+    /// Ready when this account is first in line and there is room.
+    pub fn poll_turn(&self, context: &Context<'_>) -> Poll<()> {
+        self.books(|books, key| {
+            let balance = &mut books.accounts[key];
+            if std::mem::take(&mut balance.called) {
+                return Poll::Ready(());
+            }
+            balance.waker = Some(context.waker().clone());
+            Poll::Pending
+        })
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        let mut books = self.budget.0.borrow_mut();
+        books.leave_line(self.key);
+        books.accounts.remove(self.key);
+    }
+}
+
+impl Charge {
+    /// Changes the charge to `bytes` if the budget allows it.
+    #[must_use]
+    pub fn resize(&mut self, bytes: usize) -> bool {
+        self.account.books(|books, key| {
+            let allowed = books.allows(key, self.bytes, bytes);
+            if allowed {
+                books.replace(key, std::mem::replace(&mut self.bytes, bytes), bytes);
+            }
+            allowed
+        })
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.account.books(|books, key| books.replace(key, self.bytes, 0));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn accounts(limit: usize, count: usize) -> Vec<Account> {
+        let budget = Budget::new(limit);
+        (0..count).map(|_| budget.open()).collect()
+    }
+
+    fn is_called(account: &Account) -> bool {
+        account.poll_turn(&Context::from_waker(Waker::noop())).is_ready()
+    }
+
+    #[test]
+    fn a_lone_busy_queue_borrows_half_and_leaves_the_others_their_share() {
+        let queues = accounts(1000, 100);
+        let held: Vec<_> = std::iter::from_fn(|| queues[0].reserve(10)).collect();
+        assert_eq!(held.len(), 50);
+        assert!(queues[1].reserve(10).is_some());
+    }
+
+    #[test]
+    fn empty_queues_take_turns_at_replies_larger_than_their_share() {
+        let queues = accounts(100, 3);
+        let first = queues[0].reserve(150).expect("an empty budget takes any one reply");
+        assert!(queues[1].reserve(150).is_none() && queues[2].reserve(150).is_none());
+        drop(first);
+        assert!(queues[0].reserve(150).is_none(), "it has had its turn");
+        assert!(is_called(&queues[1]) && !is_called(&queues[2]));
+        queues[1].leave_line();
+        assert!(is_called(&queues[2]) && queues[2].reserve(150).is_some());
+    }
+
+    proptest! {
+        #[test]
+        fn the_total_stays_below_the_limit_plus_one_reply(
+            steps in prop::collection::vec((0..8_usize, 0..400_usize, 0..3_u8), 0..200),
+        ) {
+            let queues = accounts(1000, 8);
+            let mut held: Vec<Charge> = Vec::new();
+            for (pick, bytes, action) in steps {
+                match (action, held.len()) {
+                    (0, _) | (_, 0) => held.extend(queues[pick].reserve(bytes)),
+                    (1, count) => drop(held[pick % count].resize(bytes)),
+                    (_, count) => drop(held.swap_remove(pick % count)),
+                }
+                let total: usize = queues.iter().map(Account::used).sum();
+                prop_assert_eq!(total, held.iter().map(|charge| charge.bytes).sum::<usize>());
+                prop_assert!(total < 1000 + 400);
+            }
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! The decisions, without IO: plain structs that are given events and the time.
+//!
+//! A pull that the [`planner`] asked for is charged to the [`memory`] budget and enters the queue's
+//! [`backlog`]. That keeps it in the offset [`window`], orders it in [`lanes`], and passes it to the
+//! group's [`scheduler`], where the [`batcher`] lines it up for a handler call. [`retry`] judges
+//! the result, and the [`ledger`] tracks what was committed. [`handover`] and [`departures`] decide
+//! which queues run here at all.
+
+pub mod backlog;
+pub mod backoff;
+pub mod batcher;
+pub mod departures;
+pub mod handover;
+pub mod lanes;
+pub mod ledger;
+pub mod memory;
+pub mod planner;
+pub mod retry;
+pub mod scheduler;
+pub mod window;

@@ -1,0 +1,133 @@
+//! What follows a delivery: nothing, another one, or the dead-letter topic.
+
+use std::time::Duration;
+
+use super::backoff::Backoff;
+use crate::config::RetryPlan;
+use crate::outcome::{Outcome, Verdict};
+
+/// RocketMQ's own schedule: 17 deliveries, these many seconds apart.
+const STANDARD_DELAYS: [u64; 16] =
+    [10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
+const STANDARD_ATTEMPTS: u32 = 17;
+const STANDARD_MAX_BACKOFF: Duration = Duration::from_secs(7200);
+
+const IN_PLACE_BACKOFF: Duration = Duration::from_secs(1);
+/// Short, because everything behind the message in its lane waits as long.
+const IN_PLACE_MAX_BACKOFF: Duration = Duration::from_secs(30);
+
+/// Keeps a handler's `retry_after(Duration::MAX)` from overflowing the clock.
+const LONGEST_DELAY: Duration = Duration::from_secs(365 * 24 * 3600);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Decision {
+    Done,
+    /// The delivery does not count: make it again at once.
+    Repeat,
+    Retry { delay: Duration, reason: String },
+    GiveUp { reason: String },
+}
+
+#[derive(Debug, Clone)]
+pub struct RetryPolicy {
+    attempts: Option<u32>,
+    /// `None` follows RocketMQ's schedule.
+    backoff: Option<Backoff>,
+    max_backoff: Duration,
+}
+
+impl RetryPolicy {
+    pub fn new(plan: RetryPlan, ordered: bool) -> Self {
+        let (attempts, first, default_max) = if ordered {
+            (plan.attempts, plan.backoff.or(Some(IN_PLACE_BACKOFF)), IN_PLACE_MAX_BACKOFF)
+        } else {
+            (plan.attempts.or(Some(STANDARD_ATTEMPTS)), plan.backoff, STANDARD_MAX_BACKOFF)
+        };
+        let max_backoff = plan.max_backoff.unwrap_or(default_max.max(first.unwrap_or_default()));
+        Self { attempts, backoff: first.map(|first| Backoff::new(first, max_backoff)), max_backoff }
+    }
+
+    /// Judges delivery number `attempt`, counted from 1.
+    pub fn decide(&self, verdict: Verdict, attempt: u32) -> Decision {
+        let (asked, reason) = match verdict {
+            Verdict::Returned(Outcome::Done) => return Decision::Done,
+            Verdict::Interrupted => return Decision::Repeat,
+            Verdict::Returned(Outcome::DeadLetter(reason)) | Verdict::Undecodable(reason) => {
+                return Decision::GiveUp { reason };
+            }
+            Verdict::Returned(Outcome::Retry) => (None, "the handler asked for a retry".to_owned()),
+            Verdict::Returned(Outcome::RetryAfter(delay)) => {
+                (Some(delay.min(LONGEST_DELAY)), "the handler asked for a retry".to_owned())
+            }
+            Verdict::Failed(error) => (None, error),
+            Verdict::Panicked(text) => (None, format!("the handler panicked: {text}")),
+            Verdict::TimedOut(timeout) => (None, format!("the handler timed out after {timeout:?}")),
+        };
+        if self.attempts.is_some_and(|attempts| attempt >= attempts) {
+            return Decision::GiveUp { reason: format!("gave up at attempt {attempt}: {reason}") };
+        }
+        Decision::Retry { delay: asked.unwrap_or_else(|| self.delay(attempt)), reason }
+    }
+
+    fn delay(&self, attempt: u32) -> Duration {
+        let failures = attempt.saturating_sub(1);
+        match &self.backoff {
+            Some(backoff) => backoff.after(failures),
+            None => STANDARD_DELAYS
+                .get(failures as usize)
+                .map_or(STANDARD_MAX_BACKOFF, |seconds| Duration::from_secs(*seconds))
+                .min(self.max_backoff),
+        }
+    }
+}
+
+/// The broker's first delay level that is at least `delay`, or its last. Levels count from 1.
+pub fn delay_level(levels: &[Duration], delay: Duration) -> usize {
+    levels.iter().position(|level| *level >= delay).map_or(levels.len(), |index| index + 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const fn secs(seconds: u64) -> Duration {
+        Duration::from_secs(seconds)
+    }
+
+    /// The delays, in seconds, until the policy gives up or `most` deliveries have failed.
+    fn delays(plan: RetryPlan, ordered: bool, most: u32) -> Vec<u64> {
+        let policy = RetryPolicy::new(plan, ordered);
+        (1..=most)
+            .map_while(|attempt| match policy.decide(Verdict::Failed("no".into()), attempt) {
+                Decision::Retry { delay, .. } => Some(delay.as_secs()),
+                _ => None,
+            })
+            .collect()
+    }
+
+    #[test]
+    fn the_default_is_seventeen_deliveries_from_ten_seconds_to_two_hours_apart() {
+        let delays = delays(RetryPlan::default(), false, 100);
+        assert_eq!((delays.len(), delays[0], delays[15]), (16, 10, 7200));
+    }
+
+    #[test]
+    fn attempts_count_deliveries_and_the_delay_doubles_up_to_its_cap() {
+        let plan =
+            RetryPlan { attempts: Some(5), backoff: Some(secs(1)), max_backoff: Some(secs(5)) };
+        assert_eq!(delays(plan, false, 100), [1, 2, 4, 5]);
+    }
+
+    #[test]
+    fn an_ordered_group_never_gives_up_by_default() {
+        let delays = delays(RetryPlan::default(), true, 5000);
+        assert_eq!((delays.len(), delays[0], delays[4999]), (5000, 1, 30));
+    }
+
+    #[test]
+    fn a_delay_rounds_up_to_a_level() {
+        let levels = [secs(1), secs(5), secs(10)];
+        let level = |seconds| delay_level(&levels, secs(seconds));
+        assert_eq!([level(0), level(1), level(2), level(10), level(99)], [1, 1, 2, 3, 3]);
+    }
+}
