@@ -1,5 +1,7 @@
 //! A consumer framework for Apache RocketMQ.
 
+mod client;
+
 mod config;
 
 mod outcome;

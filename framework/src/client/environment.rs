@@ -1,0 +1,90 @@
+//! What a client takes from the outside world. A simulation supplies its own.
+
+use std::io;
+use std::net::Ipv6Addr;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+
+/// A byte stream to a server.
+pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+type Connector = dyn Fn(&str) -> BoxFuture<'static, io::Result<Box<dyn Io>>> + Send + Sync;
+
+/// The network, the wall clock and the seed of all randomness.
+#[derive(Clone)]
+pub(crate) struct Environment {
+    connector: Arc<Connector>,
+    clock: Arc<dyn Fn() -> SystemTime + Send + Sync>,
+    seed: u64,
+}
+
+impl Environment {
+    /// Two clients that run at the same time need different seeds, since their ids derive from them.
+    pub fn new<F>(
+        connect: impl Fn(&str) -> F + Send + Sync + 'static,
+        clock: impl Fn() -> SystemTime + Send + Sync + 'static,
+        seed: u64,
+    ) -> Self
+    where
+        F: Future<Output = io::Result<Box<dyn Io>>> + Send + 'static,
+    {
+        let connector = Arc::new(move |address: &str| connect(address).boxed());
+        Self { connector, clock: Arc::new(clock), seed }
+    }
+
+    /// TCP, the system's clock and a seed from the operating system.
+    pub fn system() -> Self {
+        use std::hash::{BuildHasher, RandomState};
+        // fastrand's own seed is only the time and the thread's id, which two containers can share.
+        let seed = RandomState::new().hash_one(SystemTime::now());
+        Self::new(|address| connect_tcp(bracketed(address)), SystemTime::now, seed)
+    }
+
+    /// Opens a stream to `host:port`. The caller sets the deadline.
+    pub fn connect(&self, address: &str) -> BoxFuture<'static, io::Result<Box<dyn Io>>> {
+        (self.connector)(address)
+    }
+
+    pub fn now(&self) -> SystemTime {
+        (self.clock)()
+    }
+
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+}
+
+async fn connect_tcp(address: String) -> io::Result<Box<dyn Io>> {
+    let stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    Ok(Box::new(stream))
+}
+
+/// Java writes an IPv6 address and its port without brackets.
+fn bracketed(address: &str) -> String {
+    match address.rsplit_once(':') {
+        Some((host, port)) if host.parse::<Ipv6Addr>().is_ok() => format!("[{host}]:{port}"),
+        _ => address.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::bracketed;
+
+    #[test]
+    fn only_a_bare_ipv6_address_gains_brackets() {
+        assert_eq!(bracketed("0:0:0:0:0:0:0:1:10911"), "[0:0:0:0:0:0:0:1]:10911");
+        assert_eq!(bracketed("::1:9876"), "[::1]:9876");
+        for address in ["[::1]:9876", "127.0.0.1:9876", "mq.internal:9876", "no-port"] {
+            assert_eq!(bracketed(address), address);
+        }
+    }
+}

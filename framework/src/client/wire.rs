@@ -1,0 +1,40 @@
+//! Reads frames from a byte stream.
+
+use std::io;
+
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::protocol::{Frame, frame_length};
+
+/// The most that is allocated on the peer's word alone. It covers an ordinary pull's reply.
+const FIRST_ALLOCATION: usize = 64 * 1024;
+
+/// Reads the next frame, or `None` if the stream ends between two frames.
+///
+/// Each frame gets an allocation of its own size, so a message pins its frame and nothing more.
+/// The stream should be buffered. A cancelled call leaves it in the middle of a frame.
+pub(crate) async fn read_frame(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<Frame>> {
+    let mut prefix = [0; 4];
+    if stream.read(&mut prefix[..1]).await? == 0 {
+        return Ok(None);
+    }
+    stream.read_exact(&mut prefix[1..]).await?;
+    let length = frame_length(prefix).map_err(invalid)?;
+
+    let mut bytes = Vec::new();
+    let mut rest = stream.take(length as u64);
+    while bytes.len() < length {
+        if bytes.len() == bytes.capacity() {
+            let step = (bytes.len() * 3).max(FIRST_ALLOCATION);
+            bytes.reserve_exact(step.min(length - bytes.len()));
+        }
+        if rest.read_buf(&mut bytes).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Frame::decode(bytes.into()).map(Some).map_err(invalid)
+}
+
+fn invalid(cause: impl Into<crate::BoxError>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, cause)
+}
