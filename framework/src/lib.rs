@@ -4,9 +4,15 @@ mod client;
 
 mod config;
 
+mod message;
+
 mod outcome;
 
+mod protocol;
+
 mod queue;
+
+pub use message::{Message, MessageBuilder};
 
 pub use outcome::Outcome;
 

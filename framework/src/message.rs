@@ -1,0 +1,250 @@
+//! A message as a handler receives it.
+
+mod builder;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+
+pub use self::builder::MessageBuilder;
+use crate::MessageQueue;
+use crate::protocol::{Part, Record, offset_id, properties};
+
+/// One message, with its body already decompressed. Cloning it copies no data.
+///
+/// It shares memory with the messages that were pulled with it. To keep part of one for long,
+/// copy that part out.
+#[derive(Clone)]
+pub struct Message {
+    reply: Arc<Reply>,
+    index: u32,
+    /// Deliveries in this process that the broker has not counted.
+    redeliveries: u32,
+}
+
+/// What the messages of one pull share.
+struct Reply {
+    queue: MessageQueue,
+    /// The queue belongs to the reading group's own retry topic.
+    is_retry: bool,
+    frame: Bytes,
+    records: Vec<Record>,
+}
+
+impl Reply {
+    fn into_message(self) -> Message {
+        Message { reply: Arc::new(self), index: 0, redeliveries: 0 }
+    }
+}
+
+impl Message {
+    /// Starts a message for a unit test of a handler.
+    ///
+    /// ```
+    /// use rocketmq_actors::Message;
+    ///
+    /// let message = Message::builder("orders").tag("paid").body(r#"{"id":7}"#).attempt(3).build();
+    /// assert_eq!((message.tag(), message.attempt()), (Some("paid"), 3));
+    /// ```
+    pub fn builder(topic: impl Into<String>) -> MessageBuilder {
+        MessageBuilder::new(topic.into())
+    }
+
+    /// The body, as the producer gave it.
+    pub fn body(&self) -> &[u8] {
+        self.record().body.get(&self.reply.frame)
+    }
+
+    /// The body as a handle that outlives the message, without a copy.
+    pub fn body_bytes(&self) -> Bytes {
+        self.record().body.share(&self.reply.frame)
+    }
+
+    /// The topic that the producer sent it to, also on a retry.
+    pub fn topic(&self) -> &str {
+        if self.reply.is_retry
+            && let Some(original) = self.property(properties::RETRY_TOPIC)
+        {
+            return original;
+        }
+        self.stored_topic()
+    }
+
+    /// The tag, if the producer set one.
+    pub fn tag(&self) -> Option<&str> {
+        self.property(properties::TAGS)
+    }
+
+    /// The keys under which the broker indexes it.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.property(properties::KEYS).unwrap_or_default().split(' ').filter(|key| !key.is_empty())
+    }
+
+    /// One property, set by the producer or by RocketMQ. Bytes that are not UTF-8 read as U+FFFD.
+    pub fn property(&self, name: &str) -> Option<&str> {
+        properties::find(self.property_bytes(), name)
+    }
+
+    /// Every property as a name and a value, RocketMQ's own included.
+    pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
+        properties::decode(self.raw_properties())
+    }
+
+    /// The id that the producer gave it, or else the broker's id of its first copy.
+    ///
+    /// It stays the same across retries, so it can be used to detect a repeat.
+    pub fn id(&self) -> &str {
+        self.property(properties::UNIQ_KEY)
+            .or_else(|| self.property(properties::ORIGIN_MESSAGE_ID))
+            .unwrap_or_else(|| self.offset_id())
+    }
+
+    /// The queue that it was read from. On a retry by the broker, that is a queue of the retry topic.
+    pub fn queue(&self) -> &MessageQueue {
+        &self.reply.queue
+    }
+
+    /// Its position in [`queue`](Self::queue).
+    pub fn offset(&self) -> u64 {
+        self.record().offset
+    }
+
+    /// Which delivery this is, from 1. A repeat after a crash is not counted.
+    pub fn attempt(&self) -> u32 {
+        let by_broker = u32::try_from(self.reconsume_times()).unwrap_or(0);
+        (by_broker + 1).saturating_add(self.redeliveries)
+    }
+
+    /// When it was sent, by the producer's clock.
+    pub fn born_at(&self) -> SystemTime {
+        time_at(self.record().born_millis)
+    }
+
+    /// When this copy was stored, by the broker's clock.
+    pub fn stored_at(&self) -> SystemTime {
+        time_at(self.record().stored_millis)
+    }
+
+    /// A number that the producer may set and RocketMQ does not interpret. Usually 0.
+    pub fn flag(&self) -> i32 {
+        self.record().flag
+    }
+}
+
+impl Message {
+    /// One message for each record. Their [`Part::InFrame`] ranges must lie within `frame`.
+    pub(crate) fn from_records(
+        queue: MessageQueue,
+        is_retry: bool,
+        frame: Bytes,
+        records: Vec<Record>,
+    ) -> Vec<Self> {
+        let count = u32::try_from(records.len()).unwrap_or(u32::MAX);
+        let reply = Arc::new(Reply { queue, is_retry, frame, records });
+        (0..count).map(|index| Self { reply: Arc::clone(&reply), index, redeliveries: 0 }).collect()
+    }
+
+    /// Why no handler may see it. Its body is then the bytes as stored, to be dead-lettered.
+    pub(crate) fn defect(&self) -> Option<&str> {
+        self.record().defect.as_deref()
+    }
+
+    /// What a send-back names it by. The messages of an inner batch share one.
+    pub(crate) fn commit_log_offset(&self) -> u64 {
+        self.record().commit_log_offset
+    }
+
+    /// The broker's id of this copy.
+    pub(crate) fn offset_id(&self) -> &str {
+        let record = self.record();
+        record
+            .offset_id
+            .get_or_init(|| offset_id(record.store_host, record.commit_log_offset).into())
+    }
+
+    /// The broker's count of retries, as stored.
+    pub(crate) fn reconsume_times(&self) -> i32 {
+        self.record().reconsume_times
+    }
+
+    /// The system flag that fits [`body`](Self::body), for sending it again. The batch and host bits
+    /// are clear, and the compression bits are set only if a defect left the body compressed.
+    pub(crate) fn sys_flag(&self) -> i32 {
+        self.record().sys_flag
+    }
+
+    /// Whether it was stored inside a batch, so that a send-back cannot name it alone.
+    pub(crate) fn is_inner(&self) -> bool {
+        self.record().is_inner
+    }
+
+    /// The topic that this copy is in.
+    pub(crate) fn stored_topic(&self) -> &str {
+        self.reply.queue.topic()
+    }
+
+    /// The properties in their wire form.
+    pub(crate) fn raw_properties(&self) -> &str {
+        str::from_utf8(self.property_bytes()).unwrap_or_default()
+    }
+
+    /// The same message at its next attempt.
+    #[must_use]
+    pub(crate) fn redelivered(&self) -> Self {
+        Self { redeliveries: self.redeliveries.saturating_add(1), ..self.clone() }
+    }
+
+    /// A copy that keeps neither the frame nor its neighbours' bodies alive.
+    #[must_use]
+    pub(crate) fn detached(&self) -> Self {
+        let copy = |bytes| Part::Owned(Bytes::copy_from_slice(bytes));
+        let record = Record {
+            body: copy(self.body()),
+            properties: copy(self.property_bytes()),
+            ..self.record().clone()
+        };
+        let reply = Reply {
+            queue: self.reply.queue.clone(),
+            is_retry: self.reply.is_retry,
+            frame: Bytes::new(),
+            records: vec![record],
+        };
+        Self { redeliveries: self.redeliveries, ..reply.into_message() }
+    }
+
+    /// The bytes that a [`detached`](Self::detached) copy occupies.
+    pub(crate) fn footprint(&self) -> usize {
+        size_of::<Reply>() + size_of::<Record>() + self.body().len() + self.property_bytes().len()
+    }
+
+    fn record(&self) -> &Record {
+        &self.reply.records[self.index as usize]
+    }
+
+    fn property_bytes(&self) -> &[u8] {
+        self.record().properties.get(&self.reply.frame)
+    }
+}
+
+/// A time that is negative, or too late for this platform, reads as the epoch.
+fn time_at(millis: i64) -> SystemTime {
+    let since_epoch = Duration::from_millis(u64::try_from(millis).unwrap_or(0));
+    SystemTime::UNIX_EPOCH.checked_add(since_epoch).unwrap_or(SystemTime::UNIX_EPOCH)
+}
+
+/// Leaves out the body, which may be large or private.
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Message")
+            .field("id", &self.id())
+            .field("topic", &self.topic())
+            .field("tag", &self.tag())
+            .field("queue", &format_args!("{}", self.queue()))
+            .field("offset", &self.offset())
+            .field("attempt", &self.attempt())
+            .field("body_len", &self.body().len())
+            .finish_non_exhaustive()
+    }
+}
