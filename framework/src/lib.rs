@@ -4,6 +4,8 @@ mod client;
 
 mod config;
 
+mod handler;
+
 mod message;
 
 mod outcome;
@@ -11,6 +13,10 @@ mod outcome;
 mod protocol;
 
 mod queue;
+
+pub use bytes::Bytes;
+pub use handler::{Batch, FromMessage, Handler, Json, Rejection, RequiredStates, State, States};
+pub use rocketmq_actors_macros::{consumer, handlers};
 
 pub use message::{Message, MessageBuilder};
 
@@ -20,3 +26,14 @@ pub use queue::MessageQueue;
 
 /// Any error that can cross threads.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What the macros' output names. It is no part of the public API.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::handler::declaration::{Consumer, Declaration};
+    pub use crate::handler::returns::{for_batch, for_message};
+}
+
+// The macros' output names this crate, in its own tests too.
+#[cfg(test)]
+extern crate self as rocketmq_actors;

@@ -1,5 +1,6 @@
 //! What a handler decides about a message.
 
+use std::any::Any;
 use std::time::Duration;
 
 /// What should happen to a message after its handler has run. It means the same in every mode.
@@ -45,6 +46,15 @@ pub(crate) enum Verdict {
     Undecodable(String),
     /// The call was cancelled or never made, through no fault of the message.
     Interrupted,
+}
+
+impl Verdict {
+    /// The verdict on a delivery that panicked with this payload.
+    pub(crate) fn from_panic(payload: &(dyn Any + Send)) -> Self {
+        let text = (payload.downcast_ref::<&str>().copied())
+            .or_else(|| payload.downcast_ref::<String>().map(String::as_str));
+        Self::Panicked(text.unwrap_or("a value that is not text").to_owned())
+    }
 }
 
 /// The verdicts of one handler call.

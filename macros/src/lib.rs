@@ -1,1 +1,40 @@
-//! The `#[consumer]` attribute.
+//! The `#[consumer]` attribute and `handlers![..]`. Use them through `rocketmq-actors`, which
+//! re-exports both.
+
+mod attribute;
+mod expand;
+mod list;
+mod signature;
+
+use proc_macro::TokenStream;
+
+/// Makes an `async fn` a message handler, to be listed in [`handlers!`].
+///
+/// | Key | Meaning |
+/// |---|---|
+/// | `topic = "orders"` | The topic to consume. Required. |
+/// | `tag = "created \|\| paid"` | The tags to take. The default, `"*"`, takes every message. |
+/// | `timeout = "30s"` | How long a call may run before it is cancelled and retried. |
+/// | `retry(attempts = 5, backoff = "1s", max_backoff = "1m")` | How many deliveries a message gets, and the delay that doubles between them. |
+/// | `batch(size = 500, bytes = "4MiB", wait = "200ms")` | When a `Batch` argument is full. |
+///
+/// The configuration file can override each of them under `[handlers.<name of the function>]`.
+///
+/// Each argument implements `FromMessage`, except that a batch handler takes one `Batch<T>` and
+/// any number of `State<T>`. The function returns `()`, `Outcome` or, for a batch, `Vec<Outcome>`,
+/// or a `Result` of one of these whose error is `Display`.
+///
+/// The function is left as written, so a test can call it. A hidden type of the same name is added
+/// beside it, so a module or crate of that name cannot be in scope there.
+#[proc_macro_attribute]
+pub fn consumer(attribute: TokenStream, item: TokenStream) -> TokenStream {
+    expand::consumer(attribute.into(), item.into()).into()
+}
+
+/// Lists functions marked [`#[consumer]`](macro@consumer) as a `Vec<Handler>`, for `App::handlers`.
+///
+/// Each entry is a name or a path: `handlers![bill, refunds::refund]`.
+#[proc_macro]
+pub fn handlers(paths: TokenStream) -> TokenStream {
+    list::handlers(paths.into()).unwrap_or_else(syn::Error::into_compile_error).into()
+}

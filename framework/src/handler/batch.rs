@@ -1,0 +1,141 @@
+//! Many messages in one call, with a verdict for each.
+
+use std::ops::Deref;
+use std::{slice, vec};
+
+use super::erased::{Sequence, catch_panic};
+use crate::Message;
+use crate::outcome::{Verdict, Verdicts};
+
+/// A handler argument: many messages, each made into a `T` by its [`FromMessage`](crate::FromMessage).
+///
+/// It derefs to `[T]` and iterates by value. The framework never passes an empty one, and leaves
+/// out a message that `T` rejects. In a test, write `Batch::from([a, b])` or use `collect`.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
+#[serde(transparent)]
+pub struct Batch<T>(Vec<T>);
+
+impl<T> Batch<T> {
+    /// The items, in order.
+    pub fn into_vec(self) -> Vec<T> {
+        self.0
+    }
+}
+
+// No `DerefMut`: sorting in place would pair a `Vec<Outcome>` with the wrong messages.
+impl<T> Deref for Batch<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T> AsRef<[T]> for Batch<T> {
+    fn as_ref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T> From<Vec<T>> for Batch<T> {
+    fn from(items: Vec<T>) -> Self {
+        Self(items)
+    }
+}
+
+impl<T, const N: usize> From<[T; N]> for Batch<T> {
+    fn from(items: [T; N]) -> Self {
+        Self(items.into())
+    }
+}
+
+impl<T> FromIterator<T> for Batch<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
+        Self(items.into_iter().collect())
+    }
+}
+
+impl<T> IntoIterator for Batch<T> {
+    type Item = T;
+    type IntoIter = vec::IntoIter<T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
+
+impl<'a, T> IntoIterator for &'a Batch<T> {
+    type Item = &'a T;
+    type IntoIter = slice::Iter<'a, T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.iter()
+    }
+}
+
+/// Remembers which messages were left out of a batch, to line the verdicts up again afterwards.
+pub(super) struct Sieve {
+    /// Positions among the call's messages, ascending.
+    rejected: Vec<(usize, Verdict)>,
+    accepted: usize,
+}
+
+impl Sieve {
+    pub fn extract<T>(
+        messages: &[Message],
+        sequence: Sequence,
+        extract: impl Fn(&Message) -> Result<T, Verdict>,
+    ) -> (Batch<T>, Self) {
+        let mut items = Vec::with_capacity(messages.len());
+        let mut rejected = Vec::new();
+        for (position, message) in messages.iter().enumerate() {
+            // A body that makes a decoder panic must not use up its neighbours' attempts.
+            let verdict = match catch_panic(|| extract(message)) {
+                Ok(item) => {
+                    items.push(item);
+                    continue;
+                }
+                Err(verdict) => verdict,
+            };
+            let comes_again = !matches!(verdict, Verdict::Undecodable(_));
+            rejected.push((position, verdict));
+            if comes_again && sequence == Sequence::Kept {
+                let rest = position + 1..messages.len();
+                rejected.extend(rest.map(|position| (position, Verdict::Interrupted)));
+                break;
+            }
+        }
+        let accepted = items.len();
+        (Batch(items), Self { rejected, accepted })
+    }
+
+    /// Turns verdicts on the batch's items into verdicts on the call's messages.
+    pub fn line_up(self, returned: Verdicts) -> Verdicts {
+        let returned = match returned {
+            Verdicts::Each(each) if each.len() != self.accepted => {
+                Verdicts::All(Verdict::Failed(format!(
+                    "the handler returned {} outcomes for a batch of {}; return one for each \
+                     message, in order",
+                    each.len(),
+                    self.accepted
+                )))
+            }
+            returned => returned,
+        };
+        if self.rejected.is_empty() {
+            return returned;
+        }
+        let mut returned = match returned {
+            Verdicts::All(verdict) => vec![verdict; self.accepted],
+            Verdicts::Each(each) => each,
+        }
+        .into_iter();
+        let mut verdicts = Vec::with_capacity(self.accepted + self.rejected.len());
+        for (position, verdict) in self.rejected {
+            verdicts.extend(returned.by_ref().take(position - verdicts.len()));
+            verdicts.push(verdict);
+        }
+        verdicts.extend(returned);
+        Verdicts::Each(verdicts)
+    }
+}

@@ -1,0 +1,164 @@
+//! Handler arguments that are made from a message.
+
+use std::fmt::Display;
+use std::ops::{Deref, DerefMut};
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{RequiredStates, States};
+use crate::Message;
+use crate::outcome::Verdict;
+
+/// An extractor: a type that a handler can take as an argument, alone or in a
+/// [`Batch`](crate::Batch).
+///
+/// ```
+/// use rocketmq_actors::{FromMessage, Message, Rejection, States};
+///
+/// struct Tenant(u32);
+///
+/// impl FromMessage for Tenant {
+///     fn from_message(message: &Message, _: &States) -> Result<Self, Rejection> {
+///         let id = message.property("tenant").ok_or_else(|| Rejection::undecodable("no tenant"))?;
+///         id.parse().map(Tenant).map_err(Rejection::undecodable)
+///     }
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a handler's argument",
+    label = "not an extractor",
+    note = "take `Json<T>`, `String` or `Bytes` for the body, `Message` for all of it, `State<T>` \
+            for a value given to `App::state`, or `Batch<T>` (by that name) for many messages",
+    note = "take each by value, or implement `FromMessage` for a type of your own"
+)]
+pub trait FromMessage: Sized {
+    /// Makes the argument. It runs on the handler's task just before the call, and must not block.
+    ///
+    /// # Errors
+    ///
+    /// A [`Rejection`] keeps this message, and no other, from the handler.
+    fn from_message(message: &Message, states: &States) -> Result<Self, Rejection>;
+
+    /// Names the state types that [`from_message`](Self::from_message) reads, so that a missing one
+    /// is an error at start.
+    fn require_states(_required: &mut RequiredStates) {}
+}
+
+/// Why an extractor refused a message, and whether another delivery could succeed.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{cause}")]
+pub struct Rejection {
+    cause: String,
+    retry: bool,
+}
+
+impl Rejection {
+    /// The message itself is at fault, so it is dead-lettered at once.
+    pub fn undecodable(cause: impl Display) -> Self {
+        Self { cause: format!("{cause:#}"), retry: false }
+    }
+
+    /// The fault may pass, so the message is retried as if the handler had returned an error.
+    pub fn retry(cause: impl Display) -> Self {
+        Self { cause: format!("{cause:#}"), retry: true }
+    }
+
+    /// Whether this is a [`Rejection::retry`].
+    pub fn is_retry(&self) -> bool {
+        self.retry
+    }
+
+    /// The verdict on a message that could not be made into a `T`.
+    pub(super) fn into_verdict<T>(self) -> Verdict {
+        let name = without_paths(std::any::type_name::<T>());
+        let reason = format!("cannot extract {name}: {}", without_middle(self.cause));
+        if self.retry { Verdict::Failed(reason) } else { Verdict::Undecodable(reason) }
+    }
+}
+
+/// A decoder may quote the whole body, between what it found and what it expected.
+fn without_middle(mut cause: String) -> String {
+    const KEPT_AT_EACH_END: usize = 200;
+    if cause.len() > 3 * KEPT_AT_EACH_END {
+        let start = cause.floor_char_boundary(KEPT_AT_EACH_END);
+        let end = cause.ceil_char_boundary(cause.len() - KEPT_AT_EACH_END);
+        cause.replace_range(start..end, "[..]");
+    }
+    cause
+}
+
+/// Shortens `a::Json<b::Order>` to `Json<Order>`, as the handler's signature has it.
+fn without_paths(type_name: &str) -> String {
+    type_name
+        .split_inclusive(|c: char| !(c.is_alphanumeric() || c == '_' || c == ':'))
+        .filter_map(|path| path.rsplit("::").next())
+        .collect()
+}
+
+impl FromMessage for Message {
+    fn from_message(message: &Message, _: &States) -> Result<Self, Rejection> {
+        Ok(message.clone())
+    }
+}
+
+/// The body, without a copy.
+impl FromMessage for Bytes {
+    fn from_message(message: &Message, _: &States) -> Result<Self, Rejection> {
+        Ok(message.body_bytes())
+    }
+}
+
+/// The body as text. A body that is not UTF-8 is dead-lettered.
+impl FromMessage for String {
+    fn from_message(message: &Message, _: &States) -> Result<Self, Rejection> {
+        str::from_utf8(message.body()).map(str::to_owned).map_err(Rejection::undecodable)
+    }
+}
+
+/// A handler argument: the body, parsed as JSON. A body that is not a `T` is dead-lettered.
+///
+/// In a test, write `Json(value)`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[serde(transparent)]
+pub struct Json<T>(pub T);
+
+impl<T: DeserializeOwned> FromMessage for Json<T> {
+    fn from_message(message: &Message, _: &States) -> Result<Self, Rejection> {
+        serde_json::from_slice(message.body()).map(Self).map_err(Rejection::undecodable)
+    }
+}
+
+impl<T> Deref for Json<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Json<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+macro_rules! extract_tuple {
+    ($($part:ident),+) => {
+        /// Several views of one message, as in `Batch<(Message, Json<T>)>`.
+        impl<$($part: FromMessage),+> FromMessage for ($($part,)+) {
+            fn from_message(message: &Message, states: &States) -> Result<Self, Rejection> {
+                Ok(($($part::from_message(message, states)?,)+))
+            }
+
+            fn require_states(required: &mut RequiredStates) {
+                $($part::require_states(required);)+
+            }
+        }
+    };
+}
+
+extract_tuple!(A, B);
+extract_tuple!(A, B, C);
+extract_tuple!(A, B, C, D);
