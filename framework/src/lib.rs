@@ -14,6 +14,8 @@ mod protocol;
 
 mod queue;
 
+pub use config::{Config, ConfigError};
+
 pub use bytes::Bytes;
 pub use handler::{Batch, FromMessage, Handler, Json, Rejection, RequiredStates, State, States};
 pub use rocketmq_actors_macros::{consumer, handlers};

@@ -1,0 +1,112 @@
+//! Mistakes that lie between keys, and that the file shows without the app's handlers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use humantime::format_duration;
+use rocketmq_actors_syntax::check_group;
+
+use super::error::{Problem, key_path};
+use super::keys::{DEFAULT_ORDER_KEY, GroupSettings};
+use super::table::Table;
+use super::{ClientPlan, Config, Model, Order, RetryPlan, StrategyPlan};
+
+pub(super) fn client(plan: &ClientPlan, table: &mut Table<'_>) {
+    if plan.id.is_some() && plan.instance.is_some() {
+        table
+            .refuse("instance", "has no effect, since `id` is the whole id; remove one of the two");
+    }
+}
+
+pub(super) fn rising(levels: Vec<Duration>) -> Result<Vec<Duration>, String> {
+    match levels.windows(2).find(|pair| pair[0] > pair[1]) {
+        Some(pair) => Err(format!(
+            "{} comes after {}; list the levels from the shortest to the longest",
+            format_duration(pair[1]),
+            format_duration(pair[0]),
+        )),
+        None => Ok(levels),
+    }
+}
+
+pub(super) fn group(GroupSettings { listed, plan }: &GroupSettings, table: &mut Table<'_>) {
+    if let Err(error) = check_group(&plan.name) {
+        table.refuse_table(error.to_string());
+    }
+    for name in repeated(listed.iter().map(String::as_str)) {
+        table.refuse("handlers", format!("lists {name:?} more than once; keep one"));
+    }
+
+    // A key that spells out its default is harmless anywhere.
+    let mut needs = |key, is_set: bool, other, value, holds: bool| {
+        if is_set && !holds && table.is_sound(other) {
+            let text = format!("applies only with {other} = \"{value}\"; set that, or remove this");
+            table.refuse(key, text);
+        }
+    };
+    let broadcasts = plan.model == Model::Broadcasting;
+    needs(
+        "order_key",
+        plan.order_key != DEFAULT_ORDER_KEY,
+        "order",
+        "key",
+        plan.order == Order::Key,
+    );
+    needs("strategy", plan.strategy != StrategyPlan::Average, "model", "clustering", !broadcasts);
+    needs("offset_file", plan.offset_file.is_some(), "model", "broadcasting", broadcasts);
+    needs("import_offsets", plan.import_offsets.is_some(), "model", "broadcasting", broadcasts);
+
+    if plan.offset_file.is_some() && plan.offset_file == plan.import_offsets {
+        table.refuse("offset_file", "would overwrite `import_offsets`; give it another path");
+    }
+}
+
+pub(super) fn backoff(retry: &RetryPlan) -> Option<String> {
+    let (first, most) =
+        retry.backoff.zip(retry.max_backoff).filter(|(first, most)| first > most)?;
+    let (first, most) = (format_duration(first), format_duration(most));
+    Some(format!("backoff ({first}) is above max_backoff ({most}); lower it, or raise max_backoff"))
+}
+
+pub(super) fn own_retry_topic(group: &str, handler: &str, topic: &str) -> Option<Problem> {
+    (topic.strip_prefix("%RETRY%") == Some(group)).then(|| {
+        let text = format!(
+            "{handler:?} reads {topic:?}, the group's own retry topic; give it the original topic, \
+             whose retries reach it anyway"
+        );
+        Problem::new(group_key(group, "handlers"), text)
+    })
+}
+
+/// Checks the groups against each other, and against the handlers' tables.
+pub(super) fn across_tables(config: &Config, problems: &mut Vec<Problem>) {
+    let mut offset_files = BTreeMap::new();
+    for (group, GroupSettings { listed, plan }) in &config.settings.groups {
+        for name in listed {
+            let Some((table, handler)) = config.handler_table(name) else { continue };
+            if !handler.enabled {
+                let text = format!(
+                    "the group {group:?} lists this handler, and would skip its messages for good; \
+                     enable it, or take it off {}",
+                    group_key(group, "handlers"),
+                );
+                problems.push(Problem::new(key_path(&table, "enabled"), text));
+            }
+            problems.extend(handler.topic.as_ref().and_then(|it| own_retry_topic(group, name, it)));
+        }
+        if let Some(other) = plan.offset_file.as_ref().and_then(|it| offset_files.insert(it, group))
+        {
+            let text = format!("is also the file of the group {other:?}; give each its own");
+            problems.push(Problem::new(group_key(group, "offset_file"), text));
+        }
+    }
+}
+
+pub(super) fn group_key(group: &str, key: &str) -> String {
+    key_path(&key_path("groups", group), key)
+}
+
+pub(super) fn repeated<'a>(names: impl Iterator<Item = &'a str>) -> BTreeSet<&'a str> {
+    let mut seen = BTreeSet::new();
+    names.filter(|name| !seen.insert(*name)).collect()
+}

@@ -1,0 +1,340 @@
+//! The key table: every key's name, type, default and description.
+//!
+//! To add a key, add its field to the plan and its row here. The row gives it validation, an
+//! environment variable, suggestions for typos and its line in `docs/configuration.md`, which
+//! `UPDATE_DOCS=1 cargo test -p rocketmq-actors --lib config::reference` rewrites.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rocketmq_actors_syntax::{ATTEMPTS, BATCH_SIZE, MAX_DURATION, TagExpression};
+
+use super::kinds::{
+    boolean, choice, duration, duration_in, integer, list, name_servers, path, size,
+    start_position, tags, text, topic,
+};
+use super::table::{Declaration, Findings, Layered, Table};
+use super::{ClientPlan, GroupPlan, Model, Order, RetryPlan, checks, strategy};
+
+pub(super) const DEFAULT_ORDER_KEY: &str = "__SHARDINGKEY";
+
+/// All that the file and the environment say.
+#[derive(Debug, Clone)]
+pub(super) struct Settings {
+    /// Its `name_servers` may still be empty.
+    pub client: ClientPlan,
+    pub groups: BTreeMap<String, GroupSettings>,
+    pub handlers: BTreeMap<String, HandlerSettings>,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct GroupSettings {
+    pub listed: Vec<String>,
+    /// Its `handlers` are filled in from `listed` once the app's are known.
+    pub plan: GroupPlan,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct HandlerSettings {
+    pub enabled: bool,
+    pub topic: Option<String>,
+    pub tags: Option<TagExpression>,
+    pub timeout: Layered<Duration>,
+    pub retry: RetryPlan,
+    pub batch: BatchSettings,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct BatchSettings {
+    pub size: Layered<usize>,
+    pub bytes: Layered<usize>,
+    pub wait: Layered<Duration>,
+}
+
+pub(super) fn root(table: &mut Table<'_>) -> Settings {
+    Settings {
+        client: table.table("client", client),
+        groups: table.each("groups", group),
+        handlers: table.each("handlers", |_, table| handler(table)),
+    }
+}
+
+/// Every key, found by reading empty tables.
+pub(super) fn declarations() -> Vec<Declaration> {
+    let mut findings = Findings::default();
+    Table::read("client".into(), None, &mut findings, client);
+    Table::read("groups.NAME".into(), None, &mut findings, |table| group("NAME", table));
+    Table::read("handlers.NAME".into(), None, &mut findings, handler);
+    findings.declared
+}
+
+impl Default for HandlerSettings {
+    fn default() -> Self {
+        Table::read(String::new(), None, &mut Findings::default(), handler)
+    }
+}
+
+fn client(table: &mut Table<'_>) -> ClientPlan {
+    let plan = ClientPlan {
+        name_servers: table
+            .optional(
+                "name_servers",
+                name_servers(),
+                "the `NAMESRV_ADDR` variable",
+                "The cluster's name servers. With only one, nothing starts and no route changes \
+                 while it is down.",
+            )
+            .unwrap_or_default(),
+        instance: table.optional(
+            "instance",
+            text("a name"),
+            "the host's name",
+            "The first part of the generated client id, which `mqadmin` shows and by which \
+             members are sorted. Processes may share it.",
+        ),
+        id: table.optional(
+            "id",
+            text("a name"),
+            "generated",
+            "The whole client id. Two live members with one id take the same queues and leave \
+             others unread.",
+        ),
+        memory: table.or(
+            "memory",
+            size(64 << 10),
+            "64MiB",
+            "The budget for buffered messages, for all groups of the app. Too small, and queues \
+             take turns to pull, so a backlog drains slowly. Too large, and a backlog can take \
+             the process past its memory limit.",
+        ),
+        max_body_size: table.or(
+            "max_body_size",
+            size(1 << 10),
+            "32MiB",
+            "The largest body, after decompression, that reaches a handler. Too small, and good \
+             messages are dead-lettered. Too large, and one compressed message can take that \
+             much memory.",
+        ),
+        request_timeout: table.or(
+            "request_timeout",
+            duration(),
+            "5s",
+            "How long to wait for a server's reply. Too short, and a busy broker counts as \
+             failed and requests repeat. Too long, and a dead one is noticed late.",
+        ),
+        heartbeat_interval: table.or(
+            "heartbeat_interval",
+            duration_in(Duration::from_millis(1)..=Duration::from_secs(60)),
+            "10s",
+            "How often brokers are told that this member lives. Too short loads the brokers. Too \
+             long, and one lost heartbeat nears the 2 minutes after which a broker drops it.",
+        ),
+        route_interval: table.or(
+            "route_interval",
+            duration(),
+            "10s",
+            "How often the name servers are asked for each topic's queues. Too short loads them. \
+             Too long, and new queues and a new master are found late.",
+        ),
+        delay_levels: table.or(
+            "delay_levels",
+            list("a list of rising durations", duration()).then(checks::rising),
+            "1s 5s 10s 30s 1m 2m 3m 4m 5m 6m 7m 8m 9m 10m 20m 30m 1h 2h",
+            "The brokers' `messageDelayLevel`. If it differs from theirs, retries come earlier \
+             or later than asked.",
+        ),
+    };
+    checks::client(&plan, table);
+    plan
+}
+
+fn group(name: &str, table: &mut Table<'_>) -> GroupSettings {
+    let listed = table.required(
+        "handlers",
+        list("a list of handlers' names", text("a handler's name")),
+        "The functions that handle the group's messages. Every member must list the same ones: \
+         a message that its queue's owner does not subscribe to is skipped for good.",
+    );
+    let plan = GroupPlan {
+        name: name.to_owned(),
+        handlers: Vec::new(),
+        start_from: table.or(
+            "start_from",
+            start_position(),
+            "last",
+            "Where to begin if no offset is stored. `last` skips all that was sent before the \
+             group first ran. `first` handles all that the brokers still hold.",
+        ),
+        model: table.or(
+            "model",
+            choice(&[
+                (Model::Clustering, &["clustering", "cluster"]),
+                (Model::Broadcasting, &["broadcasting", "broadcast"]),
+            ]),
+            "clustering",
+            "`clustering` gives each message to one member. `broadcasting` gives it to every \
+             member, keeps offsets in a local file and has no dead-letter topic.",
+        ),
+        order: table.or(
+            "order",
+            choice(&[
+                (Order::None, &["none", "CONCURRENTLY"]),
+                (Order::Key, &["key"]),
+                (Order::Queue, &["queue", "ORDERLY"]),
+            ]),
+            "none",
+            "Which messages are handled one after another. Under `key` a failing message holds \
+             up its key, and under `queue` its whole queue.",
+        ),
+        order_key: table.or(
+            "order_key",
+            text("a property's name"),
+            DEFAULT_ORDER_KEY,
+            "The property that holds the key under `order = \"key\"`, such as `KEYS`. If it is \
+             unique to each message, nothing is ordered. Messages that lack it run one at a time.",
+        ),
+        strategy: table.parameterised(
+            "strategy",
+            text("a name or a table"),
+            "average",
+            "How a clustering group shares out its queues: see [Strategies](#strategies). If \
+             members differ in it, some queues are read twice and others not at all.",
+            strategy::read,
+        ),
+        offset_file: table.optional(
+            "offset_file",
+            path(),
+            "chosen for the group",
+            "Where a broadcasting member keeps its offsets. If the file is lost, as with a \
+             container's disk, the member begins again at `start_from`.",
+        ),
+        import_offsets: table.optional(
+            "import_offsets",
+            path(),
+            "none",
+            "A Java client's `offsets.json`, for a broadcasting member with no offsets yet. An \
+             old copy repeats all that was handled since.",
+        ),
+        concurrency: table.or(
+            "concurrency",
+            integer(1..=1_000_000),
+            "64",
+            "The most handler calls at once in this process. Too low, and slow calls hold up the \
+             rest. Too high overloads what the handlers call, and a crash repeats more.",
+        ),
+        drain_timeout: table.or(
+            "drain_timeout",
+            duration(),
+            "25s",
+            "How long running calls get at a shutdown or a hand-over. Too short, and they are \
+             cancelled and repeat. Longer than your supervisor's grace period, and the process \
+             is killed before it commits.",
+        ),
+        commit_interval: table.or(
+            "commit_interval",
+            duration(),
+            "200ms",
+            "How often progress is stored. Too short loads the brokers. Too long, and a crash \
+             repeats more and the reported lag is stale.",
+        ),
+        rebalance_interval: table.or(
+            "rebalance_interval",
+            duration(),
+            "10s",
+            "How often the allocation is checked without a broker's notice. Too short loads the \
+             brokers. Too long, and queues sit unread after a lost notice.",
+        ),
+    };
+    let group = GroupSettings { listed, plan };
+    checks::group(&group, table);
+    group
+}
+
+fn handler(table: &mut Table<'_>) -> HandlerSettings {
+    HandlerSettings {
+        enabled: table.or(
+            "enabled",
+            boolean(),
+            "true",
+            "`false` lets a registered handler be in no group. No group may list a disabled one.",
+        ),
+        topic: table.optional(
+            "topic",
+            topic(),
+            "the attribute's",
+            "The topic to read. Offsets belong to the topic, so a new one begins at `start_from`.",
+        ),
+        tags: table.optional(
+            "tag",
+            tags(),
+            "`*`",
+            "The tags to take, such as `created || paid`. A message that no handler of the group \
+             takes is skipped, and widening this later does not bring it back.",
+        ),
+        timeout: table.layered(
+            "timeout",
+            duration(),
+            "15m",
+            "How long one call may run before it is cancelled and retried. Too short, and slow \
+             messages never succeed. Too long, and a hung call holds back its queue's offset.",
+        ),
+        retry: table.table("retry", retry),
+        batch: table.table("batch", batch),
+    }
+}
+
+fn retry(table: &mut Table<'_>) -> RetryPlan {
+    let plan = RetryPlan {
+        attempts: table.optional(
+            "attempts",
+            integer(ATTEMPTS),
+            "`17`; no limit in an ordered group",
+            "Deliveries before a message is given up, the first included. Too few, and a short \
+             outage dead-letters good messages. Too many, and a bad one is noticed late.",
+        ),
+        backoff: table.optional(
+            "backoff",
+            duration(),
+            "RocketMQ's schedule, from `10s`; `1s` in an ordered group",
+            "The first delay, which then doubles. Too short spends the attempts within one \
+             outage. Too long holds a message back after a passing fault.",
+        ),
+        max_backoff: table.optional(
+            "max_backoff",
+            duration(),
+            "`2h`; `30s` in an ordered group",
+            "The longest delay. Too short keeps up the load on a failing service. Too long, and \
+             messages still wait well after it has recovered.",
+        ),
+    };
+    if let Some(text) = checks::backoff(&plan) {
+        table.refuse("backoff", text);
+    }
+    plan
+}
+
+fn batch(table: &mut Table<'_>) -> BatchSettings {
+    BatchSettings {
+        size: table.layered(
+            "size",
+            integer(BATCH_SIZE),
+            "100",
+            "The most messages in a batch. Too few waste calls. Too many, and one failure \
+             retries them all.",
+        ),
+        bytes: table.layered(
+            "bytes",
+            size(1),
+            "4MiB",
+            "The body bytes at which a batch is full. Too small gives batches of one. Near \
+             `client.memory`, batches cannot fill and leave only after `wait`.",
+        ),
+        wait: table.layered(
+            "wait",
+            duration_in(Duration::ZERO..=MAX_DURATION),
+            "200ms",
+            "How long a batch that is not full waits for more. Too short gives small batches. \
+             Too long delays every message of a quiet topic by that much.",
+        ),
+    }
+}

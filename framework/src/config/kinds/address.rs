@@ -1,0 +1,43 @@
+//! The addresses of name servers.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::num::NonZeroU16;
+
+use super::{Kind, Parsed, list};
+
+pub(in crate::config) fn name_servers() -> Kind<Vec<String>> {
+    list("a list of host:port", Kind::quoted("host:port", address)).then(|mut addresses| {
+        let mut seen = BTreeSet::new();
+        addresses.retain(|address| seen.insert(address.clone()));
+        Ok(addresses)
+    })
+}
+
+fn address(text: &str) -> Parsed<String> {
+    let is_host = |host: &str| {
+        !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+    };
+    let is_valid = match text.rsplit_once(':') {
+        Some((host, port)) => {
+            port.parse::<NonZeroU16>().is_ok()
+                && (is_host(host) || text.parse::<SocketAddr>().is_ok())
+        }
+        None => false,
+    };
+    if is_valid {
+        Ok(text.to_owned())
+    } else if text.contains('@') {
+        // What stands before the `@` may be a password.
+        Err("an address has an `@`; write only host:port".to_owned())
+    } else if text.contains("://") {
+        Err(format!("{text:?} is a URL; write only host:port"))
+    } else if is_host(text) && text.parse::<u16>().is_err() {
+        Err(format!("{text:?} has no port; the usual one makes it \"{text}:9876\""))
+    } else {
+        Err(format!(
+            "{text:?} is not host:port, such as \"10.0.0.1:9876\" or \"[::1]:9876\", \
+             with a port from 1 to 65535"
+        ))
+    }
+}

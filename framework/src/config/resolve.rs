@@ -1,0 +1,198 @@
+//! Joins the settings with the app's handlers and strategies.
+
+use rocketmq_actors_syntax::TagExpression;
+
+use super::checks::{self, group_key, repeated};
+use super::error::{Problem, alternatives, key_path};
+use super::keys::{BatchSettings, GroupSettings, HandlerSettings};
+use super::{
+    BatchPlan, Config, Declared, GroupPlan, HandlerPlan, RetryPlan, StrategyPlan, strategy,
+};
+
+pub(super) fn groups(
+    config: &Config,
+    handlers: &[&Declared],
+    strategies: &[&str],
+    problems: &mut Vec<Problem>,
+) -> Vec<GroupPlan> {
+    let names = handlers.iter().map(|handler| handler.name).collect();
+    let mut join = Join { config, names, strategies, problems };
+    join.check_registrations();
+    join.check_handler_tables();
+    let plans: Vec<_> = handlers.iter().filter_map(|declared| join.handler(declared)).collect();
+    config.settings.groups.values().map(|group| join.group(group, &plans)).collect()
+}
+
+struct Join<'a> {
+    config: &'a Config,
+    /// Of the app's handlers.
+    names: Vec<&'a str>,
+    strategies: &'a [&'a str],
+    problems: &'a mut Vec<Problem>,
+}
+
+impl Join<'_> {
+    fn refuse(&mut self, key: impl Into<String>, text: impl Into<String>) {
+        self.problems.push(Problem::new(key, text));
+    }
+
+    fn check_registrations(&mut self) {
+        if self.config.settings.groups.is_empty() {
+            let example = self.names.first().unwrap_or(&"my_handler");
+            let text =
+                format!("there are none; add [groups.my_group] with handlers = [{example:?}]");
+            self.refuse("groups", text);
+        }
+        for name in repeated(self.names.iter().copied()) {
+            let text = format!("two handlers are called {name:?}; register it once, or rename one");
+            self.refuse("App::handlers", text);
+        }
+        for name in repeated(self.strategies.iter().copied()) {
+            self.refuse("App::strategy", format!("two strategies are called {name:?}; rename one"));
+        }
+        for name in self.strategies.iter().filter(|name| strategy::is_built_in(name)) {
+            self.refuse(
+                "App::strategy",
+                format!("{name:?} names a built-in strategy; rename yours"),
+            );
+        }
+    }
+
+    fn check_handler_tables(&mut self) {
+        for table in self.config.settings.handlers.keys() {
+            let mut meant = self.names.clone();
+            meant.retain(|name| self.config.is_table_of(table, name));
+            let text = match meant[..] {
+                [] => self.unknown_handler(table),
+                [first, ..] if meant.iter().all(|name| *name == first) => continue,
+                _ => format!("it could mean any of {meant:?}; give each a table in the file"),
+            };
+            self.refuse(key_path("handlers", table), text);
+        }
+    }
+
+    fn unknown_handler(&self, name: &str) -> String {
+        let help = alternatives(name, "registered handlers", &self.names);
+        format!("{name:?} was not given to App::handlers; {help}")
+    }
+
+    fn handler(&mut self, declared: &Declared) -> Option<HandlerPlan> {
+        let name = declared.name;
+        let (table, settings) = match self.config.handler_table(name) {
+            Some((table, settings)) => (table, settings.clone()),
+            None => (key_path("handlers", name), HandlerSettings::default()),
+        };
+        let groups = &self.config.settings.groups;
+        let is_listed = groups.values().any(|group| group.listed.iter().any(|it| it == name));
+        if settings.enabled && !is_listed && !groups.is_empty() {
+            let text = "is in no group, so it would never run; add it to a group's `handlers`, or \
+                        set enabled = false here";
+            self.refuse(&table, text);
+        }
+
+        let retry = RetryPlan {
+            attempts: settings.retry.attempts.or(declared.retry.attempts),
+            backoff: settings.retry.backoff.or(declared.retry.backoff),
+            max_backoff: settings.retry.max_backoff.or(declared.retry.max_backoff),
+        };
+        if let Some(text) = checks::backoff(&retry) {
+            let key = if settings.retry.backoff.is_some() { "backoff" } else { "max_backoff" };
+            self.refuse(format!("{table}.retry.{key}"), format!("with the attribute's, {text}"));
+        }
+        let batch = self.batch(&table, &settings.batch, declared);
+        let tags =
+            settings.tags.map_or_else(|| TagExpression::parse(declared.tag.unwrap_or("*")), Ok);
+        Some(HandlerPlan {
+            name: name.to_owned(),
+            topic: settings.topic.unwrap_or_else(|| declared.topic.to_owned()),
+            tags: tags
+                .map_err(|error| self.refuse(key_path(&table, "tag"), error.to_string()))
+                .ok()?,
+            timeout: settings.timeout.over(declared.timeout),
+            retry,
+            batch,
+        })
+    }
+
+    fn batch(
+        &mut self,
+        table: &str,
+        batch: &BatchSettings,
+        declared: &Declared,
+    ) -> Option<BatchPlan> {
+        let BatchSettings { size, bytes, wait } = batch;
+        let is_set = size.configured.or(bytes.configured).is_some() || wait.configured.is_some();
+        if is_set && !declared.takes_batch {
+            let text = "the handler takes one message at a time; remove this, or give the function \
+                        a `Batch` argument";
+            self.refuse(key_path(table, "batch"), text);
+        }
+        declared.takes_batch.then(|| BatchPlan {
+            size: size.over(declared.batch_size),
+            bytes: bytes.over(declared.batch_bytes),
+            wait: wait.over(declared.batch_wait),
+        })
+    }
+
+    fn group(&mut self, settings: &GroupSettings, handlers: &[HandlerPlan]) -> GroupPlan {
+        let mut group = settings.plan.clone();
+        let key = group_key(&group.name, "handlers");
+        for name in &settings.listed {
+            if !self.names.contains(&name.as_str()) {
+                self.refuse(&key, self.unknown_handler(name));
+            }
+            let Some(handler) = handlers.iter().find(|it| it.name == *name) else { continue };
+            self.problems.extend(checks::own_retry_topic(&group.name, name, &handler.topic));
+            for text in group.handlers.iter().filter_map(|earlier| overlap(earlier, handler)) {
+                self.refuse(&key, text);
+            }
+            group.handlers.push(handler.clone());
+        }
+        // With a handler missing, the group's topics are not all known.
+        let is_whole = group.handlers.len() == settings.listed.len();
+        let topics: Vec<_> = group.handlers.iter().map(|handler| handler.topic.as_str()).collect();
+        let key = group_key(&group.name, "strategy");
+        self.strategy(&key, &mut group.strategy, &group.name, is_whole.then_some(&topics));
+        group
+    }
+
+    fn strategy(
+        &mut self,
+        key: &str,
+        plan: &mut StrategyPlan,
+        group: &str,
+        topics: Option<&[&str]>,
+    ) {
+        match (plan, topics) {
+            (StrategyPlan::Custom(name), _) => match strategy::find_custom(name, self.strategies) {
+                Ok(registered) => *name = registered,
+                Err(text) => self.refuse(key, text),
+            },
+            (StrategyPlan::Nearby { inner, .. }, _) => {
+                self.strategy(&key_path(key, "inner"), inner, group, topics);
+            }
+            (StrategyPlan::Fixed(queues), Some(topics)) => {
+                for topic in queues.iter().map(|queue| queue.topic()) {
+                    if !topics.contains(&topic) && topic.strip_prefix("%RETRY%") != Some(group) {
+                        let help = alternatives(topic, "group's topics", topics);
+                        let text = format!("no handler of the group reads {topic:?}; {help}");
+                        self.refuse(key_path(key, "queues"), text);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+/// A group has one offset for each queue, so a message can go to only one of its handlers.
+fn overlap(first: &HandlerPlan, second: &HandlerPlan) -> Option<String> {
+    let shared = first.tags.overlap(&second.tags).filter(|_| first.topic == second.topic)?;
+    Some(format!(
+        "{:?} and {:?} both take {:?} on the topic {:?}; give them different tags, or a group each",
+        first.name,
+        second.name,
+        shared.to_string(),
+        first.topic,
+    ))
+}

@@ -1,0 +1,231 @@
+//! Reads one TOML table key by key. Asking for a key also declares it: what nobody asked for is
+//! unknown, and what was asked for is the reference.
+
+use std::collections::BTreeMap;
+
+use config::{Value, ValueKind};
+
+use super::document::Entries;
+use super::error::{Problem, alternatives, key_path};
+use super::kinds::{Kind, mismatch};
+
+/// What reading leaves behind, besides the values.
+#[derive(Default)]
+pub(super) struct Findings {
+    pub problems: Vec<Problem>,
+    /// Every key that was asked for, in order.
+    pub declared: Vec<Declaration>,
+    /// Every key that the framework has, to say where a misplaced one belongs.
+    pub known: Vec<Declaration>,
+}
+
+/// One row of the reference.
+#[cfg_attr(not(test), expect(dead_code, reason = "a test writes the reference"))]
+pub(super) struct Declaration {
+    pub table: String,
+    pub name: &'static str,
+    pub expects: String,
+    pub default: String,
+    pub doc: &'static str,
+}
+
+/// A handler's setting, which its attribute may give too.
+#[derive(Debug, Clone)]
+pub(super) struct Layered<T> {
+    pub configured: Option<T>,
+    default: T,
+}
+
+impl<T: Clone> Layered<T> {
+    pub fn over(&self, attribute: Option<T>) -> T {
+        self.configured.clone().or(attribute).unwrap_or_else(|| self.default.clone())
+    }
+}
+
+pub(super) struct Table<'a> {
+    path: String,
+    unread: BTreeMap<String, Value>,
+    asked: Vec<&'static str>,
+    refused: Vec<&'static str>,
+    /// Something else stood in the table's place, so its keys are not reported as missing.
+    broken: bool,
+    findings: &'a mut Findings,
+}
+
+impl Table<'_> {
+    /// Runs `read` over `value`, then reports the keys that it left.
+    pub fn read<T>(
+        path: String,
+        value: Option<Value>,
+        findings: &mut Findings,
+        read: impl FnOnce(&mut Table<'_>) -> T,
+    ) -> T {
+        let (entries, broken) = match value.map(|value| value.kind) {
+            None => (Entries::new(), false),
+            Some(ValueKind::Table(entries)) => (entries, false),
+            Some(other) => {
+                let text = mismatch(&other, &format!("a table, with its keys under [{path}]"));
+                findings.problems.push(Problem::new(&path, text));
+                (Entries::new(), true)
+            }
+        };
+        let unread = entries.into_iter().collect();
+        let mut table = Table { path, unread, asked: vec![], refused: vec![], broken, findings };
+        let result = read(&mut table);
+        table.report_unread();
+        result
+    }
+
+    /// A key with a default, which is written as a user would write it.
+    pub fn or<T>(
+        &mut self,
+        name: &'static str,
+        kind: Kind<T>,
+        default: &str,
+        doc: &'static str,
+    ) -> T {
+        self.take(name, &kind, format!("`{default}`"), doc).unwrap_or_else(|| kind.literal(default))
+    }
+
+    /// A key that may be left out. `otherwise` tells the reader of the reference what happens then.
+    pub fn optional<T>(
+        &mut self,
+        name: &'static str,
+        kind: Kind<T>,
+        otherwise: &str,
+        doc: &'static str,
+    ) -> Option<T> {
+        self.take(name, &kind, otherwise.to_owned(), doc)
+    }
+
+    /// A key that must be there. After a mistake the value is a blank that is never used.
+    pub fn required<T: Default>(
+        &mut self,
+        name: &'static str,
+        kind: Kind<T>,
+        doc: &'static str,
+    ) -> T {
+        if !self.unread.contains_key(name) && !self.broken {
+            self.refuse(name, format!("is missing; give {}", kind.expects));
+        }
+        self.take(name, &kind, "required".to_owned(), doc).unwrap_or_default()
+    }
+
+    /// A key that overrides a handler's attribute, and has a default where both are silent.
+    pub fn layered<T>(
+        &mut self,
+        name: &'static str,
+        kind: Kind<T>,
+        default: &str,
+        doc: &'static str,
+    ) -> Layered<T> {
+        let configured = self.take(name, &kind, format!("`{default}`"), doc);
+        Layered { configured, default: kind.literal(default) }
+    }
+
+    /// A nested table. One that is left out reads as empty.
+    pub fn table<T>(&mut self, name: &'static str, read: impl FnOnce(&mut Table<'_>) -> T) -> T {
+        self.asked.push(name);
+        Table::read(key_path(&self.path, name), self.unread.remove(name), self.findings, read)
+    }
+
+    /// A nested table that turns something on. Its required keys count only if it is there.
+    pub fn optional_table<T>(
+        &mut self,
+        name: &'static str,
+        read: impl FnOnce(&mut Table<'_>) -> T,
+    ) -> Option<T> {
+        if self.unread.contains_key(name) {
+            return Some(self.table(name, read));
+        }
+        // It is read all the same, to declare its keys.
+        let before = self.findings.problems.len();
+        self.table(name, read);
+        self.findings.problems.truncate(before);
+        None
+    }
+
+    /// A table of tables whose names the user chooses.
+    pub fn each<T>(
+        &mut self,
+        name: &'static str,
+        read: impl Fn(&str, &mut Table<'_>) -> T,
+    ) -> BTreeMap<String, T> {
+        self.table(name, |outer| {
+            let entries = std::mem::take(&mut outer.unread).into_iter();
+            entries
+                .map(|(name, value)| {
+                    let path = key_path(&outer.path, &name);
+                    let item = Table::read(path, Some(value), outer.findings, |it| read(&name, it));
+                    (name, item)
+                })
+                .collect()
+        })
+    }
+
+    /// A key that is a name, or a table of that `name` and the parameters that `read` asks for.
+    pub fn parameterised<T>(
+        &mut self,
+        name: &'static str,
+        kind: Kind<String>,
+        default: &str,
+        doc: &'static str,
+        read: impl FnOnce(&str, &mut Table<'_>) -> T,
+    ) -> T {
+        if matches!(self.unread.get(name), Some(Value { kind: ValueKind::Table(_), .. })) {
+            return self.table(name, |table| {
+                let chosen = table.required("name", kind, doc);
+                if chosen.is_empty() {
+                    // Without the name there is no telling which of the other keys are right.
+                    table.unread.clear();
+                }
+                read(if chosen.is_empty() { default } else { &chosen }, table)
+            });
+        }
+        let chosen = self.or(name, kind, default, doc);
+        Table::read(key_path(&self.path, name), None, self.findings, |table| read(&chosen, table))
+    }
+
+    /// Whether the key was read without a mistake, so that a check may rely on its value.
+    pub fn is_sound(&self, name: &str) -> bool {
+        !self.refused.contains(&name)
+    }
+
+    /// Reports a mistake in one key.
+    pub fn refuse(&mut self, name: &'static str, text: impl Into<String>) {
+        self.refused.push(name);
+        self.findings.problems.push(Problem::new(key_path(&self.path, name), text));
+    }
+
+    /// Reports a mistake in the table as a whole.
+    pub fn refuse_table(&mut self, text: impl Into<String>) {
+        self.findings.problems.push(Problem::new(&self.path, text));
+    }
+
+    fn take<T>(
+        &mut self,
+        name: &'static str,
+        kind: &Kind<T>,
+        default: String,
+        doc: &'static str,
+    ) -> Option<T> {
+        let (table, expects) = (self.path.clone(), kind.expects.clone());
+        self.findings.declared.push(Declaration { table, name, expects, default, doc });
+        self.asked.push(name);
+        let value = self.unread.remove(name)?;
+        kind.parse(&value.kind).map_err(|text| self.refuse(name, text)).ok()
+    }
+
+    fn report_unread(self) {
+        let Findings { problems, known, .. } = self.findings;
+        for name in self.unread.keys() {
+            let help = match known.iter().find(|key| key.name == name) {
+                Some(key) if !key.table.contains("strategy") => {
+                    format!("it belongs under [{}]", key.table)
+                }
+                _ => alternatives(name, "keys here", &self.asked),
+            };
+            problems.push(Problem::new(key_path(&self.path, name), format!("unknown key; {help}")));
+        }
+    }
+}
