@@ -1,0 +1,113 @@
+import java.nio.charset.StandardCharsets;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.CountDownLatch;
+import java.util.concurrent.Executors;
+import java.util.concurrent.TimeUnit;
+import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
+import org.apache.rocketmq.client.consumer.MessageSelector;
+import org.apache.rocketmq.client.consumer.rebalance.AllocateMessageQueueAveragely;
+import org.apache.rocketmq.client.consumer.rebalance.AllocateMessageQueueAveragelyByCircle;
+import org.apache.rocketmq.client.consumer.rebalance.AllocateMessageQueueConsistentHash;
+import org.apache.rocketmq.common.consumer.ConsumeFromWhere;
+import org.apache.rocketmq.common.message.MessageExt;
+import org.apache.rocketmq.common.message.MessageQueue;
+
+/** A member of a group that reports its queues and every delivery. */
+final class Consume {
+    private final DefaultMQPushConsumer consumer;
+    private final String topic;
+    private final MessageSelector filter;
+    private final int failAttempts;
+    private final int waitMs;
+    private final CountDownLatch announced = new CountDownLatch(1);
+    private List<MessageQueue> owned = List.of();
+
+    Consume(Options options) {
+        String nameServer = options.nameServer();
+        consumer = new DefaultMQPushConsumer(options.required("--group"));
+        consumer.setNamesrvAddr(nameServer);
+        topic = options.required("--topic");
+        String sql = options.text("--sql", null);
+        filter = sql == null ? MessageSelector.byTag(options.text("--tags", "*")) : MessageSelector.bySql(sql);
+        failAttempts = options.number("--fail-attempts", 0);
+        waitMs = options.number("--wait-ms", 0);
+
+        // Broadcasting members would otherwise all be named DEFAULT, and share an offset file.
+        consumer.setInstanceName(options.text("--instance", ProcessHandle.current().pid() + "#" + System.nanoTime()));
+        if (options.flag("--broadcast")) {
+            // The enum is in different packages in 4.9 and 5.x, so it cannot be imported.
+            consumer.setMessageModel(Enum.valueOf(consumer.getMessageModel().getDeclaringClass(), "BROADCASTING"));
+        }
+        consumer.setConsumeFromWhere(options.choice("--start-from", "first", "last").equals("first")
+                ? ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET
+                : ConsumeFromWhere.CONSUME_FROM_LAST_OFFSET);
+        consumer.setAllocateMessageQueueStrategy(
+                switch (options.choice("--strategy", "average", "circle", "consistent_hash")) {
+                    case "circle" -> new AllocateMessageQueueAveragelyByCircle();
+                    case "consistent_hash" -> new AllocateMessageQueueConsistentHash();
+                    default -> new AllocateMessageQueueAveragely();
+                });
+        consumer.setMaxReconsumeTimes(options.number("--max-retries", consumer.getMaxReconsumeTimes()));
+        consumer.setAwaitTerminationMillisWhenShutdown(options.number("--grace-ms", 10_000));
+        Listener.register(consumer, options.flag("--orderly"), this::deliver);
+        options.refuseUnread();
+    }
+
+    void run() throws Exception {
+        consumer.subscribe(topic, filter);
+        consumer.start();
+        var watcher = Executors.newSingleThreadScheduledExecutor();
+        Runtime.getRuntime().addShutdownHook(new Thread(() -> {
+            watcher.shutdown();
+            consumer.shutdown();
+            new Event("stopped").print();
+            // SIGTERM is a normal way to stop, so it should not end in status 143.
+            Runtime.getRuntime().halt(0);
+        }));
+        new Event("started").with("client_id", consumer.buildMQClientId()).print();
+        announced.countDown();
+        // 4.9's push consumer has no listener for its queues.
+        watcher.scheduleWithFixedDelay(this::reportQueues, 0, 20, TimeUnit.MILLISECONDS);
+        Peer.awaitEndOfInput();
+    }
+
+    @SuppressWarnings("deprecation")
+    private void reportQueues() {
+        var table = consumer.getDefaultMQPushConsumerImpl().getRebalanceImpl().getProcessQueueTable();
+        List<MessageQueue> queues = table.entrySet().stream()
+                .filter(entry -> entry.getKey().getTopic().equals(topic) && !entry.getValue().isDropped())
+                .map(Map.Entry::getKey)
+                .sorted()
+                .toList();
+        if (!queues.equals(owned)) {
+            owned = queues;
+            var described = queues.stream()
+                    .map(queue -> Map.of("broker", queue.getBrokerName(), "queue", queue.getQueueId()));
+            new Event("assigned").with("queues", described.toList()).print();
+        }
+    }
+
+    private boolean deliver(MessageExt message) throws InterruptedException {
+        announced.await();
+        long began = System.currentTimeMillis();
+        Thread.sleep(waitMs);
+        boolean failed = message.getReconsumeTimes() < failAttempts;
+        new Event("delivery")
+                .with("id", message.getMsgId())
+                .with("topic", message.getTopic())
+                .with("broker", message.getBrokerName())
+                .with("queue", message.getQueueId())
+                .with("offset", message.getQueueOffset())
+                .with("tag", message.getTags())
+                .with("keys", message.getKeys() == null ? List.of() : List.of(message.getKeys().split(" ")))
+                .with("body", new String(message.getBody(), StandardCharsets.UTF_8))
+                .with("properties", message.getProperties())
+                .with("reconsume_times", message.getReconsumeTimes())
+                .with("failed", failed)
+                .with("began_ms", began)
+                .with("ended_ms", System.currentTimeMillis())
+                .print();
+        return !failed;
+    }
+}

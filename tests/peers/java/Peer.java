@@ -1,0 +1,31 @@
+import java.io.IOException;
+import java.io.OutputStream;
+
+/** Apache's Java client behind a command line. Compiles against the 4.9 and the 5.x jars. */
+public final class Peer {
+    public static void main(String[] arguments) {
+        // Standard output carries only events, whatever a library prints.
+        System.setOut(System.err);
+        try {
+            Options options = new Options(arguments);
+            switch (options.command) {
+                case "produce" -> new Produce(options).run();
+                case "consume" -> new Consume(options).run();
+                case "bench" -> new Bench(options).run();
+                default -> throw new Options.Mistake("the command must be produce, consume or bench");
+            }
+        } catch (Options.Mistake mistake) {
+            System.err.println("java-peer: " + mistake.getMessage());
+            System.exit(2);
+        } catch (Throwable failure) {
+            failure.printStackTrace();
+            Runtime.getRuntime().halt(1);
+        }
+        System.exit(0);
+    }
+
+    /** Ties the peer's life to its parent's: the pipe closes even if the parent is killed. */
+    static void awaitEndOfInput() throws IOException {
+        System.in.transferTo(OutputStream.nullOutputStream());
+    }
+}
