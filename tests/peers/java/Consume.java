@@ -25,7 +25,10 @@ final class Consume {
 
     Consume(Options options) {
         String nameServer = options.nameServer();
+        // With the stock timers of 30 s and 20 s, a new group would find its retry topic that late.
+        System.setProperty("rocketmq.client.rebalance.waitInterval", "1000");
         consumer = new DefaultMQPushConsumer(options.required("--group"));
+        consumer.setPollNameServerInterval(1000);
         consumer.setNamesrvAddr(nameServer);
         topic = options.required("--topic");
         String sql = options.text("--sql", null);
