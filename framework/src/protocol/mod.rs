@@ -1,6 +1,31 @@
 //! RocketMQ's remoting protocol, without IO: frames, request bodies and stored messages.
 
+pub(crate) mod batch;
+mod bodies;
+mod codes;
+pub(crate) mod compression;
+mod frame;
+pub(crate) mod json;
+mod names;
 pub(crate) mod properties;
+mod reader;
 mod record;
+pub(crate) mod stored;
 
+pub(crate) use bodies::*;
+pub(crate) use codes::{pull_flag, request, response, sys_flag};
+pub(crate) use frame::{Frame, MAX_FRAME, frame_length};
+pub(crate) use names::*;
 pub(crate) use record::{Part, Record, offset_id};
+
+/// Bytes from a peer that do not follow the protocol. Text quoted from them is escaped.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct DecodeError(String);
+
+impl DecodeError {
+    #[cold]
+    pub(crate) fn new(problem: impl std::fmt::Display) -> Self {
+        Self(problem.to_string())
+    }
+}

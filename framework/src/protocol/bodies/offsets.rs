@@ -1,0 +1,77 @@
+//! Offsets and locks, queue by queue.
+//!
+//! Offsets are signed here because a broker stores whatever it is sent, and one client's -1 must
+//! not make a whole table unreadable.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::queues;
+use crate::MessageQueue;
+
+/// The body of a lock and of an unlock.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct LockRequest {
+    #[serde(rename = "consumerGroup")]
+    pub(crate) group: String,
+    #[serde(rename = "clientId")]
+    pub(crate) client_id: String,
+    #[serde(rename = "mqSet", with = "queues::list")]
+    pub(crate) queues: Vec<MessageQueue>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct LockReply {
+    #[serde(rename = "lockOKMQSet", with = "queues::list", default)]
+    pub(crate) granted: Vec<MessageQueue>,
+}
+
+/// The stored offsets of every group on one broker.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct AllOffsets {
+    /// By `topic@group`, then by queue id.
+    #[serde(rename = "offsetTable")]
+    pub(crate) offsets: BTreeMap<String, BTreeMap<i32, i64>>,
+}
+
+impl AllOffsets {
+    /// The queue ids and offsets that `group` has stored for `topic`.
+    pub(crate) fn of(
+        &self,
+        topic: &str,
+        group: &str,
+    ) -> impl Iterator<Item = (u32, u64)> + use<'_> {
+        let stored = self.offsets.get(&format!("{topic}@{group}")).into_iter().flatten();
+        stored.filter_map(|(&id, &offset)| Some((id.try_into().ok()?, offset.try_into().ok()?)))
+    }
+}
+
+/// A value for each queue: the offsets of a reset, or a broker's statistics.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(bound(serialize = "V: Serialize", deserialize = "V: Deserialize<'de>"))]
+pub(crate) struct OffsetTable<V = i64> {
+    #[serde(rename = "offsetTable", with = "queues::map")]
+    pub(crate) offsets: BTreeMap<MessageQueue, V>,
+}
+
+/// A member's offsets, as it reports them to a broker.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ConsumerStatus {
+    #[serde(rename = "messageQueueTable", with = "queues::map")]
+    pub(crate) offsets: BTreeMap<MessageQueue, i64>,
+}
+
+/// Every member's offsets, as a broker collects them.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct GroupStatus {
+    /// By client id.
+    #[serde(rename = "consumerTable")]
+    pub(crate) members: BTreeMap<String, MemberOffsets>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct MemberOffsets(
+    #[serde(with = "queues::map")] pub(crate) BTreeMap<MessageQueue, i64>,
+);

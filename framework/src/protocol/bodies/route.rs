@@ -1,0 +1,133 @@
+//! What a name server knows: where a topic's queues are, and which brokers exist.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::MessageQueue;
+
+/// The id of a master among its replicas.
+pub(crate) const MASTER_ID: i64 = 0;
+
+/// Bits of [`QueueData::perm`].
+pub(crate) const PERM_READ: i32 = 4;
+pub(crate) const PERM_WRITE: i32 = 2;
+
+/// A route that claims more queues than this is cut off here, so that it cannot exhaust memory.
+pub(crate) const MAX_QUEUES: usize = 1 << 16;
+
+/// Where one topic's queues are. Two routes are equal whatever the order of their lists.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct TopicRoute {
+    pub(crate) broker_datas: Vec<BrokerData>,
+    pub(crate) queue_datas: Vec<QueueData>,
+    /// `broker:count;broker:count`, which replaces the writable queues.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) order_topic_conf: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) topic_queue_mapping_by_broker: Option<BTreeMap<String, serde_json::Value>>,
+}
+
+/// A master and its replicas.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct BrokerData {
+    #[serde(default)]
+    pub(crate) cluster: String,
+    pub(crate) broker_name: String,
+    /// `host:port` by broker id.
+    #[serde(default)]
+    pub(crate) broker_addrs: BTreeMap<i64, String>,
+}
+
+/// A topic's queues on one broker.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct QueueData {
+    pub(crate) broker_name: String,
+    pub(crate) read_queue_nums: i32,
+    pub(crate) write_queue_nums: i32,
+    pub(crate) perm: i32,
+    #[serde(default)]
+    pub(crate) topic_sys_flag: i32,
+}
+
+/// Every broker that a name server knows.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct ClusterInfo {
+    /// By broker name.
+    pub(crate) broker_addr_table: BTreeMap<String, BrokerData>,
+    /// Broker names by cluster name.
+    pub(crate) cluster_addr_table: BTreeMap<String, BTreeSet<String>>,
+}
+
+impl BrokerData {
+    pub(crate) fn master(&self) -> Option<&str> {
+        self.broker_addrs.get(&MASTER_ID).map(String::as_str)
+    }
+}
+
+impl TopicRoute {
+    pub(crate) fn broker(&self, name: &str) -> Option<&BrokerData> {
+        self.broker_datas.iter().find(|broker| broker.broker_name == name)
+    }
+
+    /// The queues that a group shares out, sorted. As in Java, those without a master count too.
+    pub(crate) fn readable_queues(&self, topic: &str) -> Vec<MessageQueue> {
+        let readable = self.queue_datas.iter().filter(|data| data.perm & PERM_READ != 0);
+        list_queues(topic, readable.map(|data| (data.broker_name.as_str(), data.read_queue_nums)))
+    }
+
+    /// The queues that take sends, sorted.
+    pub(crate) fn writable_queues(&self, topic: &str) -> Vec<MessageQueue> {
+        if let Some(fixed) = self.order_topic_conf.as_deref().filter(|text| !text.is_empty()) {
+            let counts = fixed.split(';').filter_map(|entry| {
+                let (broker, count) = entry.split_once(':')?;
+                Some((broker, count.parse().ok()?))
+            });
+            return list_queues(topic, counts);
+        }
+        let with_master: BTreeSet<_> = (self.broker_datas.iter())
+            .filter_map(|broker| broker.master().and(Some(&broker.broker_name)))
+            .collect();
+        let writable = (self.queue_datas.iter())
+            .filter(|data| data.perm & PERM_WRITE != 0 && with_master.contains(&data.broker_name));
+        list_queues(topic, writable.map(|data| (data.broker_name.as_str(), data.write_queue_nums)))
+    }
+
+    /// Whether this is a 5.x static topic, whose queues move between brokers under made-up names.
+    pub(crate) fn is_static(&self) -> bool {
+        self.topic_queue_mapping_by_broker.as_ref().is_some_and(|mapping| !mapping.is_empty())
+    }
+}
+
+fn list_queues<'a>(topic: &str, counts: impl Iterator<Item = (&'a str, i32)>) -> Vec<MessageQueue> {
+    let topic = Arc::<str>::from(topic);
+    // Ordered first, so that a cut falls in the same place for every member.
+    let counts: BTreeMap<_, _> = counts.collect();
+    let mut queues = Vec::new();
+    for (broker, count) in counts {
+        let broker = Arc::<str>::from(broker);
+        let ids = (0..u32::try_from(count).unwrap_or(0)).take(MAX_QUEUES - queues.len());
+        queues.extend(ids.map(|id| MessageQueue::new(Arc::clone(&topic), Arc::clone(&broker), id)));
+    }
+    queues.sort();
+    queues
+}
+
+impl PartialEq for TopicRoute {
+    fn eq(&self, other: &Self) -> bool {
+        fn same_set<T: Ord>(ours: &[T], theirs: &[T]) -> bool {
+            BTreeSet::from_iter(ours) == BTreeSet::from_iter(theirs)
+        }
+        same_set(&self.broker_datas, &other.broker_datas)
+            && same_set(&self.queue_datas, &other.queue_datas)
+            && self.order_topic_conf == other.order_topic_conf
+            && self.is_static() == other.is_static()
+    }
+}
+
+impl Eq for TopicRoute {}

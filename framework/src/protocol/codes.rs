@@ -1,0 +1,95 @@
+//! The protocol's numbers.
+
+/// Request codes.
+pub(crate) mod request {
+    /// A send whose fields have long names.
+    pub(crate) const SEND_V1: i32 = 10;
+    pub(crate) const PULL: i32 = 11;
+    pub(crate) const QUERY_BY_KEY: i32 = 12;
+    pub(crate) const QUERY_OFFSET: i32 = 14;
+    pub(crate) const UPDATE_OFFSET: i32 = 15;
+    pub(crate) const CREATE_TOPIC: i32 = 17;
+    pub(crate) const SEARCH_OFFSET: i32 = 29;
+    pub(crate) const MAX_OFFSET: i32 = 30;
+    pub(crate) const MIN_OFFSET: i32 = 31;
+    pub(crate) const VIEW_BY_ID: i32 = 33;
+    pub(crate) const HEARTBEAT: i32 = 34;
+    pub(crate) const UNREGISTER: i32 = 35;
+    pub(crate) const SEND_BACK: i32 = 36;
+    pub(crate) const CONSUMER_LIST: i32 = 38;
+    pub(crate) const LOCK: i32 = 41;
+    pub(crate) const UNLOCK: i32 = 42;
+    pub(crate) const ALL_OFFSETS: i32 = 43;
+    pub(crate) const CHECK_CONFIG: i32 = 46;
+    pub(crate) const ROUTE: i32 = 105;
+    pub(crate) const CLUSTER_INFO: i32 = 106;
+    pub(crate) const CREATE_GROUP: i32 = 200;
+    pub(crate) const ALL_GROUP_CONFIGS: i32 = 201;
+    pub(crate) const TOPIC_STATS: i32 = 202;
+    pub(crate) const CONSUMER_CONNECTIONS: i32 = 203;
+    pub(crate) const CONSUME_STATS: i32 = 208;
+    /// Asks a broker to reset a group, which it may pass on as [`RESET_CLIENT_OFFSET`].
+    pub(crate) const INVOKE_RESET_OFFSET: i32 = 222;
+    /// Asks a broker to collect [`CONSUMER_STATUS`] from a group.
+    pub(crate) const INVOKE_CONSUMER_STATUS: i32 = 223;
+    /// A send whose fields are named by letters.
+    pub(crate) const SEND: i32 = 310;
+    pub(crate) const SEND_BATCH: i32 = 320;
+    /// 5.x only.
+    pub(crate) const GROUP_CONFIG: i32 = 352;
+    pub(crate) const LITE_PULL: i32 = 361;
+
+    // From a broker to a client.
+    pub(crate) const CONSUMERS_CHANGED: i32 = 40;
+    pub(crate) const RESET_CLIENT_OFFSET: i32 = 220;
+    pub(crate) const CONSUMER_STATUS: i32 = 221;
+    pub(crate) const RUNNING_INFO: i32 = 307;
+    pub(crate) const CONSUME_DIRECTLY: i32 = 309;
+}
+
+/// Response codes.
+pub(crate) mod response {
+    pub(crate) const SUCCESS: i32 = 0;
+    pub(crate) const SYSTEM_ERROR: i32 = 1;
+    pub(crate) const SYSTEM_BUSY: i32 = 2;
+    pub(crate) const NOT_SUPPORTED: i32 = 3;
+    // After these three the message is stored, though not as safely as the broker is set to store it.
+    pub(crate) const FLUSH_DISK_TIMEOUT: i32 = 10;
+    pub(crate) const SLAVE_NOT_AVAILABLE: i32 = 11;
+    pub(crate) const FLUSH_SLAVE_TIMEOUT: i32 = 12;
+    pub(crate) const MESSAGE_ILLEGAL: i32 = 13;
+    pub(crate) const SERVICE_NOT_AVAILABLE: i32 = 14;
+    pub(crate) const NO_PERMISSION: i32 = 16;
+    pub(crate) const TOPIC_NOT_EXIST: i32 = 17;
+    pub(crate) const PULL_NOT_FOUND: i32 = 19;
+    pub(crate) const PULL_RETRY_IMMEDIATELY: i32 = 20;
+    pub(crate) const PULL_OFFSET_MOVED: i32 = 21;
+    pub(crate) const QUERY_NOT_FOUND: i32 = 22;
+    pub(crate) const SUBSCRIPTION_PARSE_FAILED: i32 = 23;
+    pub(crate) const SUBSCRIPTION_NOT_EXIST: i32 = 24;
+    pub(crate) const SUBSCRIPTION_NOT_LATEST: i32 = 25;
+    pub(crate) const SUBSCRIPTION_GROUP_NOT_EXIST: i32 = 26;
+    pub(crate) const FILTER_NOT_EXIST: i32 = 27;
+    pub(crate) const FILTER_NOT_LATEST: i32 = 28;
+    pub(crate) const INVALID_PARAMETER: i32 = 29;
+    pub(crate) const CONSUMER_NOT_ONLINE: i32 = 206;
+    pub(crate) const FLOW_CONTROL: i32 = 215;
+}
+
+/// Bits of a pull's `sysFlag`.
+pub(crate) mod pull_flag {
+    pub(crate) const COMMIT: i32 = 1;
+    pub(crate) const LONG_POLL: i32 = 2;
+    /// Filter by the pull's own `subscription` field, not by the group's.
+    pub(crate) const SUBSCRIPTION: i32 = 4;
+}
+
+/// Bits of a message's `sysFlag`.
+pub(crate) mod sys_flag {
+    pub(crate) const COMPRESSED: i32 = 0x1;
+    pub(crate) const BORN_HOST_V6: i32 = 0x10;
+    pub(crate) const STORE_HOST_V6: i32 = 0x20;
+    /// With both bits set, the body is a batch that the consumer has to unwrap.
+    pub(crate) const INNER_BATCH: i32 = 0x40 | 0x80;
+    pub(crate) const CODEC: i32 = 0x700;
+}

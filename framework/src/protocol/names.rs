@@ -1,0 +1,19 @@
+//! Names and codes that brokers and clients each derive for themselves.
+
+pub(crate) const RETRY_PREFIX: &str = "%RETRY%";
+pub(crate) const DEAD_LETTER_PREFIX: &str = "%DLQ%";
+/// The topic whose route and settings a broker lends to a topic that it creates on first send.
+pub(crate) const DEFAULT_TOPIC: &str = "TBW102";
+
+pub(crate) fn retry_topic(group: &str) -> String {
+    format!("{RETRY_PREFIX}{group}")
+}
+
+pub(crate) fn dead_letter_topic(group: &str) -> String {
+    format!("{DEAD_LETTER_PREFIX}{group}")
+}
+
+/// Java's `String.hashCode`, which is all that a broker compares when it filters by tag.
+pub(crate) fn tag_code(tag: &str) -> i32 {
+    tag.encode_utf16().fold(0, |hash: i32, unit| hash.wrapping_mul(31).wrapping_add(unit.into()))
+}

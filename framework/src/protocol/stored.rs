@@ -1,0 +1,155 @@
+//! Messages as a broker stores them and returns them from a pull.
+
+#[cfg(any(test, feature = "embedded"))]
+mod encode;
+mod layout;
+
+use bytes::Bytes;
+
+#[cfg(any(test, feature = "embedded"))]
+pub(crate) use self::encode::{StoredMessage, encode};
+use super::compression::{self, Codec};
+use super::reader::Reader;
+use super::{DecodeError, Part, RETRY_PREFIX, Record, batch, sys_flag};
+use crate::{Message, MessageQueue};
+
+/// Once a reply has inflated by this much, the rest of it is left for another pull.
+const INFLATION_LIMIT: usize = 4 << 20;
+
+/// The most messages that a broker returns from one pull, unless it is set otherwise.
+const USUAL_COUNT: usize = 32;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct DecodeOptions<'a> {
+    /// The reading group. Messages in its retry topic show their original topic.
+    pub(crate) group: &'a str,
+    /// A larger body, once decompressed, is a defect.
+    pub(crate) max_body_size: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct Decoded {
+    /// In stored order. An inner batch comes whole, so the first few can lie below the offset
+    /// that was pulled.
+    pub(crate) messages: Vec<Message>,
+    /// The memory that decompressing and unwrapping took, beside the frame.
+    pub(crate) inflated_bytes: usize,
+    /// Why the reply was not read to its end. If set, its `nextBeginOffset` does not apply.
+    pub(crate) stop: Option<Stop>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Stop {
+    /// At least one message was decoded, and the rest has to be pulled again from `next`.
+    Full { next: u64 },
+    /// Nothing past the last decoded message can be trusted.
+    Broken(DecodeError),
+}
+
+/// Decodes the body of a pull's reply. A message whose body is bad comes back with a defect.
+pub(crate) fn decode(body: Bytes, queue: &MessageQueue, options: &DecodeOptions<'_>) -> Decoded {
+    let mut reader = Reader::new(&body);
+    let mut unpacker = Unpacker {
+        frame: &body,
+        max_body_size: options.max_body_size,
+        records: Vec::with_capacity((body.len() / layout::MIN_SIZE).min(USUAL_COUNT)),
+        inflated_bytes: 0,
+    };
+    let mut stop = None;
+    while stop.is_none() && !reader.is_empty() {
+        let start = reader.position();
+        match layout::read(&mut reader) {
+            Ok((record, _)) if unpacker.inflated_bytes >= INFLATION_LIMIT => {
+                stop = Some(Stop::Full { next: record.offset });
+            }
+            Ok((record, checksum)) => unpacker.add(record, checksum),
+            Err(error) => {
+                stop = Some(Stop::Broken(DecodeError::new(format_args!(
+                    "the message at byte {start} of the reply is broken: {error}"
+                ))));
+            }
+        }
+    }
+    let Unpacker { mut records, inflated_bytes, .. } = unpacker;
+    records.shrink_to_fit();
+    let is_retry = queue.topic().strip_prefix(RETRY_PREFIX) == Some(options.group);
+    let messages = Message::from_records(queue.clone(), is_retry, body, records);
+    Decoded { messages, inflated_bytes, stop }
+}
+
+/// Turns records as stored into records as a handler sees them.
+struct Unpacker<'a> {
+    frame: &'a Bytes,
+    max_body_size: usize,
+    records: Vec<Record>,
+    inflated_bytes: usize,
+}
+
+impl Unpacker<'_> {
+    fn add(&mut self, mut record: Record, checksum: u32) {
+        record.is_inner = record.sys_flag & sys_flag::INNER_BATCH == sys_flag::INNER_BATCH;
+        record.sys_flag &=
+            !(sys_flag::INNER_BATCH | sys_flag::BORN_HOST_V6 | sys_flag::STORE_HOST_V6);
+        self.repair_properties(&mut record);
+        match self.open(&mut record, checksum) {
+            Ok(None) => self.push(record),
+            Ok(Some(entries)) => self.push_entries(&record, entries),
+            Err(defect) => self.records.push(Record { defect: Some(defect.0.into()), ..record }),
+        }
+    }
+
+    fn repair_properties(&mut self, record: &mut Record) {
+        let text = record.properties.get(self.frame);
+        if !text.is_ascii() && str::from_utf8(text).is_err() {
+            let repaired = String::from_utf8_lossy(text).into_owned();
+            self.inflated_bytes += repaired.len();
+            record.properties = Part::Owned(repaired.into());
+        }
+    }
+
+    /// Checks and decompresses the body, and returns its entries if it is an inner batch.
+    fn open(
+        &mut self,
+        record: &mut Record,
+        checksum: u32,
+    ) -> Result<Option<Vec<batch::Entry>>, DecodeError> {
+        let stored = record.body.get(self.frame);
+        // 0 is what Java's encoder writes for a message whose checksum nobody set.
+        if checksum != 0 && checksum != layout::checksum(stored) {
+            return Err(DecodeError::new(
+                "the body does not match its checksum: it was damaged in storage or in transit",
+            ));
+        }
+        if let Some(codec) = Codec::of(record.sys_flag)? {
+            let body = compression::decompress(codec, stored, self.max_body_size)?;
+            self.inflated_bytes += body.len();
+            record.body = Part::Owned(body.into());
+        }
+        record.sys_flag &= !(sys_flag::COMPRESSED | sys_flag::CODEC);
+        record.is_inner.then(|| batch::decode(&record.body.share(self.frame))).transpose()
+    }
+
+    fn push_entries(&mut self, outer: &Record, entries: Vec<batch::Entry>) {
+        for (entry, offset) in entries.into_iter().zip(outer.offset..) {
+            self.inflated_bytes += size_of::<Record>() + entry.properties.len();
+            self.push(Record {
+                body: Part::Owned(entry.body),
+                properties: Part::Owned(entry.properties.into()),
+                flag: entry.flag,
+                offset,
+                ..outer.clone()
+            });
+        }
+    }
+
+    fn push(&mut self, mut record: Record) {
+        let (size, limit) = (record.body.get(self.frame).len(), self.max_body_size);
+        if size > limit {
+            let defect = format!(
+                "the body has {size} bytes, more than {limit}; raise `max_body_size` to accept it"
+            );
+            record.defect = Some(defect.into());
+        }
+        self.records.push(record);
+    }
+}

@@ -1,0 +1,78 @@
+//! The fields of one stored record.
+
+use std::net::{IpAddr, SocketAddr};
+
+use crate::protocol::reader::Reader;
+use crate::protocol::{DecodeError, Part, Record, sys_flag};
+
+pub(super) const MAGIC_V1: u32 = 0xDAA3_20A7;
+/// Gives the topic's length in two bytes, not one.
+pub(super) const MAGIC_V2: u32 = 0xDAA3_20AB;
+
+/// The size of a record with IPv4 hosts and no body, topic or properties.
+pub(super) const MIN_SIZE: usize = 91;
+
+pub(super) fn checksum(body: &[u8]) -> u32 {
+    crc32fast::hash(body) & 0x7FFF_FFFF
+}
+
+/// The next record, with its parts still as stored, and the checksum that it claims.
+#[inline]
+pub(super) fn read(reader: &mut Reader<'_>) -> Result<(Record, u32), DecodeError> {
+    const HEADER: &str = "its header";
+    let start = reader.position();
+    let size = reader.i32(HEADER)?;
+    let magic = u32::from_be_bytes(reader.array(HEADER)?);
+    if magic != MAGIC_V1 && magic != MAGIC_V2 {
+        return Err(DecodeError::new(format_args!("its magic number is {magic:#010X}")));
+    }
+    let checksum = u32::from_be_bytes(reader.array(HEADER)?);
+    let _queue_id = reader.i32(HEADER)?;
+    let flag = reader.i32(HEADER)?;
+    let offset = read_offset(reader)?;
+    let commit_log_offset = read_offset(reader)?;
+    let sys_flag = reader.i32(HEADER)?;
+    let born_millis = reader.i64(HEADER)?;
+    let _born_host = read_host(reader, sys_flag & sys_flag::BORN_HOST_V6 != 0)?;
+    let stored_millis = reader.i64(HEADER)?;
+    let store_host = read_host(reader, sys_flag & sys_flag::STORE_HOST_V6 != 0)?;
+    let reconsume_times = reader.i32(HEADER)?;
+    let _transaction_offset = reader.i64(HEADER)?;
+    let body = Part::InFrame(reader.sized_span::<4>("its body")?);
+    let _topic = match magic {
+        MAGIC_V1 => reader.sized_span::<1>("its topic")?,
+        _ => reader.sized_span::<2>("its topic")?,
+    };
+    let properties = Part::InFrame(reader.sized_span::<2>("its property text")?);
+    reader.expect_size(start, size)?;
+    let record = Record {
+        body,
+        properties,
+        offset,
+        commit_log_offset,
+        born_millis,
+        stored_millis,
+        store_host,
+        flag,
+        sys_flag,
+        reconsume_times,
+        ..Record::default()
+    };
+    Ok((record, checksum))
+}
+
+#[inline]
+fn read_offset(reader: &mut Reader<'_>) -> Result<u64, DecodeError> {
+    let offset = reader.i64("its offset")?;
+    u64::try_from(offset).map_err(|_| DecodeError::new(format_args!("it has the offset {offset}")))
+}
+
+#[inline]
+fn read_host(reader: &mut Reader<'_>, is_v6: bool) -> Result<SocketAddr, DecodeError> {
+    let ip = if is_v6 {
+        IpAddr::from(reader.array::<16>("a host's address")?)
+    } else {
+        IpAddr::from(reader.array::<4>("a host's address")?)
+    };
+    Ok(SocketAddr::new(ip, reader.i32("a host's port")? as u16))
+}
