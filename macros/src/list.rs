@@ -13,7 +13,8 @@ pub fn handlers(tokens: TokenStream) -> Result<TokenStream> {
             Error::new(error.span(), fix)
         })?;
     let handlers = paths.iter().map(handler);
-    Ok(quote!(::std::vec::Vec::<::rocketmq_actors::Handler>::from([#(#handlers),*])))
+    let list = quote!(::std::vec::Vec<::rocketmq_actors::Handler>);
+    Ok(quote!(<#list as ::core::convert::From<_>>::from([#(#handlers),*])))
 }
 
 /// The import hides the outer type only if `#[consumer]` has put a type beside the function.

@@ -28,7 +28,7 @@ fn messages(bodies: &[&str]) -> Vec<Message> {
 }
 
 fn message(body: &[u8]) -> Message {
-    Message::builder("orders").body(body.to_vec()).build()
+    Message::builder("orders").body(body).build()
 }
 
 fn call(handlers: Vec<Handler>, messages: &[Message], states: &States) -> Verdicts {

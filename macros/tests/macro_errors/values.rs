@@ -1,0 +1,36 @@
+use rocketmq_actors::{Batch, consumer};
+
+#[consumer(topic = "orders.eu")]
+async fn bad_topic() {}
+
+#[consumer(topic = ORDERS)]
+async fn constant_topic() {}
+
+#[consumer(topic = "orders", tag = "created | paid")]
+async fn single_bar() {}
+
+#[consumer(topic = "orders", tag = "order*")]
+async fn wildcard() {}
+
+#[consumer(topic = "orders", timeout = "soon")]
+async fn bad_duration() {}
+
+#[consumer(topic = "orders", timeout = 30)]
+async fn bare_number() {}
+
+#[consumer(topic = "orders", timeout = "0s")]
+async fn zero_timeout() {}
+
+#[consumer(topic = "orders", retry = 5)]
+async fn not_a_list() {}
+
+#[consumer(topic = "orders", retry(attempts = 0))]
+async fn no_attempts() {}
+
+#[consumer(topic = "orders", retry(backoff = "1m", max_backoff = "1s"))]
+async fn cap_below_start() {}
+
+#[consumer(topic = "orders", batch(bytes = "lots"))]
+async fn bad_size(_: Batch<String>) {}
+
+fn main() {}

@@ -1,0 +1,5 @@
+async fn bill() {}
+
+fn main() {
+    let _ = rocketmq_actors::handlers![bill];
+}
