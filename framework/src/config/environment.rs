@@ -12,7 +12,7 @@ use super::document::Entries;
 use super::error::{Problem, alternatives, key_path};
 use super::kinds::loose;
 
-const PREFIX: &str = "RMQA__";
+const PREFIX: &str = "RMQA";
 const SEPARATOR: &str = "__";
 /// Far more parts than any key has. It bounds the depth of the tree.
 const MAX_PARTS: usize = 16;
@@ -36,7 +36,8 @@ impl Environment {
             let name = name.into().to_string_lossy().into_owned();
             if name == NAMESRV_ADDR {
                 environment.name_servers = Some(value.into().to_string_lossy().into_owned());
-            } else if name.to_ascii_uppercase().starts_with(PREFIX) {
+            } else if name.to_ascii_uppercase().starts_with("RMQA_") && name.contains(SEPARATOR) {
+                // `RMQA_CLIENT__MEMORY` is kept too, to be reported as the slip that it is.
                 environment.overrides.insert(name, value.into());
             }
         }
@@ -55,12 +56,15 @@ impl Environment {
     ) -> BTreeMap<String, String> {
         let mut origins = BTreeMap::new();
         for (variable, value) in &self.overrides {
-            let parts: Vec<_> = variable[PREFIX.len()..].split(SEPARATOR).collect();
+            let parts: Vec<_> = variable.split(SEPARATOR).collect();
             let outcome = match value.to_str() {
                 None => Err("the value is not UTF-8; set it again as UTF-8 text".to_owned()),
+                Some(_) if !parts[0].eq_ignore_ascii_case(PREFIX) => {
+                    Err(format!("write two underscores after {PREFIX}, as between all its parts"))
+                }
                 Some(_) if parts.len() > MAX_PARTS => Err("no key has so many parts".to_owned()),
                 Some(value) => {
-                    Override { variable, value, origins: &mut origins }.set(root, "", &parts)
+                    Override { variable, value, origins: &mut origins }.set(root, "", &parts[1..])
                 }
             };
             problems.extend(outcome.err().map(|text| Problem::new(variable, text)));
@@ -115,9 +119,12 @@ fn find<'a>(
     parts: &'a [&'a str],
 ) -> Result<Option<(String, &'a [&'a str])>, String> {
     let shouted = |name: &str| name.replace(|c: char| !c.is_alphanumeric(), "_").to_uppercase();
-    let spellings: [fn(&str) -> String; 3] = [str::to_owned, shouted, loose];
-    for spell in spellings {
-        for count in (1..=parts.len()).rev() {
+    type Spelling = fn(&str) -> String;
+    // Without punctuation, `BILL__RETRY` would pass for a name `bill_retry`.
+    let spellings: [(Spelling, usize); 3] =
+        [(str::to_owned, parts.len()), (shouted, parts.len()), (loose, 1)];
+    for (spell, most_parts) in spellings {
+        for count in (1..=most_parts).rev() {
             let wanted = spell(&parts[..count].join(SEPARATOR));
             let mut names: Vec<_> = table.keys().filter(|name| spell(name) == wanted).collect();
             names.sort();

@@ -1,6 +1,6 @@
 //! Mistakes in a configuration, and how they are told.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
 
@@ -44,7 +44,7 @@ impl Origins {
                 problem.key = format!("{variable} ({})", problem.key);
             }
         }
-        let mut seen = std::collections::BTreeSet::new();
+        let mut seen = BTreeSet::new();
         problems.retain(|problem| seen.insert((problem.key.clone(), problem.text.clone())));
         ConfigError { file: self.file.clone(), problems }
     }

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rocketmq_actors_syntax::{ATTEMPTS, BATCH_SIZE, MAX_DURATION, TagExpression};
+use rocketmq_actors_syntax::{ATTEMPTS, BATCH_SIZE, TagExpression};
 
 use super::kinds::{
     boolean, choice, duration, duration_in, integer, list, name_servers, path, size,
@@ -331,7 +331,7 @@ fn batch(table: &mut Table<'_>) -> BatchSettings {
         ),
         wait: table.layered(
             "wait",
-            duration_in(Duration::ZERO..=MAX_DURATION),
+            duration(),
             "200ms",
             "How long a batch that is not full waits for more. Too short gives small batches. \
              Too long delays every message of a quiet topic by that much.",

@@ -170,10 +170,10 @@ pub(super) fn duration() -> Kind<Duration> {
 
 pub(super) fn duration_in(range: RangeInclusive<Duration>) -> Kind<Duration> {
     let [least, most] = [range.start(), range.end()].map(|end| humantime::format_duration(*end));
-    let expects = match (range.start().is_zero(), *range.end() == MAX_DURATION) {
-        (true, true) => "a duration".to_owned(),
-        (false, true) => format!("a duration of {least} or more"),
-        (_, false) => format!("a duration from {least} to {most}"),
+    let expects = if *range.end() == MAX_DURATION {
+        format!("a duration of {least} or more")
+    } else {
+        format!("a duration from {least} to {most}")
     };
     Kind::scalar(expects.clone(), move |text| match parse_duration(text) {
         Ok(duration) if range.contains(&duration) => Ok(duration),

@@ -10,9 +10,13 @@ mod error;
 mod keys;
 mod kinds;
 mod plan;
+#[cfg(test)]
+mod reference;
 mod resolve;
 mod strategy;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::io::ErrorKind;
 use std::path::Path;

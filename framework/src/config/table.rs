@@ -220,10 +220,11 @@ impl Table<'_> {
         let Findings { problems, known, .. } = self.findings;
         for name in self.unread.keys() {
             let help = match known.iter().find(|key| key.name == name) {
-                Some(key) if !key.table.contains("strategy") => {
-                    format!("it belongs under [{}]", key.table)
+                Some(key) => {
+                    let here = self.asked.join(", ");
+                    format!("it belongs under [{}]. The keys here are: {here}", key.table)
                 }
-                _ => alternatives(name, "keys here", &self.asked),
+                None => alternatives(name, "keys here", &self.asked),
             };
             problems.push(Problem::new(key_path(&self.path, name), format!("unknown key; {help}")));
         }

@@ -1,0 +1,76 @@
+//! Keeps the reference in `docs/configuration.md` equal to the key table.
+
+use std::fmt::Write;
+
+use super::table::{Declaration, Findings, Table};
+use super::{Config, keys, strategy};
+
+const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/configuration.md");
+const MARK: &str = "<!-- The rest is generated from framework/src/config/keys.rs. -->\n";
+
+fn section(page: &mut String, title: &str, keys: &[(String, &Declaration)]) {
+    writeln!(page, "\n### `{title}`\n\n| Key | Value | Default | Effect |\n|---|---|---|---|")
+        .unwrap();
+    for (name, Declaration { expects, default, doc, .. }) in keys {
+        let cells = [&format!("`{name}`"), expects, default, *doc];
+        writeln!(page, "| {} |", cells.map(|cell| cell.replace('|', "\\|")).join(" | ")).unwrap();
+    }
+}
+
+fn reference() -> String {
+    let mut page = "\n## Reference\n".to_owned();
+    // A nested table's keys are listed with its parent's, as `retry.attempts`.
+    let mut tables: Vec<(String, Vec<_>)> = Vec::new();
+    let declarations = keys::declarations();
+    for key in &declarations {
+        let path: Vec<_> = key.table.split('.').chain([key.name]).collect();
+        let (table, name) = path.split_at(if path[1] == "NAME" { 2 } else { 1 });
+        let title = format!("[{}]", table.join("."));
+        if tables.last().is_none_or(|(last, _)| *last != title) {
+            tables.push((title, Vec::new()));
+        }
+        tables.last_mut().unwrap().1.push((name.join("."), key));
+    }
+    for (title, keys) in &tables {
+        section(&mut page, title, keys);
+    }
+    for (read, names) in strategy::BUILT_IN {
+        let mut findings = Findings::default();
+        Table::read(String::new(), None, &mut findings, read);
+        let keys: Vec<_> = findings.declared.iter().map(|key| (key.name.to_owned(), key)).collect();
+        if !keys.is_empty() {
+            section(&mut page, &format!("strategy = {{ name = {:?} }}", names[0]), &keys);
+        }
+    }
+    page
+}
+
+fn page() -> String {
+    std::fs::read_to_string(PAGE).unwrap().replace("\r\n", "\n")
+}
+
+#[test]
+fn the_reference_matches_the_key_table() {
+    let page = page();
+    let (prose, _) = page.split_once(MARK).expect("the page has the mark");
+    let fresh = format!("{prose}{MARK}{}", reference());
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        std::fs::write(PAGE, &fresh).unwrap();
+    } else {
+        assert!(
+            page == fresh,
+            "docs/configuration.md is stale; run \
+             `UPDATE_DOCS=1 cargo test -p rocketmq-actors --lib config::reference`"
+        );
+    }
+}
+
+#[test]
+fn the_examples_on_the_page_are_valid() {
+    let page = page();
+    let examples: Vec<_> = page.split("```toml\n").skip(1).collect();
+    assert!(!examples.is_empty());
+    for example in examples {
+        Config::from_toml(example.split_once("```").unwrap().0).unwrap();
+    }
+}
