@@ -2,7 +2,14 @@
 
 mod client;
 
+pub use client::{
+    Admin, AdminError, Compression, ConnectError, Outgoing, Producer, Receipt, RequestError,
+    SendError,
+};
+
 mod config;
+
+mod flow;
 
 mod handler;
 

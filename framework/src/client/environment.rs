@@ -1,5 +1,6 @@
 //! What a client takes from the outside world. A simulation supplies its own.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
@@ -41,7 +42,6 @@ impl Environment {
 
     /// TCP, the system's clock and a seed from the operating system.
     pub fn system() -> Self {
-        use std::hash::{BuildHasher, RandomState};
         // fastrand's own seed is only the time and the thread's id, which two containers can share.
         let seed = RandomState::new().hash_one(SystemTime::now());
         Self::new(|address| connect_tcp(bracketed(address)), SystemTime::now, seed)
@@ -59,6 +59,12 @@ impl Environment {
     pub fn seed(&self) -> u64 {
         self.seed
     }
+}
+
+/// A time as the protocol writes it. One before 1970 is 0.
+pub(crate) fn epoch_millis(time: SystemTime) -> i64 {
+    let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    since_epoch.as_millis().try_into().unwrap_or(i64::MAX)
 }
 
 async fn connect_tcp(address: String) -> io::Result<Box<dyn Io>> {

@@ -1,5 +1,155 @@
-//! Connections, routes, heartbeats and requests.
+//! The client that all groups of an app share, and the [`Producer`] and [`Admin`] built on it.
+//!
+//! [`requests`] and [`hand_back`] name a broker, [`routes`] finds its address, and [`calls`] sends
+//! on the one [`connection`] to it. In the background [`membership`] keeps each group registered
+//! on every broker of its routes, and [`polling`] keeps those routes fresh. [`events`] tells the
+//! groups what changed.
 
+mod admin;
+mod calls;
+mod connection;
 mod environment;
+mod error;
+mod events;
+mod hand_back;
+mod membership;
+mod polling;
+mod producer;
+mod requests;
+mod routes;
+mod send;
+mod wire;
 
-pub(crate) use environment::{Environment, Io};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+pub use admin::{Admin, AdminError};
+pub(crate) use environment::{Environment, Io, epoch_millis};
+pub use error::{ConnectError, RequestError};
+pub(crate) use events::GroupEvent;
+pub use producer::{Compression, Outgoing, Producer, Receipt, SendError};
+pub(crate) use requests::{PullReply, PullRequest, PullStatus};
+pub(crate) use wire::read_frame;
+
+use crate::config::ClientPlan;
+
+/// Ends a generated id, so that members can tell who takes part in the hand-over.
+const ID_SUFFIX: &str = "@rmqa";
+
+/// Whether the member with this id was built on this framework.
+pub(crate) fn is_own_kind(id: &str) -> bool {
+    id.ends_with(ID_SUFFIX)
+}
+
+/// A cheap handle. Its tasks end at [`Client::close`] or when the last handle is dropped.
+#[derive(Clone)]
+pub(crate) struct Client {
+    shared: Arc<Shared>,
+    /// The client's own tasks hold none, or they would keep themselves alive.
+    _keep_open: Option<Arc<DropGuard>>,
+}
+
+struct Shared {
+    id: String,
+    plan: ClientPlan,
+    environment: Environment,
+    runtime: Handle,
+    closed: CancellationToken,
+    /// Has the routes of unsettled topics fetched without delay.
+    unsettled: Notify,
+    state: Mutex<State>,
+}
+
+/// Under one lock, which is never held across a wait or a spawn.
+#[derive(Default)]
+struct State {
+    /// By address.
+    connections: BTreeMap<Arc<str>, Arc<connection::Connection>>,
+    /// The index of the name server to ask first.
+    name_server: usize,
+    topics: BTreeMap<String, routes::Topic>,
+    /// By name. One that leaves the routes stays here, so that its queues can still be committed.
+    brokers: BTreeMap<String, routes::Broker>,
+    groups: BTreeMap<String, Arc<membership::Group>>,
+    listeners: BTreeMap<String, UnboundedSender<GroupEvent>>,
+    /// By address.
+    keepers: BTreeMap<Arc<str>, membership::KeeperHandle>,
+    /// By group and broker name.
+    retry_checks: BTreeMap<(String, String), hand_back::RetryCheck>,
+}
+
+impl Client {
+    /// Fails unless a name server answers. The client's tasks run on the caller's runtime.
+    pub async fn connect(plan: ClientPlan, environment: Environment) -> Result<Self, RequestError> {
+        let closed = CancellationToken::new();
+        let client = Self {
+            _keep_open: Some(Arc::new(closed.clone().drop_guard())),
+            shared: Arc::new(Shared {
+                id: plan.id.clone().unwrap_or_else(|| generate_id(&plan, environment.seed())),
+                plan,
+                environment,
+                runtime: Handle::current(),
+                closed,
+                unsettled: Notify::new(),
+                state: Mutex::default(),
+            }),
+        };
+        client.fetch_masters().await?;
+        client.spawn(client.weak().poll_routes());
+        Ok(client)
+    }
+
+    /// The name under which brokers list this member.
+    pub fn id(&self) -> &str {
+        &self.shared.id
+    }
+
+    pub fn plan(&self) -> &ClientPlan {
+        &self.shared.plan
+    }
+
+    pub fn environment(&self) -> &Environment {
+        &self.shared.environment
+    }
+
+    /// Closes every connection and fails every request, for all handles.
+    pub fn close(&self) {
+        self.shared.closed.cancel();
+        self.state().listeners.clear();
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.shared.state.lock()
+    }
+
+    /// A handle that does not keep the client open.
+    fn weak(&self) -> Self {
+        Self { shared: self.shared.clone(), _keep_open: None }
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let closed = self.shared.closed.clone();
+        self.shared.runtime.spawn(async move {
+            tokio::select! {
+                biased;
+                () = closed.cancelled() => {}
+                () = task => {}
+            }
+        });
+    }
+}
+
+fn generate_id(plan: &ClientPlan, seed: u64) -> String {
+    let instance = plan
+        .instance
+        .clone()
+        .unwrap_or_else(|| hostname::get().unwrap_or_default().to_string_lossy().into_owned());
+    let random = fastrand::Rng::with_seed(seed).u64(..) >> 16;
+    format!("{instance}@{}#{random:012x}{ID_SUFFIX}", std::process::id())
+}

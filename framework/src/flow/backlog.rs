@@ -23,7 +23,10 @@ pub const MESSAGE_OVERHEAD: usize = 320;
 
 /// Where a received message goes.
 pub enum Destination {
-    Handler { handler: usize, lane: LaneId },
+    Handler {
+        handler: usize,
+        lane: LaneId,
+    },
     /// To the dead-letter topic, for this reason.
     Nowhere(Box<str>),
 }
@@ -141,7 +144,8 @@ impl Backlog {
         let reply = Rc::new(Reply { _charge: charge, messages: count, received: now });
         for (message, destination) in messages {
             let (offset, stage, reply) = (message.offset(), Stage::Waiting, reply.clone());
-            self.window.insert(offset, Entry { message, destination, stage, last_error: None, reply });
+            self.window
+                .insert(offset, Entry { message, destination, stage, last_error: None, reply });
         }
         self.window.pass(until);
     }
@@ -252,7 +256,8 @@ impl Backlog {
             }
             Decision::Retry { delay, reason } if self.retries_here => {
                 entry.message = entry.message.redelivered();
-                (entry.stage, entry.last_error) = (Stage::Delayed(now + delay), Some(reason.into()));
+                (entry.stage, entry.last_error) =
+                    (Stage::Delayed(now + delay), Some(reason.into()));
                 self.delayed.insert((now + delay, offset));
                 Progress::Wait
             }
@@ -319,7 +324,9 @@ impl Backlog {
         let cut = scheduler.begun_until(self.epoch).max(self.rejected_until);
         scheduler.withdraw(self.epoch, cut);
         for (_, entry) in self.window.iter_from(cut) {
-            if let (Stage::Out, Destination::Handler { handler, .. }) = (entry.stage, &entry.destination) {
+            if let (Stage::Out, Destination::Handler { handler, .. }) =
+                (entry.stage, &entry.destination)
+            {
                 self.out[*handler] -= 1;
             }
         }

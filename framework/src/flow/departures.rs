@@ -27,7 +27,8 @@ impl Departures {
             missing_since.get_or_insert(now);
         }
         self.seen.extend(members.iter().map(|member| (member.clone(), None)));
-        let gone = self.seen.extract_if(.., |_, since| since.is_some_and(|at| now - at >= CONFIRM_AFTER));
+        let gone =
+            self.seen.extract_if(.., |_, since| since.is_some_and(|at| now - at >= CONFIRM_AFTER));
         gone.map(|(id, _)| id).collect()
     }
 

@@ -45,9 +45,15 @@ impl Locking {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Action {
     /// Answer with [`Handover::locked`].
-    Lock { broker: String, queues: Vec<MessageQueue> },
+    Lock {
+        broker: String,
+        queues: Vec<MessageQueue>,
+    },
     /// Answer with [`Handover::unlocked`].
-    Unlock { broker: String, queues: Vec<MessageQueue> },
+    Unlock {
+        broker: String,
+        queues: Vec<MessageQueue>,
+    },
     /// Answer with [`Handover::stopped`], once the queue has.
     Start(MessageQueue, Permit),
     Permit(MessageQueue, Permit),
@@ -70,7 +76,9 @@ enum Phase {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Lock {
     Missing,
-    Held { asked: Instant },
+    Held {
+        asked: Instant,
+    },
     /// Held until the connection broke.
     Doubted,
     Waived,
@@ -100,7 +108,13 @@ pub struct Handover {
 impl Handover {
     pub fn new(locking: Locking, drain_timeout: Duration) -> Self {
         let (claims, busy) = Default::default();
-        Self { locking, patience: drain_timeout + PATIENCE_MARGIN, claims, busy, actions: Vec::new() }
+        Self {
+            locking,
+            patience: drain_timeout + PATIENCE_MARGIN,
+            claims,
+            busy,
+            actions: Vec::new(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -109,7 +123,8 @@ impl Handover {
 
     /// The queues that are allocated here but do not run, with the time since a lock was refused.
     pub fn waiting(&self) -> impl Iterator<Item = (&MessageQueue, Option<Instant>)> {
-        let idle = self.claims.iter().filter(|(_, claim)| matches!(claim.phase, Phase::Idle { .. }));
+        let idle =
+            self.claims.iter().filter(|(_, claim)| matches!(claim.phase, Phase::Idle { .. }));
         idle.filter(|(_, claim)| claim.wanted).map(|(queue, claim)| (queue, claim.refused_since))
     }
 
@@ -282,7 +297,9 @@ impl Claim {
     fn advance(&mut self, queue: &MessageQueue, locking: Locking, now: Instant) -> Vec<Action> {
         let mut actions = Vec::new();
         match (self.phase, self.permit(locking, now)) {
-            (Phase::Idle { until }, Some(permit)) if self.wanted && until <= now && permit.allows(now) => {
+            (Phase::Idle { until }, Some(permit))
+                if self.wanted && until <= now && permit.allows(now) =>
+            {
                 (self.phase, self.permit, self.started) = (Phase::Running, permit, now);
                 actions.push(Action::Start(queue.clone(), permit));
             }

@@ -157,7 +157,8 @@ impl Lanes {
     /// Stops counting as runnable the lanes whose call has been out for longer than `patience`.
     pub fn write_off_hung(&mut self, patience: Duration, now: Instant) {
         let overdue = |lane: &Lane| lane.batch.is_some_and(|(.., since)| now - since > patience);
-        let hung = self.lanes.iter().filter(|(_, lane)| lane.out > 0 && !lane.hung && overdue(lane));
+        let hung =
+            self.lanes.iter().filter(|(_, lane)| lane.out > 0 && !lane.hung && overdue(lane));
         for id in hung.map(|(id, _)| *id).collect::<Vec<_>>() {
             self.update(id, |lane| lane.hung = true);
         }

@@ -50,7 +50,8 @@ pub struct Charge {
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        let books = Books { limit, used: 0, accounts: Slab::new(), active: 0, line: VecDeque::new() };
+        let books =
+            Books { limit, used: 0, accounts: Slab::new(), active: 0, line: VecDeque::new() };
         Self(Rc::new(RefCell::new(books)))
     }
 

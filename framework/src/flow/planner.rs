@@ -112,7 +112,11 @@ impl<T> Planner<T> {
 
     /// Drops the furthest early reply beyond `offset`, to make room. False if there is none.
     pub fn evict_beyond(&mut self, offset: u64) -> bool {
-        self.early.last_entry().filter(|last| *last.key() > offset).map(|last| last.remove()).is_some()
+        self.early
+            .last_entry()
+            .filter(|last| *last.key() > offset)
+            .map(|last| last.remove())
+            .is_some()
     }
 
     /// Goes back to one pull at a time: a broker that is busy or failing gets fewer, not more.

@@ -24,8 +24,13 @@ pub enum Decision {
     Done,
     /// The delivery does not count: make it again at once.
     Repeat,
-    Retry { delay: Duration, reason: String },
-    GiveUp { reason: String },
+    Retry {
+        delay: Duration,
+        reason: String,
+    },
+    GiveUp {
+        reason: String,
+    },
 }
 
 #[derive(Debug, Clone)]
@@ -61,7 +66,9 @@ impl RetryPolicy {
             }
             Verdict::Failed(error) => (None, error),
             Verdict::Panicked(text) => (None, format!("the handler panicked: {text}")),
-            Verdict::TimedOut(timeout) => (None, format!("the handler timed out after {timeout:?}")),
+            Verdict::TimedOut(timeout) => {
+                (None, format!("the handler timed out after {timeout:?}"))
+            }
         };
         if self.attempts.is_some_and(|attempts| attempt >= attempts) {
             return Decision::GiveUp { reason: format!("gave up at attempt {attempt}: {reason}") };

@@ -147,7 +147,13 @@ impl Scheduler {
         !self.epochs.iter().any(|(_, epoch)| epoch.ended && epoch.queue == *queue)
     }
 
-    pub fn push(&mut self, epoch: EpochId, handler: usize, message: Message, now: Instant) -> BatchId {
+    pub fn push(
+        &mut self,
+        epoch: EpochId,
+        handler: usize,
+        message: Message,
+        now: Instant,
+    ) -> BatchId {
         let bytes = message.body().len();
         self.lines[handler].batcher.push((epoch, message), bytes, now)
     }
@@ -227,7 +233,10 @@ impl Scheduler {
         } else {
             0
         };
-        self.lines[handler].batcher.ripe(now).min(self.concurrency.saturating_sub(self.running + kept))
+        self.lines[handler]
+            .batcher
+            .ripe(now)
+            .min(self.concurrency.saturating_sub(self.running + kept))
     }
 
     /// How many calls could start now.
@@ -257,7 +266,8 @@ impl Scheduler {
                 let epoch = &mut self.epochs[id.0];
                 if epoch.permit.allows(now) {
                     epoch.running += 1;
-                    epoch.started_until = epoch.started_until.max(message.offset().saturating_add(1));
+                    epoch.started_until =
+                        epoch.started_until.max(message.offset().saturating_add(1));
                     call.epochs.push(id);
                     call.messages.push(message);
                 } else {
@@ -289,7 +299,9 @@ impl Scheduler {
         };
         let verdicts = each.into_iter().chain(std::iter::repeat_n(rest, call.messages.len()));
         let mut quieted = false;
-        for ((id, message), verdict) in call.epochs.drain(..).zip(call.messages.drain(..)).zip(verdicts) {
+        for ((id, message), verdict) in
+            call.epochs.drain(..).zip(call.messages.drain(..)).zip(verdicts)
+        {
             let epoch = &mut self.epochs[id.0];
             epoch.running -= 1;
             if !epoch.ended {

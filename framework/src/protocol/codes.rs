@@ -87,6 +87,7 @@ pub(crate) mod pull_flag {
 /// Bits of a message's `sysFlag`.
 pub(crate) mod sys_flag {
     pub(crate) const COMPRESSED: i32 = 0x1;
+    pub(crate) const TRANSACTION: i32 = 0xC;
     pub(crate) const BORN_HOST_V6: i32 = 0x10;
     pub(crate) const STORE_HOST_V6: i32 = 0x20;
     /// With both bits set, the body is a batch that the consumer has to unwrap.

@@ -18,6 +18,7 @@ pub(crate) const MAX_FRAME: usize = 16 << 20;
 
 /// 4.9.8: new enough for routes in standard JSON, old enough never to be told to go away.
 const VERSION: i32 = 409;
+const VERSION_5: i32 = 413;
 
 /// A language's position is its number in a binary header.
 const LANGUAGES: [&str; 14] = [
@@ -104,6 +105,11 @@ impl Frame {
     pub(crate) fn one_way(mut self) -> Self {
         self.flag |= ONE_WAY;
         self
+    }
+
+    /// Whether the sender is older than 5.0.0.
+    pub(crate) fn is_from_version_4(&self) -> bool {
+        self.version < VERSION_5
     }
 
     pub(crate) fn is_response(&self) -> bool {

@@ -13,6 +13,10 @@ use super::reader::Reader;
 use super::{DecodeError, Part, RETRY_PREFIX, Record, batch, sys_flag};
 use crate::{Message, MessageQueue};
 
+/// The defect of a message whose body cannot be trusted.
+pub(crate) const BAD_CHECKSUM: &str =
+    "the body does not match its checksum: it was damaged in storage or in transit";
+
 /// Once a reply has inflated by this much, the rest of it is left for another pull.
 const INFLATION_LIMIT: usize = 4 << 20;
 
@@ -116,9 +120,7 @@ impl Unpacker<'_> {
         let stored = record.body.get(self.frame);
         // 0 is what Java's encoder writes for a message whose checksum nobody set.
         if checksum != 0 && checksum != layout::checksum(stored) {
-            return Err(DecodeError::new(
-                "the body does not match its checksum: it was damaged in storage or in transit",
-            ));
+            return Err(DecodeError::new(BAD_CHECKSUM));
         }
         if let Some(codec) = Codec::of(record.sys_flag)? {
             let body = compression::decompress(codec, stored, self.max_body_size)?;

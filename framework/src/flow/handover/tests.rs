@@ -70,7 +70,10 @@ fn only_an_unordered_group_goes_on_without_its_lock() {
 #[test]
 fn an_ordered_queue_stops_when_its_lock_goes_stale_or_its_connection_breaks() {
     let now = Instant::now();
-    assert_eq!(running(Locking::Strict, now).poll(now + STALE_AFTER), [Action::Abort(queue()), lock()]);
+    assert_eq!(
+        running(Locking::Strict, now).poll(now + STALE_AFTER),
+        [Action::Abort(queue()), lock()]
+    );
     let mut handover = running(Locking::Strict, now);
     handover.disconnected("a", now);
     assert_eq!(handover.poll(now), [Action::Abort(queue()), lock()]);

@@ -170,6 +170,13 @@ pub(crate) struct SubscriptionGroup {
     pub(crate) notify_consumer_ids_changed_enable: bool,
 }
 
+/// The settings of every group on a broker, by name.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct SubscriptionGroups {
+    #[serde(rename = "subscriptionGroupTable")]
+    pub(crate) groups: BTreeMap<String, SubscriptionGroup>,
+}
+
 impl Default for SubscriptionGroup {
     fn default() -> Self {
         Self {

@@ -1,0 +1,164 @@
+//! How a request finds its server and comes back: connections, the one way out, and replies.
+
+use std::fmt::Display;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use tokio::time::timeout;
+
+use super::Client;
+use super::connection::{Connection, connect_timed_out};
+use super::error::{Cause, Failure, RequestError};
+use super::routes::Role;
+use crate::protocol::{Frame, json, response};
+
+impl Client {
+    /// Every request leaves through here. Any reply is `Ok`, whatever its code.
+    pub(super) async fn call(
+        &self,
+        connection: &Connection,
+        request: Frame,
+        patience: Duration,
+    ) -> Result<Reply, RequestError> {
+        let (server, code) = (connection.address.clone(), request.code);
+        match connection.exchange(request, patience).await {
+            Ok(frame) => Ok(Reply { frame, server, request: code }),
+            Err(cause) => Err(RequestError::new(Failure::Request { server, code, cause })),
+        }
+    }
+
+    /// Calls with the usual deadline.
+    pub(super) async fn call_on(
+        &self,
+        connection: &Connection,
+        request: Frame,
+    ) -> Result<Reply, RequestError> {
+        self.call(connection, request, self.plan().request_timeout).await
+    }
+
+    pub(super) async fn call_broker(
+        &self,
+        broker: &str,
+        role: Role,
+        request: Frame,
+    ) -> Result<Reply, RequestError> {
+        let target = self.locate(broker, role).await?;
+        self.call_on(&self.connection(&target.address), request).await
+    }
+
+    /// Starts with the name server that answered last, and moves on while they fail.
+    /// "No such topic" is an answer.
+    pub(super) async fn call_name_server(&self, request: Frame) -> Result<Reply, RequestError> {
+        let servers = &self.plan().name_servers;
+        let first = self.state().name_server;
+        let mut failures = Vec::new();
+        for index in (first..servers.len()).chain(0..first) {
+            let reply = self.call_on(&self.connection(&servers[index]), request.clone()).await;
+            match reply.and_then(|reply| reply.accept(&[response::TOPIC_NOT_EXIST])) {
+                Ok(reply) => {
+                    self.state().name_server = index;
+                    return Ok(reply);
+                }
+                Err(error) => failures.push(error),
+            }
+        }
+        Err(RequestError::new(Failure::NoNameServer(failures)))
+    }
+
+    /// The one connection to `address`. A second one would make a broker list this member twice.
+    pub(super) fn connection(&self, address: &str) -> Arc<Connection> {
+        let mut state = self.state();
+        if let Some(connection) = state.connections.get(address) {
+            return connection.clone();
+        }
+        let connection = Arc::new(Connection::new(address.into()));
+        state.connections.insert(connection.address.clone(), connection.clone());
+        drop(state);
+
+        let mut driver =
+            Driver { client: self.weak(), connection: connection.clone(), end: Cause::Closed };
+        self.spawn(async move { driver.run().await });
+        connection
+    }
+}
+
+/// Runs a connection. Dropping it, however that comes about, ends the connection.
+struct Driver {
+    client: Client,
+    connection: Arc<Connection>,
+    end: Cause,
+}
+
+impl Driver {
+    async fn run(&mut self) {
+        let Self { client, connection, .. } = &*self;
+        let patience = client.plan().request_timeout;
+        self.end = match timeout(patience, client.environment().connect(&connection.address)).await
+        {
+            Ok(Ok(stream)) => {
+                client.state().connection_opened(&connection.address);
+                connection.run(stream, |request| client.serve(request)).await
+            }
+            Ok(Err(error)) => Cause::Unreachable(error.to_string()),
+            Err(_) => connect_timed_out(patience),
+        };
+        tracing::debug!(server = ?self.connection.address, cause = %self.end, "connection ended");
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        let mut state = self.client.state();
+        state.connections.remove(&self.connection.address);
+        if self.connection.was_open() {
+            state.connection_lost(&self.connection.address);
+        }
+        drop(state);
+        self.connection.end(&self.end);
+    }
+}
+
+/// A reply that knows where it came from, so that its errors can say so.
+pub(super) struct Reply {
+    pub frame: Frame,
+    server: Arc<str>,
+    request: i32,
+}
+
+impl Reply {
+    pub fn success(self) -> Result<Self, RequestError> {
+        self.accept(&[])
+    }
+
+    /// Passes success and the given codes, and turns any other into an error.
+    pub fn accept(self, codes: &[i32]) -> Result<Self, RequestError> {
+        if self.frame.code == response::SUCCESS || codes.contains(&self.frame.code) {
+            Ok(self)
+        } else {
+            Err(self.refusal())
+        }
+    }
+
+    pub fn refusal(&self) -> RequestError {
+        self.error(Cause::refusal(&self.frame))
+    }
+
+    pub fn field<T: FromStr>(&self, name: &str) -> Result<T, RequestError> {
+        self.frame.parse(name).map_err(|error| self.malformed(error))
+    }
+
+    pub fn body<T: DeserializeOwned>(&self) -> Result<T, RequestError> {
+        json::parse(&self.frame.body).map_err(|error| self.malformed(error))
+    }
+
+    fn malformed(&self, problem: impl Display) -> RequestError {
+        self.error(Cause::Malformed(problem.to_string()))
+    }
+
+    fn error(&self, cause: Cause) -> RequestError {
+        let server = self.server.clone();
+        RequestError::new(Failure::Request { server, code: self.request, cause })
+    }
+}

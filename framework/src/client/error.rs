@@ -1,0 +1,162 @@
+//! Why a request failed.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::ConfigError;
+use crate::protocol::{Frame, request, response};
+
+/// A broker's remark may hold a whole Java stack trace.
+const LONGEST_REMARK: usize = 400;
+
+/// A request to a name server or a broker failed.
+///
+/// It displays as one line that names the server, the request and the cause.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error(transparent)]
+#[non_exhaustive]
+pub struct RequestError(Arc<Failure>);
+
+/// Why a [`Producer`](crate::Producer) or an [`Admin`](crate::Admin) could not connect.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConnectError {
+    /// The `[client]` settings have a mistake.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// No name server answered.
+    #[error(transparent)]
+    Request(#[from] RequestError),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Failure {
+    #[error("{} to {} failed: {cause}", Described(*.code), .server.escape_debug())]
+    Request { server: Arc<str>, code: i32, cause: Cause },
+    #[error(
+        "no name server answered; check `client.name_servers` or NAMESRV_ADDR: {}",
+        .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ")
+    )]
+    NoNameServer(Vec<RequestError>),
+    #[error("the name server knows no broker {0:?}; check that it is running and registered there")]
+    UnknownBroker(String),
+    #[error(
+        "broker {0:?} has no master, and a replica cannot serve this request; start its master"
+    )]
+    NoMaster(String),
+    #[error("no topic of a running consumer group has a route to broker {0:?}")]
+    NoGroupOnBroker(String),
+    #[error(
+        "broker {broker:?} would discard the message, because group {group:?} has no retry queue \
+         there; give it one with `mqadmin updateSubGroup -g {} -q 1`",
+        .group.escape_debug()
+    )]
+    NoRetryQueue { group: String, broker: String },
+    #[error("the client has been closed")]
+    Closed,
+}
+
+/// What went wrong between this client and one server.
+#[derive(Debug, Clone, thiserror::Error)]
+pub(super) enum Cause {
+    #[error("cannot connect ({0}); check that the server is running and reachable")]
+    Unreachable(String),
+    #[error("the connection was lost ({0})")]
+    Lost(String),
+    #[error(
+        "no reply within {0:?}; the server is stalled or `client.request_timeout` is too short"
+    )]
+    TimedOut(Duration),
+    #[error("the server answered with code {code}, {remark:?}{}", advice(*.code))]
+    Refused { code: i32, remark: String },
+    #[error("the reply is malformed: {0}")]
+    Malformed(String),
+    #[error("it takes {0} bytes, and RocketMQ allows 16 MiB")]
+    TooLarge(usize),
+    #[error("the client has been closed")]
+    Closed,
+}
+
+impl Cause {
+    pub fn refusal(reply: &Frame) -> Self {
+        let remark = reply.remark.as_deref().unwrap_or_default();
+        Self::Refused { code: reply.code, remark: remark.chars().take(LONGEST_REMARK).collect() }
+    }
+}
+
+impl RequestError {
+    /// The response code with which the server refused the request, if it answered at all.
+    pub fn code(&self) -> Option<i32> {
+        match self.cause() {
+            Some(Cause::Refused { code, .. }) => Some(*code),
+            _ => None,
+        }
+    }
+
+    /// Brokers give code 1 for many things, which only the remark tells apart.
+    pub(super) fn says(&self, text: &str) -> bool {
+        matches!(self.cause(), Some(Cause::Refused { remark, .. }) if remark.contains(text))
+    }
+
+    /// Whether the same request would fail in the same way again.
+    pub(super) fn is_final(&self) -> bool {
+        match self.cause() {
+            Some(Cause::Refused { code, .. }) => *code != response::SYSTEM_BUSY,
+            cause => matches!(cause, Some(Cause::TooLarge(_))),
+        }
+    }
+
+    fn cause(&self) -> Option<&Cause> {
+        match &*self.0 {
+            Failure::Request { cause, .. } => Some(cause),
+            _ => None,
+        }
+    }
+
+    pub(super) fn new(failure: Failure) -> Self {
+        Self(Arc::new(failure))
+    }
+}
+
+fn advice(code: i32) -> &'static str {
+    match code {
+        response::SYSTEM_BUSY => "; it is overloaded",
+        response::NO_PERMISSION => {
+            "; check the permissions of the topic, the group and the account"
+        }
+        response::MESSAGE_ILLEGAL => "; by default a broker takes bodies of up to 4 MiB",
+        response::TOPIC_NOT_EXIST => "; create the topic with `mqadmin updateTopic`",
+        response::SUBSCRIPTION_GROUP_NOT_EXIST => {
+            "; create the group with `mqadmin updateSubGroup`"
+        }
+        _ => "",
+    }
+}
+
+/// A request code in words.
+struct Described(i32);
+
+impl fmt::Display for Described {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = match self.0 {
+            request::ROUTE => "route",
+            request::CLUSTER_INFO => "cluster info",
+            request::HEARTBEAT => "heartbeat",
+            request::UNREGISTER => "unregister",
+            request::CONSUMER_LIST => "member list",
+            request::PULL => "pull",
+            request::QUERY_OFFSET | request::ALL_OFFSETS => "stored offset",
+            request::UPDATE_OFFSET => "commit",
+            request::MIN_OFFSET | request::MAX_OFFSET | request::SEARCH_OFFSET => "queue offset",
+            request::LOCK => "lock",
+            request::UNLOCK => "unlock",
+            request::SEND | request::SEND_BATCH => "send",
+            request::SEND_BACK => "send-back",
+            request::GROUP_CONFIG | request::ALL_GROUP_CONFIGS => "group settings",
+            request::CREATE_TOPIC => "create topic",
+            code => return write!(f, "request {code}"),
+        };
+        write!(f, "the {name} request")
+    }
+}

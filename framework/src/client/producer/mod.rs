@@ -1,0 +1,288 @@
+//! Sends messages.
+
+mod ids;
+mod outgoing;
+mod queues;
+mod receipt;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::time::sleep;
+
+use self::ids::Ids;
+pub use self::outgoing::Outgoing;
+use self::queues::{NEW_TOPIC_QUEUES, Queues};
+pub use self::receipt::{Receipt, SendError};
+use super::error::{ConnectError, RequestError};
+use super::send::{BROKER_PROPERTIES, Payload, Sender};
+use super::{Client, Environment};
+use crate::protocol::compression::Codec;
+use crate::protocol::{batch, properties, response};
+use crate::{Config, MessageQueue};
+
+const SENDER: Sender<'_> = Sender { group: "rocketmq-actors", new_topic_queues: NEW_TOPIC_QUEUES };
+const TRIES: u32 = 3;
+/// Before another try on the broker that has just failed.
+const PAUSE: Duration = Duration::from_millis(100);
+/// A quarter of what a broker takes by default.
+const BATCH_BYTES: usize = 1024 * 1024;
+/// About what a broker adds to each message of a batch before it checks the size.
+const STORED_OVERHEAD: usize = 256;
+
+/// Sends messages. Cloning it is cheap, and the clones share their connections.
+///
+/// ```no_run
+/// use rocketmq_actors::{Config, Outgoing, Producer};
+///
+/// # async fn example() -> Result<(), rocketmq_actors::BoxError> {
+/// let producer = Producer::connect(&Config::load("consumers.toml")?).await?;
+/// let receipt = producer.send(Outgoing::new("orders", "order 7").tag("paid")).await?;
+/// println!("{} is at {} in {}", receipt.id(), receipt.offset(), receipt.queue());
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Producer {
+    client: Client,
+    queues: Arc<Queues>,
+    ids: Arc<Ids>,
+    compression: Compression,
+}
+
+/// How a [`Producer`] compresses bodies of 4 KiB or more.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Compression {
+    /// Every RocketMQ client reads it.
+    #[default]
+    Zlib,
+    /// The fastest. Apache's Java client reads it since 4.9.4.
+    Lz4,
+    /// Apache's Java client reads it since 4.9.4.
+    Zstd,
+    /// Bodies are sent as they are.
+    None,
+}
+
+/// A message that has passed its checks.
+struct Prepared {
+    /// Its place among the messages of the call.
+    index: usize,
+    id: String,
+    entry: batch::Entry,
+    can_be_batched: bool,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Destination {
+    AnyQueue { topic: String },
+    Queue(MessageQueue),
+}
+
+impl Producer {
+    /// Connects with the `[client]` settings. Fails unless a name server answers.
+    ///
+    /// The connections run on the calling runtime, and close when the last clone is dropped.
+    pub async fn connect(config: &Config) -> Result<Self, ConnectError> {
+        Ok(Self::new(Client::connect(config.client()?, Environment::system()).await?))
+    }
+
+    /// Make one for each client and clone it: two would give out the same ids.
+    pub(crate) fn new(client: Client) -> Self {
+        let mut random = fastrand::Rng::with_seed(client.environment().seed());
+        Self {
+            ids: Arc::new(Ids::new(random.u64(..))),
+            queues: Arc::new(Queues::new(client.clone(), random)),
+            client,
+            compression: Compression::default(),
+        }
+    }
+
+    /// Chooses how this clone compresses large bodies.
+    #[must_use]
+    pub fn compression(self, compression: Compression) -> Self {
+        Self { compression, ..self }
+    }
+
+    /// Sends one message and waits until a broker has stored it.
+    ///
+    /// It tries up to three times, on another broker unless an order key or a queue ties the
+    /// message to one. A try whose reply was lost can leave a second copy, with the same id.
+    pub async fn send(&self, message: Outgoing) -> Result<Receipt, SendError> {
+        let prepared = self.prepare(0, &message).map_err(SendError::Invalid)?;
+        let destination = self.destination(message).await?;
+        let mut receipts = self.deliver(&destination, &[prepared]).await?;
+        Ok(receipts.swap_remove(0))
+    }
+
+    /// Sends messages in as few requests as their queues and sizes allow, and gives their receipts
+    /// in the same order. Messages for one queue keep their order.
+    ///
+    /// If any message is invalid, none is sent. Beyond that it is not atomic: see
+    /// [`SendError::Partial`]. RocketMQ cannot compress messages that share a request.
+    pub async fn send_batch(
+        &self,
+        messages: impl IntoIterator<Item = Outgoing>,
+    ) -> Result<Vec<Receipt>, SendError> {
+        let messages: Vec<_> = messages.into_iter().collect();
+        let mut receipts = vec![None; messages.len()];
+        let mut lanes = BTreeMap::<_, Vec<_>>::new();
+        for (index, message) in messages.into_iter().enumerate() {
+            let invalid = |problem| SendError::Invalid(format!("at index {index}: {problem}"));
+            let prepared = self.prepare(index, &message).map_err(invalid)?;
+            lanes.entry(self.destination(message).await?).or_default().push(prepared);
+        }
+
+        let sent = join_all(lanes.iter().map(|(to, lane)| self.deliver_lane(to, lane))).await;
+        let mut failure = None;
+        for (lane, (stored, error)) in lanes.values().zip(sent) {
+            for (message, receipt) in lane.iter().zip(stored) {
+                receipts[message.index] = Some(receipt);
+            }
+            failure = failure.or(error);
+        }
+        match failure {
+            None => Ok(receipts.into_iter().flatten().collect()),
+            Some(cause) if receipts.iter().all(Option::is_none) => Err(cause),
+            Some(cause) => Err(SendError::Partial { receipts, cause: Box::new(cause) }),
+        }
+    }
+
+    fn prepare(&self, index: usize, message: &Outgoing) -> Result<Prepared, String> {
+        let plan = self.client.plan();
+        message.check(plan.max_body_size, plan.delay_levels.len())?;
+        let mut text = properties::encode(&message.properties);
+        let id = message.properties.get(properties::UNIQ_KEY).cloned().unwrap_or_else(|| {
+            let id = self.ids.next(self.client.environment().now());
+            text += &properties::encode([(properties::UNIQ_KEY, &id)]);
+            id
+        });
+        // What a retry and the broker add must still fit, or the message could not be handed back.
+        let limit = properties::MAX_LENGTH - 2 * BROKER_PROPERTIES;
+        if text.len() > limit {
+            return Err(format!(
+                "the properties take {} bytes, and at most {limit} fit; move data to the body",
+                text.len()
+            ));
+        }
+        let entry = batch::Entry { flag: 0, body: message.body.clone(), properties: text };
+        Ok(Prepared { index, id, entry, can_be_batched: message.can_be_batched() })
+    }
+
+    async fn destination(&self, message: Outgoing) -> Result<Destination, SendError> {
+        Ok(match (message.queue, message.properties.get(properties::SHARDING_KEY)) {
+            (Some(queue), _) => {
+                self.queues.check(&queue).await?;
+                Destination::Queue(queue)
+            }
+            (None, Some(key)) => {
+                Destination::Queue(self.queues.for_key(&message.topic, key).await?)
+            }
+            (None, None) => Destination::AnyQueue { topic: message.topic },
+        })
+    }
+
+    /// Stops at the first failure, so that no message overtakes one that was not stored.
+    async fn deliver_lane(
+        &self,
+        destination: &Destination,
+        mut lane: &[Prepared],
+    ) -> (Vec<Receipt>, Option<SendError>) {
+        let mut receipts = Vec::with_capacity(lane.len());
+        while !lane.is_empty() {
+            let (request, rest) = lane.split_at(fitting_one_request(lane));
+            match self.deliver(destination, request).await {
+                Ok(stored) => receipts.extend(stored),
+                Err(error) => return (receipts, Some(error)),
+            }
+            lane = rest;
+        }
+        (receipts, None)
+    }
+
+    /// Sends the messages in one request, and gives a receipt for each.
+    async fn deliver(
+        &self,
+        destination: &Destination,
+        messages: &[Prepared],
+    ) -> Result<Vec<Receipt>, SendError> {
+        let payload = self.payload(messages);
+        let mut queue = self.choose(destination).await?;
+        let mut tries = 1;
+        let stored = loop {
+            match self.client.send(SENDER, &queue, &payload).await {
+                Ok(stored) => break stored,
+                Err(error) if tries == TRIES || !is_worth_another_try(&error) => {
+                    return Err(error.into());
+                }
+                Err(error) => {
+                    tracing::debug!(%queue, %error, "trying the send again");
+                    self.queues.report_failure(&queue).await;
+                    let next = self.choose(destination).await.map_err(|_| error)?;
+                    if next.broker() == queue.broker() {
+                        sleep(PAUSE * tries).await;
+                    }
+                    queue = next;
+                    tries += 1;
+                }
+            }
+        };
+        let receipt = |(message, place): (&Prepared, u64)| Receipt {
+            id: message.id.clone(),
+            queue: queue.clone(),
+            offset: stored.offset.saturating_add(place),
+            code: stored.code,
+        };
+        Ok(messages.iter().zip(0..).map(receipt).collect())
+    }
+
+    async fn choose(&self, destination: &Destination) -> Result<MessageQueue, SendError> {
+        match destination {
+            Destination::AnyQueue { topic } => self.queues.any(topic).await,
+            Destination::Queue(queue) => Ok(queue.clone()),
+        }
+    }
+
+    fn payload(&self, messages: &[Prepared]) -> Payload {
+        let [message] = messages else {
+            let body = batch::encode(messages.iter().map(|message| &message.entry));
+            return Payload { body, is_batch: true, ..Payload::default() };
+        };
+        let batch::Entry { body, properties, .. } = message.entry.clone();
+        let mut payload = Payload { body, properties, ..Payload::default() };
+        match self.compression {
+            Compression::Zlib => payload.compress(Codec::Zlib),
+            Compression::Lz4 => payload.compress(Codec::Lz4),
+            Compression::Zstd => payload.compress(Codec::Zstd),
+            Compression::None => {}
+        }
+        payload
+    }
+}
+
+/// How many of the first messages can share a request. At least one.
+fn fitting_one_request(lane: &[Prepared]) -> usize {
+    let mut bytes = 0;
+    let fitting = lane.iter().take_while(|message| {
+        bytes += message.entry.body.len() + message.entry.properties.len() + STORED_OVERHEAD;
+        message.can_be_batched && bytes <= BATCH_BYTES
+    });
+    fitting.count().max(1)
+}
+
+/// Anything that depends on the broker may go better on another, or a moment later.
+fn is_worth_another_try(error: &RequestError) -> bool {
+    error.code().map_or(!error.is_final(), |code| code != response::MESSAGE_ILLEGAL)
+}
+
+impl fmt::Debug for Producer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Producer")
+            .field("name_servers", &self.client.plan().name_servers)
+            .field("compression", &self.compression)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,173 @@
+//! A message on its way out, and the checks that it must pass.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use bytes::Bytes;
+use rocketmq_actors_syntax::check_topic;
+
+use super::SendError;
+use crate::MessageQueue;
+use crate::protocol::RETRY_PREFIX;
+use crate::protocol::properties::{self, DELAY, KEYS, SHARDING_KEY, TAGS};
+
+/// A broker holds a message with one of these back, which it cannot do for part of a batch.
+const DELAYS: [&str; 4] = [DELAY, "TIMER_DELAY_SEC", "TIMER_DELAY_MS", "TIMER_DELIVER_MS"];
+
+/// A message to send. Mistakes in it are reported by [`Producer::send`](super::Producer::send).
+///
+/// ```
+/// use rocketmq_actors::Outgoing;
+///
+/// let message = Outgoing::new("orders", "order 7").tag("paid").key("7").order_key("customer-3");
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Outgoing {
+    pub(super) topic: String,
+    pub(super) body: Bytes,
+    pub(super) properties: BTreeMap<String, String>,
+    pub(super) queue: Option<MessageQueue>,
+    /// The first key that was refused. Once keys are joined, it could not be told from two.
+    bad_key: Option<String>,
+}
+
+impl Outgoing {
+    /// A message with this body, which must not be empty.
+    pub fn new(topic: impl Into<String>, body: impl Into<Vec<u8>>) -> Self {
+        Self {
+            topic: topic.into(),
+            body: body.into().into(),
+            properties: BTreeMap::new(),
+            queue: None,
+            bad_key: None,
+        }
+    }
+
+    /// A message whose body is `value` as JSON.
+    pub fn json(
+        topic: impl Into<String>,
+        value: &(impl serde::Serialize + ?Sized),
+    ) -> Result<Self, SendError> {
+        match serde_json::to_vec(value) {
+            Ok(body) => Ok(Self::new(topic, body)),
+            Err(error) => Err(SendError::Invalid(format!("the body cannot be JSON: {error}"))),
+        }
+    }
+
+    /// Sets the one tag, by which consumers filter.
+    pub fn tag(self, tag: impl Into<String>) -> Self {
+        self.property(TAGS, tag)
+    }
+
+    /// Adds a key under which the broker indexes the message. It has no effect on order.
+    pub fn key(mut self, key: impl Into<String>) -> Self {
+        let key = key.into();
+        if key.is_empty() || key.contains(' ') {
+            self.bad_key.get_or_insert(key);
+        } else {
+            let keys = self.properties.entry(KEYS.to_owned()).or_default();
+            keys.extend([if keys.is_empty() { "" } else { " " }, &key]);
+        }
+        self
+    }
+
+    /// Sets a property. Neither the name nor the value may be empty.
+    pub fn property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.properties.insert(name.into(), value.into());
+        self
+    }
+
+    /// Delays delivery by one of the broker's levels: by default 1 is 1 s, 2 is 5 s, and 18 is 2 h.
+    /// Level 0 is no delay.
+    pub fn delay_level(mut self, level: u32) -> Self {
+        if level == 0 {
+            self.properties.remove(DELAY);
+            return self;
+        }
+        self.property(DELAY, level.to_string())
+    }
+
+    /// Sends all messages with this key to one queue, where a group with `order = "key"` handles
+    /// them in order. Apache's `SelectMessageQueueByHash` picks the same queue for the same string.
+    pub fn order_key(self, key: impl Into<String>) -> Self {
+        self.property(SHARDING_KEY, key)
+    }
+
+    /// Sends it to this queue of the topic, whatever its order key.
+    pub fn queue(mut self, queue: MessageQueue) -> Self {
+        self.queue = Some(queue);
+        self
+    }
+
+    pub(super) fn can_be_batched(&self) -> bool {
+        !self.topic.starts_with(RETRY_PREFIX)
+            && !DELAYS.iter().any(|name| self.properties.contains_key(*name))
+    }
+
+    /// The error gives the cause and the fix.
+    pub(super) fn check(&self, max_body_size: usize, delay_levels: usize) -> Result<(), String> {
+        check_topic(&self.topic).map_err(|error| error.to_string())?;
+        if self.body.is_empty() {
+            return Err("the body is empty; RocketMQ needs at least one byte".to_owned());
+        }
+        if self.body.len() > max_body_size {
+            return Err(format!(
+                "the body has {} bytes, and `client.max_body_size` allows {max_body_size}; \
+                 send less or raise the limit, for consumers too",
+                self.body.len()
+            ));
+        }
+        if let Some(key) = &self.bad_key {
+            return Err(format!(
+                "the key {key:?} is empty or holds a space; call `key` once for each word"
+            ));
+        }
+        if let Some(queue) = self.queue.as_ref().filter(|queue| queue.topic() != self.topic) {
+            return Err(format!(
+                "the queue {queue} is not in topic {:?}; give one that is",
+                self.topic
+            ));
+        }
+        self.properties
+            .iter()
+            .try_for_each(|(name, value)| check_property(name, value, delay_levels))
+    }
+}
+
+fn check_property(name: &str, value: &str, delay_levels: usize) -> Result<(), String> {
+    let is_level = || value.parse().is_ok_and(|level| (1..=delay_levels).contains(&level));
+    Err(match name {
+        "" => "a property has an empty name; give it one".to_owned(),
+        _ if value.is_empty() => {
+            format!("the property {name:?} is empty, so a broker would drop it; leave it out")
+        }
+        _ if !properties::is_encodable(name) || !properties::is_encodable(value) => format!(
+            "the property {name:?} holds byte 1 or 2, which RocketMQ uses as separators; \
+             remove or escape them"
+        ),
+        TAGS if value.contains("||") || value.trim() != value => format!(
+            "no consumer could select the tag {value:?}; give one tag, without `||` or outer spaces"
+        ),
+        DELAY if !is_level() => format!(
+            "{value:?} is not a delay level; give 1 to {delay_levels}, or list the broker's levels \
+             in `client.delay_levels`"
+        ),
+        "TRAN_MSG" => "the property \"TRAN_MSG\" starts a transaction, which this producer cannot \
+                       commit; leave it out"
+            .to_owned(),
+        _ => return Ok(()),
+    })
+}
+
+/// Leaves out the body, which may be large or private.
+impl fmt::Debug for Outgoing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outgoing")
+            .field("topic", &self.topic)
+            .field("properties", &self.properties)
+            .field("queue", &self.queue)
+            .field("body_len", &self.body.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,268 @@
+//! A consumer's requests. Each names a broker, and goes to its master or else to a replica.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use rocketmq_actors_syntax::TagExpression;
+
+use super::Client;
+use super::calls::Reply;
+use super::environment::epoch_millis;
+use super::error::RequestError;
+use super::routes::Role;
+use crate::protocol::stored::{self, DecodeOptions};
+use crate::protocol::{
+    AllOffsets, ConsumerList, Frame, LockReply, LockRequest, Subscription, json, pull_flag,
+    request, response,
+};
+use crate::{Message, MessageQueue};
+
+/// A broker looks for expired holds this often.
+const HOLD_SLACK: Duration = Duration::from_secs(5);
+/// Exists on every broker, for tools that read without consuming.
+const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct PullRequest<'a> {
+    pub group: &'a str,
+    pub queue: &'a MessageQueue,
+    pub offset: u64,
+    pub count: u32,
+    /// How long the broker may wait for a message.
+    pub hold: Option<Duration>,
+    pub subscription: &'a Subscription,
+    /// The last reply's `suggested_broker`, or 0 for the master.
+    pub broker_id: u64,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct PullReply {
+    pub status: PullStatus,
+    pub next: u64,
+    pub min: u64,
+    /// One past the queue's last message.
+    pub max: u64,
+    pub suggested_broker: u64,
+    pub from_master: bool,
+    /// Stored messages, back to back.
+    pub body: Bytes,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PullStatus {
+    Found,
+    NoNewMessage,
+    NoMatchedMessage,
+    /// The offset is outside the queue.
+    OffsetIllegal,
+    /// An operator moved the group's offset to `next`.
+    OffsetReset,
+}
+
+impl Client {
+    /// One id for each connection, unsorted. Duplicates stay, since Java members count them.
+    pub async fn members(&self, group: &str, broker: &str) -> Result<Vec<String>, RequestError> {
+        let request = Frame::request(request::CONSUMER_LIST).with("consumerGroup", group);
+        match self.call_broker(broker, Role::Any, request).await?.success() {
+            Ok(reply) => Ok(reply.body::<ConsumerList>()?.ids),
+            Err(error) if error.says("no consumer for this group") => Ok(Vec::new()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Never commits: an offset sent with a pull would overwrite an operator's reset.
+    pub async fn pull(&self, pull: PullRequest<'_>) -> Result<PullReply, RequestError> {
+        let target =
+            self.locate(pull.queue.broker(), Role::Prefer(pull.broker_id.cast_signed())).await?;
+        let request = about_group(request::PULL, pull.group, pull.queue)
+            .with("queueOffset", pull.offset)
+            .with("maxMsgNums", pull.count)
+            .with(
+                "sysFlag",
+                pull_flag::SUBSCRIPTION | pull.hold.map_or(0, |_| pull_flag::LONG_POLL),
+            )
+            .with("commitOffset", 0)
+            .with("suspendTimeoutMillis", pull.hold.unwrap_or_default().as_millis())
+            .with("subscription", &pull.subscription.expression)
+            .with("expressionType", pull.subscription.kind)
+            .with("subVersion", pull.subscription.version);
+        let held = pull.hold.map_or(Duration::ZERO, |hold| hold + HOLD_SLACK);
+        let connection = self.connection(&target.address);
+        let reply = self.call(&connection, request, held + self.plan().request_timeout).await?;
+
+        let status = match reply.frame.code {
+            response::SUCCESS => PullStatus::Found,
+            response::PULL_NOT_FOUND => PullStatus::NoNewMessage,
+            response::PULL_RETRY_IMMEDIATELY => PullStatus::NoMatchedMessage,
+            response::PULL_OFFSET_MOVED => match reply.frame.remark.as_deref() {
+                Some("OFFSET_RESET") => PullStatus::OffsetReset,
+                _ => PullStatus::OffsetIllegal,
+            },
+            _ => return Err(reply.refusal()),
+        };
+        Ok(PullReply {
+            status,
+            next: reply.field("nextBeginOffset")?,
+            min: reply.field("minOffset")?,
+            max: reply.field("maxOffset")?,
+            suggested_broker: reply.field("suggestWhichBrokerId")?,
+            from_master: target.is_master,
+            body: reply.frame.body,
+        })
+    }
+
+    /// A 4.x broker answers 0 for a young queue with no stored offset; see [`Self::stored_offsets`].
+    pub async fn query_offset(
+        &self,
+        group: &str,
+        queue: &MessageQueue,
+    ) -> Result<Option<u64>, RequestError> {
+        let request =
+            about_group(request::QUERY_OFFSET, group, queue).with("setZeroIfNotFound", false);
+        let reply = self.call_broker(queue.broker(), Role::Any, request).await?;
+        if reply.frame.code == response::QUERY_NOT_FOUND {
+            return Ok(None);
+        }
+        reply.success()?.field("offset").map(Some)
+    }
+
+    /// The offsets that were really committed, by queue id.
+    pub async fn stored_offsets(
+        &self,
+        group: &str,
+        topic: &str,
+        broker: &str,
+    ) -> Result<BTreeMap<u32, u64>, RequestError> {
+        let reply = self.call_broker(broker, Role::Any, Frame::request(request::ALL_OFFSETS));
+        Ok(reply.await?.success()?.body::<AllOffsets>()?.of(topic, group).collect())
+    }
+
+    /// Stores `offset` as the next one to consume.
+    pub async fn commit_offset(
+        &self,
+        group: &str,
+        queue: &MessageQueue,
+        offset: u64,
+    ) -> Result<(), RequestError> {
+        let request =
+            about_group(request::UPDATE_OFFSET, group, queue).with("commitOffset", offset);
+        self.call_broker(queue.broker(), Role::Any, request).await?.success().map(drop)
+    }
+
+    pub async fn min_offset(&self, queue: &MessageQueue) -> Result<u64, RequestError> {
+        self.offset(queue, about(request::MIN_OFFSET, queue)).await
+    }
+
+    /// One past the last message.
+    pub async fn max_offset(&self, queue: &MessageQueue) -> Result<u64, RequestError> {
+        self.offset(queue, about(request::MAX_OFFSET, queue)).await
+    }
+
+    /// The first message that was stored at or after `time`, or else the end of the queue.
+    pub async fn search_offset(
+        &self,
+        queue: &MessageQueue,
+        time: SystemTime,
+    ) -> Result<u64, RequestError> {
+        let millis = epoch_millis(time);
+        let search = |millis| about(request::SEARCH_OFFSET, queue).with("timestamp", millis);
+        let found = self.call_broker(queue.broker(), Role::Any, search(millis)).await?.success()?;
+        if !found.frame.is_from_version_4() {
+            return found.field("offset");
+        }
+        // 4.x gives the nearest message on either side, and any one of those in a millisecond.
+        // The nearest to the millisecond before is never past the one we want.
+        let start = self.offset(queue, search((millis - 1).max(0))).await?;
+        self.first_stored_since(queue, start, millis).await
+    }
+
+    async fn first_stored_since(
+        &self,
+        queue: &MessageQueue,
+        mut offset: u64,
+        millis: i64,
+    ) -> Result<u64, RequestError> {
+        // A group of ours has the right to read the topic, where the broker checks that.
+        let ours =
+            self.state().groups.iter().find_map(|(name, group)| {
+                group.topics.contains(queue.topic()).then(|| name.clone())
+            });
+        let group = ours.as_deref().unwrap_or(TOOLS_GROUP);
+        let subscription = &Subscription::tags(queue.topic(), &TagExpression::All, 0);
+        // Only the times are needed, so no body is inflated.
+        let options = DecodeOptions { group, max_body_size: 0 };
+        loop {
+            let pull = PullRequest {
+                group,
+                queue,
+                offset,
+                count: 32,
+                hold: None,
+                subscription,
+                broker_id: 0,
+            };
+            let reply = self.pull(pull).await?;
+            let decoded = stored::decode(reply.body, queue, &options);
+            let is_late_enough = |message: &&Message| epoch_millis(message.stored_at()) >= millis;
+            if let Some(first) = decoded.messages.iter().find(is_late_enough) {
+                return Ok(first.offset());
+            }
+            if decoded.stop.is_some() {
+                return Ok(offset);
+            }
+            if reply.next <= offset {
+                return Ok(reply.next);
+            }
+            offset = reply.next;
+        }
+    }
+
+    async fn offset(&self, queue: &MessageQueue, request: Frame) -> Result<u64, RequestError> {
+        self.call_broker(queue.broker(), Role::Any, request).await?.success()?.field("offset")
+    }
+
+    /// Takes or renews locks, and gives those that were granted. Only a master's locks count.
+    pub async fn lock(
+        &self,
+        group: &str,
+        broker: &str,
+        queues: &[MessageQueue],
+    ) -> Result<BTreeSet<MessageQueue>, RequestError> {
+        let reply = self.call_locks(request::LOCK, group, self.id(), broker, queues).await?;
+        Ok(reply.body::<LockReply>()?.granted.into_iter().collect())
+    }
+
+    /// Releases those of the locks that `client_id` holds.
+    pub async fn unlock(
+        &self,
+        group: &str,
+        client_id: &str,
+        broker: &str,
+        queues: &[MessageQueue],
+    ) -> Result<(), RequestError> {
+        self.call_locks(request::UNLOCK, group, client_id, broker, queues).await.map(drop)
+    }
+
+    async fn call_locks(
+        &self,
+        code: i32,
+        group: &str,
+        client_id: &str,
+        broker: &str,
+        queues: &[MessageQueue],
+    ) -> Result<Reply, RequestError> {
+        let body =
+            LockRequest { group: group.into(), client_id: client_id.into(), queues: queues.into() };
+        let request = Frame::request(code).with_body(json::write(&body));
+        self.call_broker(broker, Role::Master, request).await?.success()
+    }
+}
+
+fn about(code: i32, queue: &MessageQueue) -> Frame {
+    Frame::request(code).with("topic", queue.topic()).with("queueId", queue.id())
+}
+
+fn about_group(code: i32, group: &str, queue: &MessageQueue) -> Frame {
+    about(code, queue).with("consumerGroup", group)
+}

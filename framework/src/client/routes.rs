@@ -1,0 +1,173 @@
+//! Which brokers hold a topic, and where each of them is.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::error::{Failure, RequestError};
+use super::events::GroupEvent;
+use super::{Client, State};
+use crate::protocol::{BrokerData, ClusterInfo, Frame, MASTER_ID, TopicRoute, request, response};
+
+#[derive(Default)]
+pub(super) struct Topic {
+    /// The last route seen. It outlives an answer of "no such topic", which a name server also
+    /// gives just after a restart.
+    route: Option<Arc<TopicRoute>>,
+    /// What the last answer said.
+    pub exists: bool,
+    /// Fetches are numbered, so that a late answer cannot replace a newer one.
+    last_started: u64,
+    last_applied: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Broker {
+    /// By broker id.
+    addresses: BTreeMap<i64, Arc<str>>,
+    pub connection_changes: u64,
+}
+
+impl Broker {
+    pub fn master(&self) -> Option<&Arc<str>> {
+        self.addresses.get(&MASTER_ID)
+    }
+
+    /// The master first.
+    pub fn addresses(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.addresses.values()
+    }
+
+    /// The master, or else the first replica.
+    pub fn serving(&self) -> Option<&Arc<str>> {
+        self.addresses().next()
+    }
+}
+
+/// Which of the servers that share a broker name may take a request.
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    Master,
+    /// The master, or else a replica.
+    Any,
+    /// The one with this broker id, or else any.
+    Prefer(i64),
+}
+
+pub(super) struct Target {
+    pub address: Arc<str>,
+    pub is_master: bool,
+}
+
+impl Client {
+    /// The last route seen, even if later fetches failed or found no topic.
+    pub fn route(&self, topic: &str) -> Option<Arc<TopicRoute>> {
+        self.state().topics.get(topic)?.route.clone()
+    }
+
+    /// Asks a name server. `None` means that the topic does not exist.
+    pub async fn fetch_route(&self, topic: &str) -> Result<Option<Arc<TopicRoute>>, RequestError> {
+        let number = {
+            let mut state = self.state();
+            let entry = state.topics.entry(topic.to_owned()).or_default();
+            entry.last_started += 1;
+            entry.last_started
+        };
+        let request = Frame::request(request::ROUTE).with("topic", topic);
+        let reply = self.call_name_server(request).await?;
+        let route = match reply.frame.code {
+            response::TOPIC_NOT_EXIST => None,
+            _ => Some(Arc::new(reply.body::<TopicRoute>()?)),
+        };
+        let (route, changed) = self.state().learn_route(topic, number, route);
+        if changed {
+            self.wake_keepers();
+        }
+        Ok(route)
+    }
+
+    /// Learns every broker that the name server knows, and names those that have a master.
+    pub(super) async fn fetch_masters(&self) -> Result<Vec<String>, RequestError> {
+        let reply = self.call_name_server(Frame::request(request::CLUSTER_INFO)).await?;
+        let cluster: ClusterInfo = reply.success()?.body()?;
+        if self.state().learn_brokers(cluster.broker_addr_table.values()) {
+            self.wake_keepers();
+        }
+        let brokers = cluster.broker_addr_table.into_values();
+        Ok(brokers.filter(|data| data.master().is_some()).map(|data| data.broker_name).collect())
+    }
+
+    pub(super) async fn locate(&self, broker: &str, role: Role) -> Result<Target, RequestError> {
+        if !self.state().brokers.contains_key(broker) {
+            Box::pin(self.fetch_masters()).await?;
+        }
+        let state = self.state();
+        let unknown = || RequestError::new(Failure::UnknownBroker(broker.to_owned()));
+        let known = state.brokers.get(broker).ok_or_else(unknown)?;
+        let address = match role {
+            Role::Master => known.master(),
+            Role::Any => known.serving(),
+            Role::Prefer(id) => {
+                known.addresses.get(&id).filter(|at| !state.is_unreachable(at)).or(known.serving())
+            }
+        };
+        let address = address.ok_or_else(|| RequestError::new(Failure::NoMaster(broker.into())))?;
+        Ok(Target { address: address.clone(), is_master: known.master() == Some(address) })
+    }
+}
+
+impl State {
+    pub(super) fn brokers_of(&self, topic: &str) -> impl Iterator<Item = &str> + use<'_> {
+        let route = self.topics.get(topic).and_then(|topic| topic.route.as_deref());
+        route.into_iter().flat_map(|route| &route.broker_datas).map(|broker| &*broker.broker_name)
+    }
+
+    /// Gives the newest answer, and whether anything changed.
+    fn learn_route(
+        &mut self,
+        topic: &str,
+        number: u64,
+        route: Option<Arc<TopicRoute>>,
+    ) -> (Option<Arc<TopicRoute>>, bool) {
+        let entry = self.topics.entry(topic.to_owned()).or_default();
+        if number < entry.last_applied {
+            return (entry.route.clone().filter(|_| entry.exists), false);
+        }
+        entry.last_applied = number;
+        entry.exists = route.is_some();
+        let Some(route) = route else { return (None, false) };
+        let is_new = entry.route.as_ref() != Some(&route);
+        if is_new {
+            entry.route = Some(route.clone());
+        }
+        let moved = self.learn_brokers(&route.broker_datas);
+        if is_new {
+            let groups = self.groups.iter().filter(|(_, group)| group.topics.contains(topic));
+            groups.for_each(|(name, _)| self.tell(name, GroupEvent::RouteChanged));
+        }
+        (Some(route), is_new || moved)
+    }
+
+    /// True if an address changed.
+    fn learn_brokers<'a>(&mut self, brokers: impl IntoIterator<Item = &'a BrokerData>) -> bool {
+        let mut changed = false;
+        for data in brokers {
+            let addresses =
+                data.broker_addrs.iter().map(|(id, at)| (*id, Arc::from(&**at))).collect();
+            let mut new = Broker { addresses, connection_changes: 0 };
+            if let Some(old) = self.brokers.get(&data.broker_name) {
+                if old.addresses == new.addresses {
+                    continue;
+                }
+                let master_changed = old.master() != new.master();
+                let moved = master_changed || old.serving() != new.serving();
+                new.connection_changes = old.connection_changes + u64::from(moved);
+                if master_changed {
+                    self.tell_disconnected(&data.broker_name);
+                }
+            }
+            self.brokers.insert(data.broker_name.clone(), new);
+            changed = true;
+        }
+        changed
+    }
+}

@@ -1,0 +1,90 @@
+//! One send to one queue, for the producer and for messages that are handed back.
+
+use bytes::Bytes;
+
+use super::Client;
+use super::environment::epoch_millis;
+use super::error::RequestError;
+use super::routes::Role;
+use crate::MessageQueue;
+use crate::protocol::compression::{Codec, compress};
+use crate::protocol::{DEFAULT_TOPIC, Frame, request, response};
+
+/// Room to leave for the properties that a broker adds.
+pub(super) const BROKER_PROPERTIES: usize = 512;
+/// Smaller bodies are not worth compressing. Apache's Java producer draws the same line.
+const COMPRESS_FROM: usize = 4096;
+
+/// The parts of a send that do not depend on the queue.
+#[derive(Default)]
+pub(super) struct Payload {
+    pub body: Bytes,
+    pub properties: String,
+    pub sys_flag: i32,
+    pub flag: i32,
+    /// The body is a batch of messages.
+    pub is_batch: bool,
+    /// For a retry topic: the count so far, and the count beyond which it is a dead letter.
+    pub reconsume: Option<(i32, i32)>,
+}
+
+impl Payload {
+    /// Compresses the body if it is large and gets smaller by it.
+    pub fn compress(&mut self, codec: Codec) {
+        if self.body.len() < COMPRESS_FROM {
+            return;
+        }
+        let compressed = compress(codec, &self.body);
+        if compressed.len() < self.body.len() {
+            self.body = compressed.into();
+            self.sys_flag |= codec.sys_flag();
+        }
+    }
+}
+
+/// Who sends, and how many queues a topic gets if the send creates it.
+#[derive(Clone, Copy)]
+pub(super) struct Sender<'a> {
+    pub group: &'a str,
+    pub new_topic_queues: u32,
+}
+
+pub(super) struct Stored {
+    /// Of the first message.
+    pub offset: u64,
+    /// Success, or one of the codes that say which copy is not yet safe.
+    pub code: i32,
+}
+
+impl Client {
+    pub(super) async fn send(
+        &self,
+        sender: Sender<'_>,
+        queue: &MessageQueue,
+        payload: &Payload,
+    ) -> Result<Stored, RequestError> {
+        let code = if payload.is_batch { request::SEND_BATCH } else { request::SEND };
+        let mut request = Frame::request(code)
+            .with("a", sender.group)
+            .with("b", queue.topic())
+            .with("c", DEFAULT_TOPIC)
+            .with("d", sender.new_topic_queues)
+            .with("e", queue.id())
+            .with("f", payload.sys_flag)
+            .with("g", epoch_millis(self.environment().now()))
+            .with("h", payload.flag)
+            .with("i", &payload.properties)
+            .with("j", payload.reconsume.map_or(0, |(count, _)| count))
+            .with("m", payload.is_batch)
+            .with_body(payload.body.clone());
+        if let Some((_, limit)) = payload.reconsume {
+            request = request.with("l", limit);
+        }
+        let reply = self.call_broker(queue.broker(), Role::Master, request).await?.accept(&[
+            response::FLUSH_DISK_TIMEOUT,
+            response::SLAVE_NOT_AVAILABLE,
+            response::FLUSH_SLAVE_TIMEOUT,
+        ])?;
+        Ok(Stored { offset: reply.field("queueOffset")?, code: reply.frame.code })
+    }
+}
