@@ -24,7 +24,13 @@ fn locate(text: &str, error: &(dyn Error + 'static)) -> Problem {
     let line = before.matches('\n').count() + 1;
     let start = before.rsplit('\n').next().unwrap_or_default().trim_start_matches('\u{feff}');
     let column = start.chars().count() + 1;
-    let hint = after.chars().next().and_then(lookalike).unwrap_or_default();
+    let hint = if start.starts_with("```") {
+        "; remove the Markdown fence"
+    } else if start.ends_with('\r') && !after.starts_with('\n') {
+        "; save the file with LF or CRLF line endings"
+    } else {
+        after.chars().next().and_then(lookalike).unwrap_or_default()
+    };
     Problem::new(
         format!("line {line}, column {column}"),
         format!("this is not valid TOML: {}{hint}", error.message()),

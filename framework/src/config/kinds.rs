@@ -96,15 +96,18 @@ pub(super) fn loose(name: &str) -> String {
     name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
+/// Free text. A pasted character that cannot be seen would make it silently match nothing.
 pub(super) fn text(expects: &str) -> Kind<String> {
     Kind::quoted(expects, |text| {
-        if text.contains(char::is_control) {
+        let problem = if text.contains(char::is_control) {
             // The usual cause is "C:\temp", in which `\t` is a tab.
-            Err("has a control character; remove it, or keep backslashes with 'single quotes'"
-                .into())
+            "has a control character; remove it, or keep backslashes with 'single quotes'"
+        } else if text.contains(['\u{a0}', '\u{202f}', '\u{200b}', '\u{feff}']) {
+            "has a no-break or zero-width space; type it again instead of pasting it"
         } else {
-            Ok(text.to_owned())
-        }
+            return Ok(text.to_owned());
+        };
+        Err(problem.to_owned())
     })
 }
 
@@ -139,9 +142,7 @@ pub(super) fn topic() -> Kind<String> {
 }
 
 pub(super) fn tags() -> Kind<TagExpression> {
-    Kind::quoted("a tag expression", |text| {
-        TagExpression::parse(text).map_err(|error| error.to_string())
-    })
+    text("a tag expression").then(|text| TagExpression::parse(&text).map_err(|it| it.to_string()))
 }
 
 pub(super) fn boolean() -> Kind<bool> {
@@ -202,7 +203,8 @@ pub(super) fn choice<T: Copy>(options: &'static [(T, &'static [&'static str])]) 
     let expects = format!("one of {}", names.join(", "));
     Kind::scalar(expects, move |text| {
         choose(options, text).ok_or_else(|| {
-            format!("{text:?} is not a choice; {}", alternatives(text, "choices", &names))
+            let cause = if text.is_ascii() { "is not a choice" } else { "is not plain ASCII" };
+            format!("{text:?} {cause}; {}", alternatives(text, "choices", &names))
         })
     })
 }

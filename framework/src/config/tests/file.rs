@@ -77,12 +77,27 @@ fn a_syntax_error_gives_its_place_but_not_its_line() {
         ("id = hunter2", "line 2, column 6", "must be quoted"),
         ("id = \"hunter2", "line 2, column 14", "expected `\"`"),
         ("id = “hunter2”", "line 2, column 6", "curly quotes"),
+        ("```toml", "line 2, column 8", "Markdown fence"),
+        ("id = 'hunter2'\r#", "line 2, column 16", "line endings"),
         ("id = 'a'\nid = 'hunter2'", "line 3, column 1", "duplicate key"),
         ("id = 99999999999999999999 # hunter2", "TOML", "does not fit"),
     ] {
         let result = read(&format!("[client]\n{line}"));
         assert!(!format!("{result:?}").contains("hunter2"), "{result:?}");
         assert_mistakes(result, &[(place, cause)]);
+    }
+}
+
+#[test]
+fn a_byte_order_mark_takes_no_column() {
+    assert_mistakes(read("\u{feff}id = x"), &[("line 1, column 6", "must be quoted")]);
+}
+
+#[test]
+fn a_tag_with_an_unseen_character_is_refused() {
+    for tag in ["order\u{a0}paid", "paid\u{200b}"] {
+        let text = format!("handlers.bill.tag = '{tag}'");
+        assert_mistakes(read(&text), &[("handlers.bill.tag", "no-break or zero-width space")]);
     }
 }
 

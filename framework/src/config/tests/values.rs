@@ -65,6 +65,7 @@ fn a_doubtful_value_is_never_guessed() {
         ("drain_timeout", "'1M'", "counts months"),
         ("commit_interval", "'0s'", "1ms or more"),
         ("model", "''", "is empty; give one of clustering, broadcasting"),
+        ("order", "'ｋｅｙ'", "is not plain ASCII"),
         ("offset_file", r#""C:\temp""#, "single quotes"),
         ("start_from", "'frist'", r#"did you mean "first"?"#),
         ("start_from", "'CONSUME_FROM_TIMESTAMP'", "write the time itself"),
