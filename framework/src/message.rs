@@ -2,6 +2,7 @@
 
 mod builder;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -89,7 +90,8 @@ impl Message {
 
     /// Every property as a name and a value, RocketMQ's own included.
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
-        properties::decode(self.raw_properties())
+        let mut seen = BTreeSet::new();
+        properties::decode(self.raw_properties()).filter(move |&(name, _)| seen.insert(name))
     }
 
     /// The id that the producer gave it, or else the broker's id of its first copy.
@@ -180,12 +182,23 @@ impl Message {
         self.record().is_inner
     }
 
+    /// Whether a send-back would return this message alone and under the same id. If not, send a
+    /// copy with its [`properties`](Self::properties) instead.
+    ///
+    /// A 4.9 broker appends a batch's id to the id of each message in it, and a send-back keeps
+    /// only the last. Different messages would come back with one id and look like repeats.
+    pub(crate) fn survives_send_back(&self) -> bool {
+        let ids = properties::decode(self.raw_properties())
+            .filter(|&(name, _)| name == properties::UNIQ_KEY);
+        !self.is_inner() && ids.count() <= 1
+    }
+
     /// The topic that this copy is in.
     pub(crate) fn stored_topic(&self) -> &str {
         self.reply.queue.topic()
     }
 
-    /// The properties in their wire form.
+    /// The properties as stored, where a name can occur twice.
     pub(crate) fn raw_properties(&self) -> &str {
         str::from_utf8(self.property_bytes()).unwrap_or_default()
     }

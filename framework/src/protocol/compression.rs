@@ -2,6 +2,8 @@
 
 use std::io::{self, Read, Write};
 
+use lz4_flex::frame::{FrameDecoder, FrameEncoder};
+
 use super::{DecodeError, sys_flag};
 
 /// What Java's producer uses for zlib and zstd.
@@ -53,7 +55,7 @@ pub(crate) fn compress(codec: Codec, body: &[u8]) -> Vec<u8> {
                 encoder.finish()
             }
             Codec::Lz4 => {
-                let mut encoder = lz4_flex::frame::FrameEncoder::new(Vec::new());
+                let mut encoder = FrameEncoder::new(Vec::new());
                 encoder.write_all(body)?;
                 Ok(encoder.finish()?)
             }
@@ -69,16 +71,11 @@ pub(crate) fn decompress(
     stored: &[u8],
     limit: usize,
 ) -> Result<Vec<u8>, DecodeError> {
-    let mut body = Vec::new();
-    let mut drain = |decoder: &mut dyn Read| {
-        decoder.take((limit as u64).saturating_add(1)).read_to_end(&mut body)
-    };
-    match codec {
-        Codec::Zlib => drain(&mut flate2::bufread::ZlibDecoder::new(stored)),
-        Codec::Lz4 => drain(&mut lz4_flex::frame::FrameDecoder::new(stored)),
-        Codec::Zstd => {
-            zstd::Decoder::with_buffer(stored).and_then(|mut decoder| drain(&mut decoder))
-        }
+    let most = (limit as u64).saturating_add(1);
+    let mut body = match codec {
+        Codec::Zlib => read_up_to(most, flate2::bufread::ZlibDecoder::new(stored)),
+        Codec::Lz4 => read_lz4(most, stored),
+        Codec::Zstd => zstd::Decoder::with_buffer(stored).and_then(|zstd| read_up_to(most, zstd)),
     }
     .map_err(|error| {
         DecodeError::new(format_args!("the body will not decompress as {codec:?}: {error}"))
@@ -91,4 +88,45 @@ pub(crate) fn decompress(
     // Memory is charged by length.
     body.shrink_to_fit();
     Ok(body)
+}
+
+fn read_up_to(most: u64, decoder: impl Read) -> io::Result<Vec<u8>> {
+    let mut body = Vec::new();
+    decoder.take(most).read_to_end(&mut body)?;
+    Ok(body)
+}
+
+fn read_lz4(most: u64, stored: &[u8]) -> io::Result<Vec<u8>> {
+    // Java's header announces blocks of 4 MiB whatever the body's size, and the decoder zeroes that
+    // much for each message. Most bodies also decode under a header that announces 64 KiB.
+    const JAVA_HEADER: &[u8] = b"\x04\x22\x4D\x18\x60\x70\x73";
+    const SMALL_HEADER: &[u8] = b"\x04\x22\x4D\x18\x60\x40\x82";
+    if let Some(blocks) = stored.strip_prefix(JAVA_HEADER)
+        && let Ok(body) = read_lz4_frames(most, SMALL_HEADER, blocks)
+    {
+        return Ok(body);
+    }
+    read_lz4_frames(most, &[], stored)
+}
+
+/// The decoder stops after one frame, and takes a frame that is cut between blocks for a whole
+/// one. Either would hand over part of a body as if it were all.
+fn read_lz4_frames(most: u64, mut header: &[u8], mut rest: &[u8]) -> io::Result<Vec<u8>> {
+    let mut body = Vec::new();
+    loop {
+        let input = Read::chain(&mut header, &mut rest).chain(CutShort);
+        FrameDecoder::new(input).take(most - body.len() as u64).read_to_end(&mut body)?;
+        if rest.is_empty() || body.len() as u64 == most {
+            return Ok(body);
+        }
+    }
+}
+
+/// Turns reading past the end of the input into an error.
+struct CutShort;
+
+impl Read for CutShort {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::Error::other("it is cut short"))
+    }
 }

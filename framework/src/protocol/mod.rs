@@ -11,6 +11,8 @@ pub(crate) mod properties;
 mod reader;
 mod record;
 pub(crate) mod stored;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use bodies::*;
 pub(crate) use codes::{pull_flag, request, response, sys_flag};

@@ -1,0 +1,27 @@
+mod bodies;
+mod captured;
+mod codecs;
+mod frames;
+mod messages;
+
+use proptest::test_runner::{Config, RngSeed};
+
+/// The same cases on every run.
+fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+/// `bytes` with a few of them overwritten and perhaps its end cut off. Such input gets further
+/// into a decoder than noise does.
+fn damaged(bytes: Vec<u8>) -> impl proptest::strategy::Strategy<Value = Vec<u8>> {
+    use proptest::prelude::*;
+    let edits = prop::collection::vec((0..bytes.len(), any::<u8>()), 0..4);
+    (edits, 0..bytes.len() * 3).prop_map(move |(edits, length)| {
+        let mut bytes = bytes.clone();
+        for (at, byte) in edits {
+            bytes[at] = byte;
+        }
+        bytes.truncate(length);
+        bytes
+    })
+}
