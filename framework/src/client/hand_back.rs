@@ -180,10 +180,10 @@ impl Client {
     }
 }
 
-/// A send-back would repeat the whole of an inner batch. It would also keep an original topic that
+/// A send-back can mix up the messages of a batch. It would also keep an original topic that
 /// the message brought from an earlier life, as a dead letter does, and no handler would match that.
 fn can_be_sent_back(message: &Message) -> bool {
-    !message.is_inner()
+    message.survives_send_back()
         && message.property(properties::RETRY_TOPIC).is_none_or(|topic| topic == message.topic())
 }
 
