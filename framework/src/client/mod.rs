@@ -18,6 +18,8 @@ mod producer;
 mod requests;
 mod routes;
 mod send;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::collections::BTreeMap;
