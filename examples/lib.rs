@@ -4,3 +4,7 @@
 #[cfg(doctest)]
 #[doc = include_str!("../docs/handlers.md")]
 struct HandlersPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/producer.md")]
+struct ProducerPage;

@@ -153,6 +153,17 @@ async fn creating_a_topic_never_shrinks_it_and_waits_for_the_route() {
     assert_says(admin.create_topic("u", 0).await.unwrap_err(), &["give 1 to"]);
     assert!(peers.seen(A, CREATE_TOPIC).is_empty());
 
-    assert!(matches!(admin.create_topic("u", 4).await, Err(AdminError::NoRoute(_))));
+    let unlisted = tokio::spawn(async move { admin.create_topic("u", 4).await });
+    assert!(matches!(unlisted.await.unwrap(), Err(AdminError::NoRoute(_))));
     assert_eq!([A, B].map(|server| peers.seen(server, CREATE_TOPIC).len()), [1, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_producer_can_be_used_from_a_spawned_task() {
+    let (_peers, producer) = start().await;
+    let task = tokio::spawn(async move {
+        producer.send(plain().order_key("k")).await?;
+        producer.send_batch((0..3).map(|n| plain().key(n.to_string()))).await
+    });
+    assert_eq!(task.await.unwrap().unwrap().len(), 3);
 }
