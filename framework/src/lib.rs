@@ -9,6 +9,9 @@ pub use client::{
 
 mod config;
 
+#[cfg(feature = "embedded")]
+pub mod embedded;
+
 mod flow;
 
 mod handler;

@@ -1,0 +1,91 @@
+//! Messages that wait, for a delay level or for a time of their own.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Broker;
+use super::send::{Receipt, check_properties, illegal};
+use crate::embedded::clock::Now;
+use crate::embedded::request::Refusal;
+use crate::embedded::state::QueueKey;
+use crate::embedded::state::message::Draft;
+use crate::embedded::state::topics::{SCHEDULE_TOPIC, TIMER_TOPIC};
+use crate::protocol::properties::{DELAY, REAL_QID, REAL_TOPIC};
+use crate::protocol::response::SYSTEM_ERROR;
+
+const TIMER_DELAY_SEC: &str = "TIMER_DELAY_SEC";
+const TIMER_DELAY_MS: &str = "TIMER_DELAY_MS";
+const TIMER_DELIVER_MS: &str = "TIMER_DELIVER_MS";
+/// Marks a message whose timer has been set, so that it is not timed again when it is resent.
+const TIMER_OUT_MS: &str = "TIMER_OUT_MS";
+
+const MAX_TIMER_MILLIS: i64 = 3 * 24 * 60 * 60 * 1000;
+
+/// How long a message waits, and the system queue that keeps a copy of it meanwhile.
+type Wait = (Duration, QueueKey);
+
+impl Broker {
+    /// Stores a message now or, if its properties say so, later.
+    pub(super) fn put(&mut self, mut draft: Draft, now: Now) -> Result<Receipt, Refusal> {
+        let wait = match self.level_wait(&mut draft)? {
+            None => timer_wait(&mut draft, now)?,
+            by_level => by_level,
+        };
+        let Some((delay, waiting_queue)) = wait else {
+            check_properties(&draft)?;
+            return Ok(self.append(draft, now));
+        };
+        let (topic, id) = draft.queue.clone();
+        draft.set([(REAL_TOPIC, topic.as_str()), (REAL_QID, &id.to_string())]);
+        check_properties(&draft)?;
+        let receipt = self.append(Draft { queue: waiting_queue, ..draft.clone() }, now);
+        self.delayed.insert((now.instant + delay, receipt.log_offset), draft);
+        Ok(receipt)
+    }
+
+    pub fn next_due(&self) -> Option<Instant> {
+        self.delayed.keys().next().map(|&(due, _)| due)
+    }
+
+    pub fn deliver_due(&mut self, now: Now) {
+        while let Some(first) = self.delayed.first_entry().filter(|it| it.key().0 <= now.instant) {
+            let draft = first.remove();
+            self.append(draft, now);
+        }
+    }
+
+    fn level_wait(&self, draft: &mut Draft) -> Result<Option<Wait>, Refusal> {
+        let level: i32 = draft.property(DELAY).map_or(Ok(0), str::parse).map_err(|_| {
+            Refusal::new(SYSTEM_ERROR, "the property DELAY must be the number of a delay level")
+        })?;
+        let levels = &self.settings.delay_levels;
+        let level = usize::try_from(level).unwrap_or(0).min(levels.len());
+        let Some(index) = level.checked_sub(1) else { return Ok(None) };
+        draft.set([
+            (DELAY, level.to_string().as_str()),
+            (TIMER_DELAY_SEC, ""),
+            (TIMER_DELAY_MS, ""),
+            (TIMER_DELIVER_MS, ""),
+        ]);
+        Ok(Some((levels[index], (SCHEDULE_TOPIC.to_owned(), index as u32))))
+    }
+}
+
+fn timer_wait(draft: &mut Draft, now: Now) -> Result<Option<Wait>, Refusal> {
+    let forms =
+        [(TIMER_DELAY_SEC, 1000, 0), (TIMER_DELAY_MS, 1, 0), (TIMER_DELIVER_MS, 1, now.millis)];
+    let set = forms.into_iter().find(|(name, ..)| draft.property(name).is_some());
+    let Some((name, unit, origin)) = set.filter(|_| draft.property(TIMER_OUT_MS).is_none()) else {
+        return Ok(None);
+    };
+    let number = draft.property(name).and_then(|text| text.parse::<i64>().ok());
+    match number.map(|number| number.saturating_mul(unit).saturating_sub(origin)) {
+        Some(..=0) => Ok(None),
+        Some(millis @ ..=MAX_TIMER_MILLIS) => {
+            draft.set([(TIMER_OUT_MS, (now.millis + millis).to_string().as_str())]);
+            Ok(Some((Duration::from_millis(millis as u64), (TIMER_TOPIC.to_owned(), 0))))
+        }
+        _ => Err(illegal(format_args!("{name} must be a whole number, at most 3 days ahead"))),
+    }
+}

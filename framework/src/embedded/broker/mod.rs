@@ -1,0 +1,173 @@
+//! One broker, without IO: it is given requests and the time, and leaves frames to be sent.
+
+mod admin;
+mod delay;
+mod filter;
+mod membership;
+mod offsets;
+mod pull;
+mod reset;
+mod retry;
+mod send;
+mod stats;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use rocketmq_actors_syntax::check_group;
+use tokio::time::Instant;
+
+use self::pull::HeldPull;
+use super::clock::Now;
+use super::request::{Output, Refusal, Request};
+use super::state::QueueKey;
+use super::state::locks::Locks;
+use super::state::members::Members;
+use super::state::message::Draft;
+use super::state::offsets::Offsets;
+use super::state::store::Store;
+use super::state::topics::Topic;
+use crate::MessageQueue;
+use crate::protocol::{DEFAULT_TOPIC, Frame, SubscriptionGroup, request};
+
+pub(super) const CLUSTER_NAME: &str = "DefaultCluster";
+
+const DELAY_LEVEL_SECONDS: [u64; 18] =
+    [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
+
+#[derive(Debug, Clone)]
+pub(super) struct Settings {
+    /// Never empty.
+    pub delay_levels: Vec<Duration>,
+    pub server_side_reset: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let delay_levels = DELAY_LEVEL_SECONDS.map(Duration::from_secs).into();
+        Self { delay_levels, server_side_reset: true }
+    }
+}
+
+pub(super) struct Broker {
+    pub name: String,
+    pub address: SocketAddr,
+    pub topics: BTreeMap<String, Topic>,
+    settings: Settings,
+    /// Every group that exists, online or not.
+    groups: BTreeMap<String, SubscriptionGroup>,
+    /// The groups that have at least one member.
+    online: BTreeMap<String, Members>,
+    store: Store,
+    offsets: Offsets,
+    locks: Locks,
+    held: BTreeMap<QueueKey, Vec<HeldPull>>,
+    /// Messages by when they are due, then by the commit-log offset of their waiting copy.
+    delayed: BTreeMap<(Instant, u64), Draft>,
+    random: fastrand::Rng,
+    outputs: Vec<Output>,
+}
+
+impl Broker {
+    pub fn new(name: String, address: SocketAddr, settings: Settings) -> Self {
+        Self {
+            name,
+            address,
+            topics: [(DEFAULT_TOPIC.to_owned(), Topic::TEMPLATE)].into(),
+            settings,
+            groups: BTreeMap::new(),
+            online: BTreeMap::new(),
+            store: Store::default(),
+            offsets: Offsets::default(),
+            locks: Locks::default(),
+            held: BTreeMap::new(),
+            delayed: BTreeMap::new(),
+            random: fastrand::Rng::with_seed(address.port().into()),
+            outputs: Vec::new(),
+        }
+    }
+
+    pub fn handle(&mut self, request: &Request) {
+        let answer = match request.frame.code {
+            request::PULL | request::LITE_PULL => match self.pull(request).transpose() {
+                Some(answer) => answer,
+                None => return,
+            },
+            request::CHECK_CONFIG => filter::check(request),
+            request::SEND_V1 | request::SEND | request::SEND_BATCH => self.send(request),
+            request::SEND_BACK => self.send_back(request),
+            request::HEARTBEAT => self.heartbeat(request),
+            request::UNREGISTER => self.unregister(request),
+            request::CONSUMER_LIST => self.consumer_list(request),
+            request::CONSUMER_CONNECTIONS => self.consumer_connections(request),
+            request::LOCK => self.lock(request),
+            request::UNLOCK => self.unlock(request),
+            request::QUERY_OFFSET => self.query_offset(request),
+            request::UPDATE_OFFSET => self.update_offset(request),
+            request::ALL_OFFSETS => self.all_offsets(),
+            request::SEARCH_OFFSET => self.search_offset(request),
+            request::MAX_OFFSET => self.max_offset(request),
+            request::MIN_OFFSET => offsets::min_offset(request),
+            request::INVOKE_RESET_OFFSET => self.reset_offsets(request),
+            request::TOPIC_STATS => self.topic_stats(request),
+            request::CONSUME_STATS => self.consume_stats(request),
+            request::VIEW_BY_ID => self.view_message(request),
+            request::CREATE_TOPIC => self.create_topic(request),
+            request::CREATE_GROUP => self.create_group(request),
+            admin::TOPIC_CONFIG => self.topic_settings(request),
+            request::GROUP_CONFIG => self.group_settings(request),
+            request::ALL_GROUP_CONFIGS => self.all_group_settings(),
+            code => Err(Refusal::unsupported(code)),
+        };
+        self.outputs.extend(request.reply(answer));
+    }
+
+    /// The checks that a real broker makes only every few seconds.
+    pub fn sweep(&mut self, now: Now) {
+        self.expire_members(now);
+        self.review_held_pulls(now);
+    }
+
+    pub fn take_outputs(&mut self) -> Vec<Output> {
+        std::mem::take(&mut self.outputs)
+    }
+
+    fn topic(&self, name: &str) -> Result<Topic, Refusal> {
+        self.topics.get(name).copied().ok_or_else(|| Refusal::no_topic(name))
+    }
+
+    /// A topic that the broker creates for itself, with this many queues if it is new.
+    fn ensure_topic(&mut self, name: &str, queues: u32) -> Topic {
+        *self.topics.entry(name.to_owned()).or_insert(Topic::open(queues))
+    }
+
+    /// A group's settings. It is created if its name allows.
+    fn ensure_group(&mut self, name: &str) -> Result<&SubscriptionGroup, Refusal> {
+        if !self.groups.contains_key(name) {
+            check_group(name).map_err(|_| Refusal::no_group(name))?;
+            let group = SubscriptionGroup { group_name: name.to_owned(), ..Default::default() };
+            self.groups.insert(name.to_owned(), group);
+        }
+        Ok(&self.groups[name])
+    }
+
+    fn require_group(&self, name: &str) -> Result<(), Refusal> {
+        self.groups.get(name).map(drop).ok_or_else(|| Refusal::no_group(name))
+    }
+
+    /// Sends a one-way request to every member of a group.
+    fn tell_members(&mut self, group: &str, request: &Frame) {
+        let members = self.online.get(group).into_iter().flat_map(|it| it.connections.keys());
+        self.outputs.extend(members.map(|&member| Output::Send(member, request.clone().one_way())));
+    }
+
+    fn public_name(&self, (topic, id): &QueueKey) -> MessageQueue {
+        MessageQueue::new(topic.as_str(), self.name.as_str(), *id)
+    }
+}
+
+/// The first `count` queues of a topic.
+fn queues_of(topic: &str, count: u32) -> impl Iterator<Item = QueueKey> {
+    (0..count).map(move |id| (topic.to_owned(), id))
+}

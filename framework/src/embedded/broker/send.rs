@@ -1,0 +1,147 @@
+//! Sends, of one message or a batch.
+
+use rocketmq_actors_syntax::check_topic;
+
+use super::{Broker, CLUSTER_NAME};
+use crate::embedded::clock::Now;
+use crate::embedded::request::{Answer, Refusal, Request, success};
+use crate::embedded::state::message::Draft;
+use crate::embedded::state::store::tag_code_of;
+use crate::embedded::state::topics::{SCHEDULE_TOPIC, Topic};
+use crate::protocol::response::{INVALID_PARAMETER, MESSAGE_ILLEGAL, NO_PERMISSION, SYSTEM_ERROR};
+use crate::protocol::{RETRY_PREFIX, batch, offset_id, properties, request};
+
+const MAX_BODY: usize = 4 << 20;
+
+const REGION: &str = "DefaultRegion";
+
+/// Where a message was put.
+#[derive(Clone, Copy)]
+pub(super) struct Receipt {
+    pub offset: u64,
+    pub log_offset: u64,
+}
+
+impl Broker {
+    pub(super) fn send(&mut self, request: &Request) -> Answer {
+        let key = |long, short| if request.frame.code == request::SEND_V1 { long } else { short };
+        let name: String = request.required(key("topic", "b"))?;
+        let template = request.frame.field(key("defaultTopic", "c")).unwrap_or_default();
+        let wanted_queues = request.optional(key("defaultTopicQueueNums", "d"))?.unwrap_or(0);
+        let topic = self.topic_for_send(&name, template, wanted_queues)?;
+        let id = self.pick_queue(&name, topic, request.required(key("queueId", "e"))?)?;
+        let mut draft = Draft {
+            queue: (name, id),
+            flag: request.required(key("flag", "h"))?,
+            sys_flag: request.required(key("sysFlag", "f"))?,
+            born_millis: request.required(key("bornTimestamp", "g"))?,
+            born_host: request.peer.address,
+            reconsume_times: request.optional(key("reconsumeTimes", "j"))?.unwrap_or(0),
+            body: request.frame.body.clone(),
+            properties: request.optional(key("properties", "i"))?.unwrap_or_default(),
+        };
+        if draft.body.is_empty() || draft.body.len() > MAX_BODY {
+            let size = draft.body.len();
+            return Err(illegal(format_args!("a body has 1 to {MAX_BODY} bytes, not {size}")));
+        }
+        if draft.property("TRAN_MSG") == Some("true") {
+            return Err(Refusal::new(NO_PERMISSION, "the embedded broker has no transactions"));
+        }
+
+        let mut reply = success().with("queueId", id);
+        let receipts = if request.optional(key("batch", "m"))? == Some(true) {
+            self.put_batch(&draft, request.now)?
+        } else {
+            let limit = request.optional(key("maxReconsumeTimes", "l"))?;
+            self.divert_retry(&mut draft, limit, request.now)?;
+            let unique = (draft.property(properties::UNIQ_KEY).map(str::to_owned))
+                .unwrap_or_else(|| format!("{:032X}", self.random.u128(..)));
+            draft.set([
+                (properties::UNIQ_KEY, unique.as_str()),
+                ("CLUSTER", CLUSTER_NAME),
+                ("MSG_REGION", REGION),
+                ("TRACE_ON", "true"),
+            ]);
+            reply = reply.with("transactionId", unique);
+            vec![self.put(draft, request.now)?]
+        };
+        let ids: Vec<_> =
+            receipts.iter().map(|it| offset_id(self.address, it.log_offset)).collect();
+        Ok((reply.with("msgId", ids.join(",")).with("queueOffset", receipts[0].offset))
+            .with("MSG_REGION", REGION)
+            .with("TRACE_ON", true))
+    }
+
+    /// Stores a message in its queue and wakes the pulls that wait for it.
+    pub(super) fn append(&mut self, draft: Draft, now: Now) -> Receipt {
+        let (queue, tag_code) = (draft.queue.clone(), tag_code_of(&draft));
+        let stored = self.store.append(draft, self.address, now.millis);
+        let receipt = Receipt { offset: stored.offset, log_offset: stored.log_offset };
+        self.wake_pulls(&queue, now, |filter| filter.matches(tag_code));
+        receipt
+    }
+
+    /// At least one receipt. A batch is stored whole or not at all.
+    fn put_batch(&mut self, whole: &Draft, now: Now) -> Result<Vec<Receipt>, Refusal> {
+        if whole.queue.0.starts_with(RETRY_PREFIX) || whole.property(properties::DELAY).is_some() {
+            return Err(illegal("a batch cannot be delayed or sent to a retry topic"));
+        }
+        let drafts: Vec<_> = (batch::decode(&whole.body)?.into_iter())
+            .map(|batch::Entry { flag, body, properties }| Draft {
+                flag,
+                body,
+                properties,
+                queue: whole.queue.clone(),
+                ..*whole
+            })
+            .collect();
+        drafts.iter().try_for_each(check_properties)?;
+        Ok(drafts.into_iter().map(|draft| self.append(draft, now)).collect())
+    }
+
+    /// The topic, created from `template` if need be. As on a real broker, it need not be writable.
+    fn topic_for_send(
+        &mut self,
+        name: &str,
+        template: &str,
+        queues: u32,
+    ) -> Result<Topic, Refusal> {
+        check_topic(name).map_err(|cause| Refusal::new(INVALID_PARAMETER, cause))?;
+        if name == SCHEDULE_TOPIC {
+            return Err(Refusal::new(NO_PERMISSION, format_args!("{name:?} takes no sends")));
+        }
+        let inherited = self.topics.get(template).and_then(|it| it.inherited(queues));
+        if let Some(new) = inherited.or(name.starts_with(RETRY_PREFIX).then_some(Topic::open(1))) {
+            self.topics.entry(name.to_owned()).or_insert(new);
+        }
+        self.topic(name)
+    }
+
+    /// A negative id leaves the choice to the broker.
+    fn pick_queue(&mut self, name: &str, topic: Topic, id: i32) -> Result<u32, Refusal> {
+        match u32::try_from(id) {
+            Ok(id) if id < topic.queues() => Ok(id),
+            Ok(id) => {
+                Err(Refusal::new(INVALID_PARAMETER, format_args!("{name:?} has no queue {id}")))
+            }
+            Err(_) if topic.write_queues > 0 => Ok(self.random.u32(..topic.write_queues)),
+            Err(_) => {
+                Err(Refusal::new(SYSTEM_ERROR, format_args!("{name:?} has no queue to write")))
+            }
+        }
+    }
+}
+
+pub(super) fn check_properties(draft: &Draft) -> Result<(), Refusal> {
+    match draft.properties.len() {
+        ..=properties::MAX_LENGTH => Ok(()),
+        size => Err(illegal(format_args!(
+            "the properties, with the broker's own, have {size} bytes; the limit is {}",
+            properties::MAX_LENGTH
+        ))),
+    }
+}
+
+pub(super) fn illegal(remark: impl std::fmt::Display) -> Refusal {
+    Refusal::new(MESSAGE_ILLEGAL, remark)
+}

@@ -1,0 +1,93 @@
+//! The name server. It reads the brokers' own tables, so a route is never out of date.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::broker::{Broker, CLUSTER_NAME};
+use super::request::{Answer, BareKeys, Refusal, Request, success_with};
+use crate::protocol::{QueueData, request};
+
+const TOPIC_LIST: i32 = 206;
+
+/// Clients from this version on (4.9.4) get routes in standard JSON.
+const STANDARD_JSON_SINCE: i32 = 401;
+
+pub(super) fn answer(brokers: &[Broker], request: &Request) -> Answer {
+    match request.frame.code {
+        request::ROUTE
+            if request.frame.version >= STANDARD_JSON_SINCE
+                || request.frame.field("acceptStandardJsonOnly") == Some("true") =>
+        {
+            route(brokers, request, |addresses| addresses)
+        }
+        request::ROUTE => route(brokers, request, BareKeys),
+        request::CLUSTER_INFO => cluster_info(brokers),
+        TOPIC_LIST => {
+            let topics: BTreeSet<_> = brokers.iter().flat_map(|at| at.topics.keys()).collect();
+            success_with(&json!({ "topicList": topics }))
+        }
+        code => Err(Refusal::unsupported(code)),
+    }
+}
+
+type Addresses = BTreeMap<u32, String>;
+
+/// A broker's entry, with its addresses in either form of JSON.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Listing<'a, A> {
+    broker_addrs: A,
+    broker_name: &'a str,
+    cluster: &'a str,
+}
+
+fn listing<A>(broker: &Broker, form: fn(Addresses) -> A) -> Listing<'_, A> {
+    let broker_addrs = form([(0, broker.address.to_string())].into());
+    Listing { broker_addrs, broker_name: &broker.name, cluster: CLUSTER_NAME }
+}
+
+fn route<A: Serialize>(brokers: &[Broker], request: &Request, form: fn(Addresses) -> A) -> Answer {
+    #[derive(Serialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Route<'a, A> {
+        broker_datas: Vec<Listing<'a, A>>,
+        filter_server_table: BTreeMap<String, ()>,
+        queue_datas: Vec<QueueData>,
+    }
+
+    let name: String = request.required("topic")?;
+    let (broker_datas, queue_datas): (Vec<_>, _) = (brokers.iter())
+        .filter_map(|broker| {
+            let topic = broker.topics.get(&name)?;
+            let queues = QueueData {
+                broker_name: broker.name.clone(),
+                read_queue_nums: topic.read_queues as i32,
+                write_queue_nums: topic.write_queues as i32,
+                perm: topic.permissions,
+                topic_sys_flag: 0,
+            };
+            Some((listing(broker, form), queues))
+        })
+        .unzip();
+    if broker_datas.is_empty() {
+        return Err(Refusal::no_topic(&name));
+    }
+    success_with(&Route { broker_datas, filter_server_table: BTreeMap::new(), queue_datas })
+}
+
+fn cluster_info(brokers: &[Broker]) -> Answer {
+    #[derive(Serialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Info<'a> {
+        broker_addr_table: BTreeMap<&'a str, Listing<'a, BareKeys<String>>>,
+        cluster_addr_table: BTreeMap<&'a str, Vec<&'a str>>,
+    }
+
+    let names = || brokers.iter().map(|broker| broker.name.as_str());
+    success_with(&Info {
+        broker_addr_table: names().zip(brokers.iter().map(|at| listing(at, BareKeys))).collect(),
+        cluster_addr_table: [(CLUSTER_NAME, names().collect())].into(),
+    })
+}

@@ -1,0 +1,50 @@
+//! Queue locks. They belong to a client id, not to a connection.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::MessageQueue;
+
+const LIFETIME: Duration = Duration::from_secs(60);
+
+/// The locks by group. As on a real broker, neither the group nor the queue need exist.
+#[derive(Default)]
+pub struct Locks(BTreeMap<String, BTreeMap<MessageQueue, Lock>>);
+
+struct Lock {
+    holder: String,
+    renewed: Instant,
+}
+
+impl Lock {
+    fn is_live(&self, now: Instant) -> bool {
+        now - self.renewed <= LIFETIME
+    }
+}
+
+impl Locks {
+    /// Takes or renews a lock, unless another client holds it.
+    pub fn lock(&mut self, group: &str, queue: &MessageQueue, client: &str, now: Instant) -> bool {
+        let locks = self.0.entry(group.to_owned()).or_default();
+        let free = locks.get(queue).is_none_or(|lock| lock.holder == client || !lock.is_live(now));
+        if free {
+            locks.insert(queue.clone(), Lock { holder: client.to_owned(), renewed: now });
+        }
+        free
+    }
+
+    /// Releases a lock if `client` holds it.
+    pub fn unlock(&mut self, group: &str, queue: &MessageQueue, client: &str) {
+        if let Some(locks) = self.0.get_mut(group)
+            && locks.get(queue).is_some_and(|lock| lock.holder == client)
+        {
+            locks.remove(queue);
+        }
+    }
+
+    pub fn any_held_by(&self, group: &str, now: Instant) -> bool {
+        self.0.get(group).is_some_and(|locks| locks.values().any(|lock| lock.is_live(now)))
+    }
+}
