@@ -1,1 +1,31 @@
 //! What the scenarios share.
+//!
+//! - A [`Fixture`] gives a test its own topic and group, on the embedded cluster or a real one.
+//! - Its [`Referee`] asks the brokers what is true, with a codec of its own.
+//! - A [`Relay`] stands between an app and the cluster, to watch and to cause faults.
+//! - A [`Recorder`] is the handlers' state: it notes each call and decides its outcome.
+//! - A [`Process`] is a member that can be signalled, or Apache's Java client.
+//! - [`logs()`] and [`metric`] show what the framework reported.
+//!
+//! Tests never sleep. They wait on a [`Journal`], or with [`eventually`] where nothing signals.
+
+mod fixture;
+mod logs;
+mod meters;
+mod process;
+mod recorder;
+mod referee;
+mod relay;
+mod wait;
+mod wire;
+
+pub use fixture::{BROKER_A, BROKER_B, Fixture, unique};
+pub use logs::{Log, logs};
+pub use meters::metric;
+pub use nix::sys::signal::Signal;
+pub use process::{Behaviour, Process, mqadmin};
+pub use recorder::{Delivery, Recorder, bodies, numbers};
+pub use referee::{NAME_SERVER, Referee};
+pub use relay::{Call, Relay, Request};
+pub use wait::{DEADLINE, Gate, Journal, eventually, within};
+pub use wire::{Draft, Frame, Stored, code};

@@ -1,0 +1,151 @@
+//! Other processes: members built on the framework, the Java peer and `mqadmin`.
+
+use std::env;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
+use tokio::process::{Child, Command};
+use tokio::task::JoinSet;
+
+use crate::{Delivery, Fixture, Journal, Recorder, within};
+
+/// What the handlers of a `member` process do with each message.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Behaviour {
+    /// How long each delivery takes.
+    pub work: Duration,
+    /// How many attempts at a message ask for a retry.
+    pub failures: u32,
+    /// If set, only messages with this body fail.
+    pub failing_body: Option<String>,
+}
+
+impl Behaviour {
+    /// Takes this many milliseconds, then succeeds.
+    pub fn working(milliseconds: u64) -> Self {
+        Self { work: Duration::from_millis(milliseconds), ..Self::default() }
+    }
+}
+
+/// A child that prints a JSON object on each line. Dropping it kills it.
+pub struct Process {
+    /// What it has printed.
+    pub events: Journal<Value>,
+    /// The lines of its standard error, which also go to the test's output.
+    pub log: Journal<String>,
+    child: Child,
+    readers: JoinSet<()>,
+}
+
+impl Process {
+    fn spawn(command: &mut Command, on_event: impl Fn(&Value) + Send + 'static) -> Self {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let spawned = command.kill_on_drop(true).spawn();
+        let mut child = spawned.unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        let (events, log, mut readers) = (Journal::default(), Journal::default(), JoinSet::new());
+        let (printed, logged, pid) = (events.clone(), log.clone(), child.id().unwrap());
+        readers.spawn(each_line(child.stdout.take().unwrap(), move |line| {
+            let event = serde_json::from_str(&line).unwrap_or(Value::String(line));
+            on_event(&event);
+            printed.push(event);
+        }));
+        readers.spawn(each_line(child.stderr.take().unwrap(), move |line| {
+            eprintln!("[{pid}] {line}");
+            logged.push(line);
+        }));
+        Self { events, log, child, readers }
+    }
+
+    /// Its process id, as in [`Delivery::process`].
+    pub fn id(&self) -> u32 {
+        self.child.id().expect("a process that has not been waited for")
+    }
+
+    /// Sends it a signal.
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.id() as i32), signal).expect("our own child");
+    }
+
+    /// Waits until it has ended and all that it printed has been read.
+    pub async fn exit(&mut self) -> ExitStatus {
+        let ending = async {
+            while self.readers.join_next().await.is_some() {}
+            self.child.wait().await.expect("our own child")
+        };
+        within("a process to exit", ending).await
+    }
+
+    /// Sends it a signal and waits for its end.
+    pub async fn stop(&mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
+        self.exit().await
+    }
+
+    /// The most memory that it has had resident, in bytes.
+    #[cfg(target_os = "linux")]
+    pub fn peak_memory(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() * 1024
+    }
+}
+
+async fn each_line(pipe: impl AsyncRead + Unpin, take: impl Fn(String)) {
+    let mut lines = BufReader::new(pipe).lines();
+    while let Ok(Some(line)) = lines.next_line().await {
+        take(line);
+    }
+}
+
+fn real_cluster(variable: &str) -> String {
+    env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set: run tests/real-broker"))
+}
+
+impl Fixture {
+    /// Starts a process that runs the stock handlers under `snippet` until a signal stops it.
+    ///
+    /// Its deliveries go to the journals of `recorder`, which several members may share.
+    pub fn member(&self, recorder: &Recorder, snippet: &str, behaviour: Behaviour) -> Process {
+        // Cargo puts test programs in a folder beside the package's own programs.
+        let program = env::current_exe().unwrap().parent().unwrap().with_file_name("member");
+        let mut command = Command::new(program);
+        command.arg(self.stock_settings(snippet).to_string());
+        command.arg(serde_json::to_string(&behaviour).unwrap());
+        let recorder = recorder.clone();
+        Process::spawn(&mut command, move |event| {
+            let journal = match event["event"].as_str() {
+                Some("began") => &recorder.began,
+                Some("done") => &recorder.done,
+                Some("failed") => &recorder.failed,
+                _ => return,
+            };
+            journal.push(Delivery::deserialize(&event["delivery"]).expect("a delivery"));
+        })
+    }
+
+    /// Starts `tests/java-peer COMMAND` on this topic, and for `consume` in this group.
+    pub fn java(&self, command: &str, options: &[&str]) -> Process {
+        real_cluster("RMQA_TEST_VERSION");
+        let mut peer = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/java-peer"));
+        peer.args([command, "--name-server", &self.name_server, "--topic", &self.topic]);
+        if command == "consume" {
+            peer.args(["--group", &self.group]);
+        }
+        Process::spawn(peer.args(options), |_| {})
+    }
+}
+
+/// Runs Apache's admin tool against the real cluster, and returns what it printed.
+pub async fn mqadmin(arguments: &[&str]) -> String {
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/cluster"));
+    command.args(["mqadmin", &real_cluster("RMQA_TEST_CLUSTER")]).args(arguments);
+    let output = within("mqadmin", command.kill_on_drop(true).output()).await.expect("a launcher");
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success(), "mqadmin {arguments:?}: {text}");
+    text
+}

@@ -1,0 +1,231 @@
+//! A bare client that sets the scene and asks the brokers what is true.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use rocketmq_actors::MessageQueue;
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+
+use crate::wire::{Draft, Frame, Stored, code};
+use crate::{eventually, within};
+
+/// The name under which [`Referee::ask`] and the relay know the name server.
+pub const NAME_SERVER: &str = "name-server";
+
+const BUSY: i16 = 2;
+const NO_SUCH_TOPIC: i16 = 17;
+const NO_NEW_MESSAGE: i16 = 19;
+
+/// Talks straight to a cluster's servers, past any relay, and joins no group.
+#[derive(Debug, Clone)]
+pub struct Referee {
+    /// Each server's address. A master goes by its broker name, and a replica by `name/id`.
+    pub servers: BTreeMap<String, String>,
+}
+
+impl Referee {
+    /// Learns the cluster's brokers from its name server.
+    pub async fn connect(name_server: &str) -> Self {
+        let mut referee = Self { servers: [(NAME_SERVER.into(), name_server.into())].into() };
+        let cluster = referee.demand(NAME_SERVER, Frame::new(code::CLUSTER)).await.json();
+        for (broker, data) in entries(&cluster["brokerAddrTable"]) {
+            for (id, address) in entries(&data["brokerAddrs"]) {
+                let name = if id == "0" { broker.clone() } else { format!("{broker}/{id}") };
+                referee.servers.insert(name, text(address));
+            }
+        }
+        referee
+    }
+
+    /// Sends any request to the named server, again while that is too busy to take it.
+    pub async fn ask(&self, server: &str, request: Frame) -> Frame {
+        let what = format!("{server} to answer {request:?}");
+        let exchange = async || {
+            let mut stream = TcpStream::connect(&self.servers[server]).await?;
+            stream.write_all(&request.encode()).await?;
+            Frame::read(&mut stream).await
+        };
+        let attempt = async || within(&what, exchange()).await.expect(&what);
+        eventually(&what, attempt, |reply| reply.code != BUSY).await
+    }
+
+    /// Like [`Self::ask`], for a request that must succeed.
+    pub async fn demand(&self, server: &str, request: Frame) -> Frame {
+        let reply = self.ask(server, request.clone()).await;
+        assert_eq!(reply.code, 0, "{server} answered {request:?} with {reply:?}");
+        reply
+    }
+
+    /// Creates or resizes `topic` on `broker`, and waits until the route shows it.
+    pub async fn create_topic(&self, topic: &str, broker: &str, queues: u32) {
+        let request = Frame::new(code::CREATE_TOPIC)
+            .with("topic", topic)
+            .with("defaultTopic", "TBW102")
+            .with("readQueueNums", queues)
+            .with("writeQueueNums", queues)
+            .with("perm", 6)
+            .with("topicFilterType", "SINGLE_TAG")
+            .with("order", false);
+        self.demand(broker, request).await;
+        let routed =
+            async || self.queues(topic).await.iter().filter(|q| q.broker() == broker).count();
+        eventually("the topic's route", routed, |count| *count == queues as usize).await;
+    }
+
+    /// The topic's queues in order, or none if it has no route.
+    pub async fn queues(&self, topic: &str) -> Vec<MessageQueue> {
+        let reply = self.ask(NAME_SERVER, Frame::new(code::ROUTE).with("topic", topic)).await;
+        if reply.code == NO_SUCH_TOPIC {
+            return Vec::new();
+        }
+        let mut queues = Vec::new();
+        for data in items(&reply.json()["queueDatas"]) {
+            let ids = 0..data["readQueueNums"].as_u64().unwrap() as u32;
+            queues.extend(ids.map(|id| MessageQueue::new(topic, text(&data["brokerName"]), id)));
+        }
+        queues.sort();
+        queues
+    }
+
+    /// Stores one message.
+    pub async fn send(&self, queue: &MessageQueue, draft: impl Into<Draft>) {
+        let Draft { body, properties, flags } = draft.into();
+        let request = send_request(code::SEND, queue).with("f", flags).with("i", properties);
+        self.demand(queue.broker(), request.with_body(body)).await;
+    }
+
+    /// Stores messages in order, in batches where they are small and plain enough.
+    pub async fn send_all(&self, queue: &MessageQueue, drafts: &[Draft]) {
+        for run in drafts.chunks(200) {
+            if run.iter().all(|draft| draft.flags == 0 && draft.body.len() <= 4096) {
+                let entries: Vec<_> = run.iter().map(Draft::batch_entry).collect();
+                let request = send_request(code::SEND_BATCH, queue).with("m", true);
+                let request = request.with("i", "WAIT\u{1}true").with_body(entries.concat());
+                self.demand(queue.broker(), request).await;
+            } else {
+                for draft in run {
+                    self.send(queue, draft.clone()).await;
+                }
+            }
+        }
+    }
+
+    /// The offset after the queue's last message.
+    pub async fn end(&self, queue: &MessageQueue) -> u64 {
+        self.demand(queue.broker(), about(code::MAX_OFFSET, queue)).await.number("offset")
+    }
+
+    /// Every message of the topic, queue by queue.
+    pub async fn read(&self, topic: &str) -> Vec<Stored> {
+        let mut messages = Vec::new();
+        for queue in self.queues(topic).await {
+            let mut offset = 0;
+            loop {
+                let request = about(code::PULL, &queue)
+                    .with("consumerGroup", "referee")
+                    .with("queueOffset", offset)
+                    .with("maxMsgNums", 32)
+                    .with("sysFlag", 4)
+                    .with("subscription", "*")
+                    .with("expressionType", "TAG")
+                    .with("subVersion", 0)
+                    .with("commitOffset", 0)
+                    .with("suspendTimeoutMillis", 0);
+                let reply = self.ask(queue.broker(), request).await;
+                if reply.code == NO_NEW_MESSAGE {
+                    break;
+                }
+                assert_eq!(reply.code, 0, "reading {queue}: {reply:?}");
+                offset = reply.number("nextBeginOffset");
+                messages.extend(Stored::parse_all(reply.body));
+            }
+        }
+        messages
+    }
+
+    /// The offset that is really stored. A plain query answers 0 for a young queue without one.
+    pub async fn committed(&self, group: &str, queue: &MessageQueue) -> Option<u64> {
+        let all = self.demand(queue.broker(), Frame::new(code::ALL_OFFSETS)).await.text();
+        // The reply covers every group that a shared broker has seen, so only our part is parsed.
+        let (_, rest) = all.split_once(&format!("\"{}@{group}\":{{", queue.topic()))?;
+        let mut pairs = rest.split_once('}')?.0.split(',').filter_map(|pair| pair.split_once(':'));
+        let (_, offset) = pairs.find(|(id, _)| id.trim_matches('"') == queue.id().to_string())?;
+        Some(offset.parse().expect("an offset"))
+    }
+
+    /// Overwrites a stored offset.
+    pub async fn commit(&self, group: &str, queue: &MessageQueue, offset: u64) {
+        let request = about(code::COMMIT, queue).with("consumerGroup", group);
+        self.demand(queue.broker(), request.with("commitOffset", offset)).await;
+    }
+
+    /// The client ids that `broker` lists for the group, sorted, one for each connection.
+    pub async fn members(&self, group: &str, broker: &str) -> Vec<String> {
+        let reply = self.ask(broker, Frame::new(code::MEMBERS).with("consumerGroup", group)).await;
+        let list = if reply.code == 0 { reply.json() } else { Value::Null };
+        let mut ids: Vec<_> = items(&list["consumerIdList"]).map(text).collect();
+        ids.sort();
+        ids
+    }
+
+    /// For each topic, the subscription that `broker` keeps for the group.
+    pub async fn subscriptions(&self, group: &str, broker: &str) -> Value {
+        let request = Frame::new(code::CONNECTIONS).with("consumerGroup", group);
+        self.demand(broker, request).await.json()["subscriptionTable"].take()
+    }
+
+    /// Takes a queue's lock in the name of `client`. False if another client holds it.
+    pub async fn lock(&self, group: &str, queue: &MessageQueue, client: &str) -> bool {
+        let request = lock_request(code::LOCK, group, queue, client);
+        items(&self.demand(queue.broker(), request).await.json()["lockOKMQSet"]).next().is_some()
+    }
+
+    /// Releases a queue's lock if `client` holds it.
+    pub async fn unlock(&self, group: &str, queue: &MessageQueue, client: &str) {
+        self.demand(queue.broker(), lock_request(code::UNLOCK, group, queue, client)).await;
+    }
+
+    /// Whether anyone holds the lock. The only way to ask is to take it for a moment.
+    pub async fn is_locked(&self, group: &str, queue: &MessageQueue) -> bool {
+        let was_free = self.lock(group, queue, "referee").await;
+        self.unlock(group, queue, "referee").await;
+        !was_free
+    }
+}
+
+fn about(code: i16, queue: &MessageQueue) -> Frame {
+    Frame::new(code).with("topic", queue.topic()).with("queueId", queue.id())
+}
+
+fn send_request(code: i16, queue: &MessageQueue) -> Frame {
+    Frame::new(code)
+        .with("a", "referee")
+        .with("b", queue.topic())
+        .with("c", "TBW102")
+        .with("d", 4)
+        .with("e", queue.id())
+        .with("f", 0)
+        .with("g", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis())
+        .with("h", 0)
+}
+
+fn lock_request(code: i16, group: &str, queue: &MessageQueue, client: &str) -> Frame {
+    let queue =
+        json!({"topic": queue.topic(), "brokerName": queue.broker(), "queueId": queue.id()});
+    let body = json!({"consumerGroup": group, "clientId": client, "mqSet": [queue]});
+    Frame::new(code).with_body(body.to_string())
+}
+
+fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    object.as_object().into_iter().flatten()
+}
+
+fn items(array: &Value) -> impl Iterator<Item = &Value> {
+    array.as_array().into_iter().flatten()
+}
+
+fn text(string: &Value) -> String {
+    string.as_str().expect("a string").to_owned()
+}
