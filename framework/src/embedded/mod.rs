@@ -24,6 +24,8 @@ mod network;
 mod request;
 mod servers;
 mod state;
+#[cfg(test)]
+mod tests;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;

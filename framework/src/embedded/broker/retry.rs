@@ -42,6 +42,8 @@ impl Broker {
             (WAIT, "false"),
         ]);
         if failures >= limit || level < 0 {
+            // The field is optional, but without it 5.5.0 fails while counting the dead letter.
+            request.required::<String>("originTopic")?;
             self.readdress_as_dead_letter(&mut draft, &group, "0");
         } else {
             let level = if level == 0 { failures.saturating_add(FIRST_LEVEL) } else { level };

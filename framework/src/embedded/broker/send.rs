@@ -40,9 +40,10 @@ impl Broker {
             body: request.frame.body.clone(),
             properties: request.optional(key("properties", "i"))?.unwrap_or_default(),
         };
-        if draft.body.is_empty() || draft.body.len() > MAX_BODY {
-            let size = draft.body.len();
-            return Err(illegal(format_args!("a body has 1 to {MAX_BODY} bytes, not {size}")));
+        match draft.body.len() {
+            0 => return Err(Refusal::new(SYSTEM_ERROR, "a message needs a body")),
+            1..=MAX_BODY => {}
+            size => return Err(illegal(format_args!("a body of {size} bytes is over 4 MiB"))),
         }
         if draft.property("TRAN_MSG") == Some("true") {
             return Err(Refusal::new(NO_PERMISSION, "the embedded broker has no transactions"));

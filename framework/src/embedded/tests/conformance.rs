@@ -1,0 +1,170 @@
+//! One sequence of requests, whose answers must be the same here as on Apache's 5.5.0.
+//!
+//! `apache-5.5.0.txt` is recorded from the real broker. The ignored test checks it there, or with
+//! `RMQA_TEST_RECORD=1` records it again.
+
+mod sections;
+
+use std::fmt::Write;
+
+use serde_json::Value;
+
+use self::sections::batch_of;
+use super::*;
+use crate::protocol::TopicRoute;
+use crate::protocol::request::ROUTE;
+
+const RECORDED: &str = include_str!("apache-5.5.0.txt");
+
+/// The header fields that are compared.
+const FIELDS: [&str; 7] = [
+    "queueId",
+    "queueOffset",
+    "offset",
+    "nextBeginOffset",
+    "minOffset",
+    "maxOffset",
+    "consumerGroup",
+];
+
+/// Properties and JSON keys whose values differ from run to run, so that only presence counts.
+const VARYING: [&str; 5] =
+    ["UNIQ_KEY", "ORIGIN_MESSAGE_ID", "clientAddr", "lastUpdateTimestamp", "lastTimestamp"];
+
+#[tokio::test(start_paused = true)]
+async fn the_embedded_broker_answers_as_apaches_did() {
+    let servers = InMemory::start(&Settings::default());
+    let connect = async || servers.connect(Server::Broker(0));
+    assert_as_recorded(&run("UNIQUE", servers.connect(Server::Name), connect).await);
+}
+
+#[tokio::test]
+#[ignore = "needs Apache's 5.5.0: run tests/real-broker"]
+async fn apaches_broker_answers_as_recorded() {
+    let address = std::env::var("RMQA_TEST_NAME_SERVER").expect("RMQA_TEST_NAME_SERVER is not set");
+    let mut name_server = Wire::dial(&address).await;
+    let reply = name_server.ok(Names::new("TBW102", "").ask(ROUTE)).await;
+    assert_eq!(reply.version, 513, "the cluster is not 5.5.0");
+    let route: TopicRoute = json::parse(&reply.body).unwrap();
+    let broker = route.broker("broker-a").unwrap().master().unwrap();
+    let unique = format!("C{:05X}", Environment::system().seed() >> 44);
+    let transcript = run(&unique, name_server, async || Wire::dial(broker).await).await;
+    let transcript = transcript.replace(&unique, "UNIQUE");
+    if std::env::var_os("RMQA_TEST_RECORD").is_some() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/src/embedded/tests/apache-5.5.0.txt");
+        std::fs::write(path, transcript).unwrap();
+    } else {
+        assert_as_recorded(&transcript);
+    }
+}
+
+fn assert_as_recorded(transcript: &str) {
+    let differences: String = (transcript.lines().zip(RECORDED.lines()))
+        .filter(|(now, recorded)| now != recorded)
+        .map(|(now, recorded)| format!("recorded: {recorded}\n     now: {now}\n"))
+        .collect();
+    assert!(differences.is_empty(), "\n{differences}");
+    assert_eq!(transcript.lines().count(), RECORDED.lines().count());
+}
+
+async fn run(unique: &str, mut name_server: Wire, connect: impl AsyncFn() -> Wire) -> String {
+    let mut script = Script { broker: connect().await, unique, transcript: String::new() };
+    script.sends().await;
+    script.pulls().await;
+    script.limits().await;
+    script.offsets().await;
+    script.membership(connect().await, connect().await).await;
+    script.locks().await;
+    script.retries().await;
+    script.resets().await;
+
+    let names = script.begin("routes").await;
+    let reply = name_server.call(names.on(format!("{unique}-missing")).ask(ROUTE)).await;
+    script.note("unknown topic", &names, &reply);
+    let reply = name_server.call(names.on(format!("{unique}-auto")).ask(ROUTE)).await;
+    let route: TopicRoute = json::parse(&reply.body).unwrap();
+    writeln!(script.transcript, "created by a send: {:?}", route.queue_datas).unwrap();
+    script.transcript
+}
+
+struct Script<'a> {
+    broker: Wire,
+    unique: &'a str,
+    transcript: String,
+}
+
+impl Script<'_> {
+    /// Starts a section on a new topic of one queue, and names a new group.
+    async fn begin(&mut self, section: &str) -> Names {
+        writeln!(self.transcript, "# {section}").unwrap();
+        let names = Names::new(
+            format!("{}-{section}", self.unique),
+            format!("{}-g-{section}", self.unique),
+        );
+        self.broker.ok(names.create_topic(1)).await;
+        names
+    }
+
+    async fn step(&mut self, label: &str, names: &Names, request: Frame) -> Frame {
+        let reply = self.broker.call(request).await;
+        self.note(label, names, &reply);
+        reply
+    }
+
+    /// Waits until the queue has a message at `offset`: a real broker indexes in the background.
+    async fn await_message(&mut self, names: &Names, offset: i64) {
+        let watcher = Names::new(&names.topic, format!("{}-watcher", self.unique));
+        for _ in 0..1000 {
+            if self.broker.call(watcher.pull(offset)).await.code == 0 {
+                return;
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        panic!("{} has no message at {offset}", names.topic);
+    }
+
+    async fn fill(&mut self, names: &Names, tags: &[&str]) {
+        let reply = self.broker.ok(batch_of(names, tags)).await;
+        let first: i64 = reply.parse("queueOffset").unwrap();
+        self.await_message(names, first + tags.len() as i64 - 1).await;
+    }
+
+    fn note(&mut self, label: &str, names: &Names, frame: &Frame) {
+        let mut line = format!("{label}: {}", frame.code);
+        if frame.field("nextBeginOffset").is_some() {
+            write!(line, " {}", frame.remark.as_deref().unwrap_or_default()).unwrap();
+        }
+        for (key, value) in FIELDS.iter().filter_map(|key| Some((key, frame.field(key)?))) {
+            write!(line, " {key}={value}").unwrap();
+        }
+        match frame.body.first() {
+            None => {}
+            Some(b'{') => write!(line, " {}", steady(json::parse(&frame.body).unwrap())).unwrap(),
+            Some(_) => {
+                let messages = names.messages(frame);
+                let first = &messages[0];
+                let shown = |(key, value)| (key, if VARYING.contains(&key) { "_" } else { value });
+                let pairs: BTreeMap<_, _> = first.properties().map(shown).collect();
+                let (count, offset, attempt) = (messages.len(), first.offset(), first.attempt());
+                write!(line, " count={count} first={offset} attempt={attempt} {pairs:?}").unwrap();
+            }
+        }
+        writeln!(self.transcript, "{line}").unwrap();
+    }
+}
+
+/// A body without what varies, and without the rates and unused flags that only Apache's has.
+fn steady(value: Value) -> Value {
+    match value {
+        Value::Array(items) => items.into_iter().map(steady).collect(),
+        Value::Object(entries) => (entries.into_iter())
+            .filter(|(key, _)| !key.ends_with("Tps") && key != "classFilterMode")
+            .map(|(key, value)| {
+                let value =
+                    if VARYING.contains(&key.as_str()) { "_".into() } else { steady(value) };
+                (key.replace('"', "'"), value)
+            })
+            .collect(),
+        other => other,
+    }
+}
