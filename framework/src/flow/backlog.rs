@@ -150,6 +150,11 @@ impl Backlog {
         self.window.pass(until);
     }
 
+    /// Notes that there is nothing to handle below `until`.
+    pub fn pass(&mut self, until: u64) {
+        self.window.pass(until);
+    }
+
     /// Passes everything that may run now to the scheduler.
     pub fn dispatch(&mut self, scheduler: &mut Scheduler, now: Instant) {
         self.admit(scheduler, now);

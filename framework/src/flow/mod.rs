@@ -17,4 +17,5 @@ pub mod memory;
 pub mod planner;
 pub mod retry;
 pub mod scheduler;
+pub mod trouble;
 pub mod window;

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::batcher::{BatchId, Batcher};
 use crate::config::{BatchPlan, GroupPlan};
-use crate::outcome::{Verdict, Verdicts};
+use crate::outcome::{Outcome, Verdict, Verdicts};
 use crate::{Message, MessageQueue};
 
 const SINGLE: BatchPlan = BatchPlan { size: 1, bytes: usize::MAX, wait: Duration::ZERO };
@@ -62,6 +62,9 @@ struct Epoch {
     /// Runnable messages for each handler, whether in line here or still in a lane.
     load: Vec<usize>,
     completions: Vec<Completion>,
+    /// One of the completions is not a success.
+    failed: bool,
+    eager: bool,
     waker: Option<Waker>,
 }
 
@@ -119,6 +122,8 @@ impl Scheduler {
             started_until: 0,
             load: vec![0; self.lines.len()],
             completions: Vec::new(),
+            failed: false,
+            eager: false,
             waker: None,
         }))
     }
@@ -182,13 +187,24 @@ impl Scheduler {
         }
     }
 
-    /// The epoch's finished deliveries. If there are none, `waker` is woken at the next.
-    pub fn collect(&mut self, epoch: EpochId, waker: &Waker) -> Vec<Completion> {
+    /// The epoch's finished deliveries.
+    pub fn collect(&mut self, epoch: EpochId) -> Vec<Completion> {
         let state = &mut self.epochs[epoch.0];
-        if state.completions.is_empty() {
-            state.waker = Some(waker.clone());
-        }
+        state.failed = false;
         std::mem::take(&mut state.completions)
+    }
+
+    /// Has `waker` woken at the next failure, or if `eager` at any result. True if there is one now.
+    pub fn watch(&mut self, epoch: EpochId, waker: &Waker, eager: bool) -> bool {
+        let state = &mut self.epochs[epoch.0];
+        state.eager = eager;
+        state.waker.get_or_insert_with(|| waker.clone());
+        state.has_news()
+    }
+
+    /// How many of the epoch's messages are inside a handler.
+    pub fn running(&self, epoch: EpochId) -> usize {
+        self.epochs[epoch.0].running
     }
 
     pub fn set_load(&mut self, epoch: EpochId, handler: usize, load: usize) {
@@ -317,7 +333,12 @@ impl Scheduler {
 
 impl Epoch {
     fn complete(&mut self, message: &Message, verdict: Verdict) -> Option<Waker> {
+        self.failed |= !matches!(verdict, Verdict::Returned(Outcome::Done));
         self.completions.push(Completion { offset: message.offset(), verdict });
-        self.waker.take()
+        if self.has_news() { self.waker.take() } else { None }
+    }
+
+    fn has_news(&self) -> bool {
+        self.failed || (self.eager && !self.completions.is_empty())
     }
 }

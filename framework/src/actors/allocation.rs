@@ -1,0 +1,153 @@
+//! This member's share of a group's queues, from the routes and the brokers' lists of members.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use tokio::time::Instant;
+
+use super::Group;
+use crate::MessageQueue;
+use crate::allocate::{GroupView, share};
+use crate::client::is_own_kind;
+use crate::config::Model;
+use crate::flow::trouble::Trouble;
+use crate::queue::java_order;
+
+pub struct Allocation {
+    group: Rc<Group>,
+    /// The latest list of each broker that answers and lists this member, sorted.
+    members: BTreeMap<String, Vec<String>>,
+    /// The readable queues of all topics, sorted.
+    queues: Vec<MessageQueue>,
+    /// In the order of the router's topics.
+    topics: Vec<TopicShare>,
+    duplicate: Trouble,
+    idle: bool,
+}
+
+#[derive(Default)]
+struct TopicShare {
+    mine: BTreeSet<MessageQueue>,
+    trouble: Trouble,
+}
+
+impl Allocation {
+    pub fn new(group: Rc<Group>) -> Self {
+        let topics = group.router.topics().iter().map(|_| TopicShare::default()).collect();
+        let (members, queues, duplicate) = Default::default();
+        Self { group, members, queues, topics, duplicate, idle: false }
+    }
+
+    pub fn queues_on(&self, broker: &str) -> Vec<MessageQueue> {
+        self.queues.iter().filter(|queue| queue.broker() == broker).cloned().collect()
+    }
+
+    /// The brokers that have queues of the group's topics.
+    pub fn brokers(&self) -> BTreeSet<&str> {
+        self.queues.iter().map(MessageQueue::broker).collect()
+    }
+
+    /// Whether some member is another client, such as Java's, that knows nothing of hand-overs.
+    pub fn has_foreign_members(&self) -> bool {
+        let me = self.group.client.id();
+        self.members.values().flatten().any(|member| member != me && !is_own_kind(member))
+    }
+
+    /// Replaces `broker`'s list. `None` leaves the decision to the other brokers' lists.
+    pub fn set_members(&mut self, broker: &str, members: Option<Vec<String>>) {
+        let Some(mut members) = members else {
+            self.members.remove(broker);
+            return;
+        };
+        members.sort_by(|left, right| java_order(left, right));
+        self.members.insert(broker.to_owned(), members);
+    }
+
+    /// Reads the client's latest routes.
+    pub fn follow_routes(&mut self) {
+        let names = self.group.router.topics().iter().map(|topic| topic.name());
+        let routes = names.filter_map(|name| Some((name, self.group.client.route(name)?)));
+        let supported = routes.filter(|(_, route)| !route.is_static());
+        self.queues = supported.flat_map(|(name, route)| route.readable_queues(name)).collect();
+        self.queues.sort();
+        let brokers: BTreeSet<&str> = self.queues.iter().map(MessageQueue::broker).collect();
+        self.members.retain(|broker, _| brokers.contains(broker.as_str()));
+    }
+
+    /// The queues that this member should run. A topic that cannot be decided keeps its last share.
+    pub fn decide(&mut self, now: Instant) -> BTreeSet<MessageQueue> {
+        let group = self.group.clone();
+        for (index, topic) in group.router.topics().iter().enumerate() {
+            let decided = self.share_of(topic.name());
+            let TopicShare { mine, trouble } = &mut self.topics[index];
+            match decided {
+                Ok(share) => {
+                    *mine = share.unwrap_or_else(|| std::mem::take(mine));
+                    trouble.clear(now);
+                }
+                Err(reason) => {
+                    if let Some(reason) = trouble.fail(reason, now) {
+                        tracing::warn!(group = group.name(), topic = topic.name(), reason, "cannot allocate the topic's queues");
+                    }
+                }
+            }
+        }
+        let mine: BTreeSet<_> = self.topics.iter().flat_map(|topic| &topic.mine).cloned().collect();
+        self.remark(&mine, now);
+        mine
+    }
+
+    /// `None` while no broker of the topic has listed this member.
+    fn share_of(&self, topic: &str) -> Result<Option<BTreeSet<MessageQueue>>, String> {
+        let (group, me) = (&self.group, self.group.client.id());
+        match group.client.route(topic) {
+            Some(route) if route.is_static() => {
+                return Err("it is a static topic, which is not supported; use an ordinary one".into());
+            }
+            Some(_) => {}
+            // It appears with the first heartbeat.
+            None if topic.starts_with("%RETRY%") => return Ok(None),
+            None => return Err("the topic does not exist; create it, and it is picked up within seconds".into()),
+        }
+        let queues: Vec<_> = self.queues.iter().filter(|queue| queue.topic() == topic).cloned().collect();
+        if queues.is_empty() || group.plan.model == Model::Broadcasting {
+            return Ok(Some(queues.into_iter().collect()));
+        }
+        // Every member prefers the same broker's list, so they agree even while the lists differ.
+        let Some(members) = queues.iter().find_map(|queue| self.members.get(queue.broker())) else {
+            return Ok(None);
+        };
+        // A generated id is nobody else's: its second entry is a dead connection of ours.
+        let places = if group.client.plan().id.is_none() { usize::MAX } else { 1 };
+        let mut mine = BTreeSet::new();
+        for position in (0..members.len()).filter(|position| members[*position] == me).take(places) {
+            let (queues, all_queues) = (&queues, &self.queues);
+            let view = GroupView { group: group.name(), topic, members, position, queues, all_queues };
+            let queues = share(&*group.strategy, &view);
+            mine.extend(queues.map_err(|cause| format!("the strategy failed, so the last allocation stays: {cause}"))?);
+        }
+        Ok(Some(mine))
+    }
+
+    /// Logs what an operator would otherwise have to guess.
+    fn remark(&mut self, mine: &BTreeSet<MessageQueue>, now: Instant) {
+        let (group, me) = (self.group.name(), self.group.client.id());
+        let twice = self.members.values().any(|members| members.iter().filter(|id| *id == me).count() > 1);
+        if !twice || self.group.client.plan().id.is_none() {
+            self.duplicate.clear(now);
+        } else if let Some(reason) = self.duplicate.fail(
+            "another process uses the same client id, so both run the same queues and some have no owner; \
+             give each its own `client.id`, or leave the key out",
+            now,
+        ) {
+            tracing::error!(group, member = me, reason, "duplicate client id");
+        }
+        let members = self.members.values().map(Vec::len).max().unwrap_or_default();
+        let idle = members > 0 && mine.iter().all(|queue| queue.topic().starts_with("%RETRY%"));
+        if idle && !self.idle {
+            let queues = self.queues.iter().filter(|queue| !queue.topic().starts_with("%RETRY%")).count();
+            tracing::info!(group, members, queues, "this member is idle: the strategy gives it no queue");
+        }
+        self.idle = idle;
+    }
+}

@@ -1,0 +1,55 @@
+//! Lets an actor poll its own requests and timers, as one future among those of its context.
+
+use std::pin::Pin;
+use std::task::{self, Poll};
+
+use actix::{Actor, ActorFuture, ActorState, ActorContext, Context};
+use tokio::time::{Instant, Sleep, sleep_until};
+
+/// After this many steps the other actors get their turn.
+const STEPS: usize = 8;
+
+pub trait Driven: Actor<Context = Context<Self>> {
+    /// Does what can be done now. True if that may have made more possible.
+    ///
+    /// A step that returns false must have polled everything that the actor waits for.
+    fn step(&mut self, ctx: &mut Context<Self>, cx: &mut task::Context<'_>) -> bool;
+}
+
+/// Steps its actor at every wake, which includes the arrival of mail.
+pub struct Driver;
+
+impl<A: Driven> ActorFuture<A> for Driver {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, actor: &mut A, ctx: &mut Context<A>, cx: &mut task::Context<'_>) -> Poll<()> {
+        for _ in 0..STEPS {
+            if ctx.state() != ActorState::Running || !actor.step(ctx, cx) {
+                return Poll::Pending;
+            }
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+}
+
+/// One timer for all of an actor's deadlines.
+#[derive(Default)]
+pub struct Alarm(Option<Pin<Box<Sleep>>>);
+
+impl Alarm {
+    /// Has the task woken at `time`. True if that has come.
+    pub fn poll(&mut self, time: Option<Instant>, cx: &mut task::Context<'_>) -> bool {
+        let Some(time) = time else { return false };
+        let sleep = self.0.get_or_insert_with(|| Box::pin(sleep_until(time)));
+        if sleep.deadline() != time {
+            sleep.as_mut().reset(time);
+        }
+        sleep.as_mut().poll(cx).is_ready()
+    }
+}
+
+/// The earliest of `times`.
+pub fn earliest<const N: usize>(times: [Option<Instant>; N]) -> Option<Instant> {
+    times.into_iter().flatten().min()
+}

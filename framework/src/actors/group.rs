@@ -1,0 +1,128 @@
+//! What the actors of one group share. It outlives their restarts.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use futures::future::join_all;
+use tokio_util::sync::CancellationToken;
+
+use crate::allocate::AllocationStrategy;
+use crate::client::{Client, RequestError};
+use crate::config::{GroupPlan, Model, Order, StartFrom};
+use crate::filter::Router;
+use crate::flow::memory::Budget;
+use crate::handler::Pool;
+use crate::offsets::{Offsets, StartPositions};
+use crate::protocol::{ConsumerData, retry_topic};
+
+/// What the app supplies for a group.
+pub(crate) struct GroupParts {
+    pub plan: GroupPlan,
+    pub pool: Pool,
+    pub strategy: Arc<dyn AllocationStrategy>,
+    pub offsets: Offsets,
+}
+
+pub(crate) struct Group {
+    pub(super) plan: GroupPlan,
+    pub(super) client: Client,
+    pub(super) pool: Pool,
+    pub(super) budget: Budget,
+    pub(super) router: Router,
+    pub(super) strategy: Arc<dyn AllocationStrategy>,
+    pub(super) offsets: Offsets,
+    pub(super) starts: StartPositions,
+    /// Cancelled when the group is to drain and leave.
+    pub(super) leaving: CancellationToken,
+    hurried: Cell<bool>,
+    shortfalls: RefCell<Vec<String>>,
+}
+
+impl Group {
+    /// Finds the routes of the group's topics.
+    pub async fn new(parts: GroupParts, client: Client, budget: Budget) -> Result<Self, RequestError> {
+        let GroupParts { plan, pool, strategy, offsets } = parts;
+        let since_epoch = client.environment().now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let router = Router::new(&plan, since_epoch.as_millis().try_into().unwrap_or(i64::MAX));
+        let topics = router.topics().iter().filter(|topic| !topic.is_retry());
+        let routes = join_all(topics.clone().map(|topic| client.fetch_route(topic.name()))).await;
+        let mut existing = Vec::new();
+        for (topic, route) in topics.zip(routes) {
+            existing.extend(route?.map(|_| topic.name().to_owned()));
+        }
+        Ok(Self {
+            starts: StartPositions::new(client.clone(), offsets.clone(), &plan, existing),
+            plan,
+            client,
+            pool,
+            budget,
+            router,
+            strategy,
+            offsets,
+            leaving: CancellationToken::new(),
+            hurried: Cell::new(false),
+            shortfalls: RefCell::default(),
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.plan.name
+    }
+
+    /// Asks the group to drain and leave.
+    pub fn leave(&self) {
+        self.leaving.cancel();
+    }
+
+    /// Ends the drain as if its time were up.
+    pub fn hurry(&self) {
+        self.hurried.set(true);
+    }
+
+    /// What the final drain left undone.
+    pub fn take_shortfalls(&self) -> Vec<String> {
+        self.shortfalls.take()
+    }
+
+    pub(super) fn is_hurried(&self) -> bool {
+        self.hurried.get() || self.pool.is_closed()
+    }
+
+    pub(super) fn is_ordered(&self) -> bool {
+        self.plan.order != Order::None
+    }
+
+    /// Notes something for the result of `shutdown`, if it happens during one.
+    pub(super) fn fall_short(&self, what: impl std::fmt::Display) {
+        if self.leaving.is_cancelled() {
+            self.shortfalls.borrow_mut().push(format!("group {}: {what}", self.name()));
+        }
+    }
+
+    /// The group under which queues are locked.
+    ///
+    /// Ordered groups use their own name, as Java does. Unordered ones must not: while a group holds
+    /// a lock, 5.x brokers move whatever is sent to its retry topic straight to the dead letters.
+    pub(super) fn lock_group(&self) -> String {
+        if self.is_ordered() { self.plan.name.clone() } else { retry_topic(self.name()) }
+    }
+
+    pub(super) fn registration(&self) -> ConsumerData {
+        let subscriptions = self.router.topics().iter().map(|topic| topic.subscription.clone());
+        ConsumerData {
+            group: self.plan.name.clone(),
+            consume_type: "CONSUME_PASSIVELY".into(),
+            model: match self.plan.model {
+                Model::Clustering => "CLUSTERING".into(),
+                Model::Broadcasting => "BROADCASTING".into(),
+            },
+            from_where: match self.plan.start_from {
+                StartFrom::Last => "CONSUME_FROM_LAST_OFFSET".into(),
+                StartFrom::First => "CONSUME_FROM_FIRST_OFFSET".into(),
+                StartFrom::Time(_) => "CONSUME_FROM_TIMESTAMP".into(),
+            },
+            subscriptions: subscriptions.collect(),
+        }
+    }
+}

@@ -1,0 +1,295 @@
+//! Makes the pulls that the planner asks for, within the queue's share of memory.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures::future::LocalBoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use tokio::time::Instant;
+
+use super::{RETRY, Seat};
+use crate::Message;
+use crate::client::{PullReply, PullRequest, PullStatus, RequestError};
+use crate::flow::backlog::MESSAGE_OVERHEAD;
+use crate::flow::backoff::Backoff;
+use crate::flow::memory::Charge;
+use crate::flow::planner::{Planner, Pull};
+use crate::flow::trouble::Trouble;
+use crate::protocol::response;
+use crate::protocol::stored::{self, DecodeOptions, Stop};
+
+const BATCH_SIZE: u32 = 32;
+const HOLD: Duration = Duration::from_secs(15);
+const FIRST_ESTIMATE: usize = 32 * 1024;
+/// A broker that has forgotten the subscription needs a heartbeat, not a rest.
+const PAUSE_AFTER_HEARTBEAT: Duration = Duration::from_millis(250);
+/// How often a queue that has no room to pull asks for its end, so that its lag stays true.
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+
+/// The messages of one reply, with the memory that they take.
+pub struct Delivery {
+    pub messages: Vec<Message>,
+    pub charge: Charge,
+}
+
+/// A reply that the queue cannot simply go on from.
+pub enum Surprise {
+    Reset(u64),
+    /// The queue ends here, below the offset that was asked for.
+    EndsAt(u64),
+}
+
+enum Landing {
+    Pull { pull: Pull, sent: Instant, reserved: Option<Charge>, reply: Result<PullReply, RequestError> },
+    Probe(Option<u64>),
+}
+
+pub struct Puller {
+    seat: Rc<Seat>,
+    planner: Planner<Option<Delivery>>,
+    in_flight: FuturesUnordered<LocalBoxFuture<'static, Landing>>,
+    /// The memory that the next reply is expected to take.
+    estimate: usize,
+    broker_id: u64,
+    /// The queue's end as last heard, from a pull or a probe.
+    end: u64,
+    probe_at: Instant,
+    paused_until: Option<Instant>,
+    backoff: Backoff,
+    starved: bool,
+    trouble: Trouble,
+}
+
+impl Puller {
+    pub fn new(seat: Rc<Seat>, offset: u64, now: Instant) -> Self {
+        Self {
+            seat,
+            planner: Planner::new(offset, BATCH_SIZE),
+            in_flight: FuturesUnordered::new(),
+            estimate: FIRST_ESTIMATE,
+            broker_id: 0,
+            end: offset,
+            probe_at: now + PROBE_INTERVAL,
+            paused_until: None,
+            backoff: RETRY,
+            starved: false,
+            trouble: Trouble::default(),
+        }
+    }
+
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
+    /// Whether the next pull waits for memory.
+    pub fn is_starved(&self) -> bool {
+        self.starved
+    }
+
+    pub fn next_due(&self) -> Option<Instant> {
+        self.paused_until.or((self.starved && self.in_flight.is_empty()).then_some(self.probe_at))
+    }
+
+    /// The next reply in order, with the offsets that it accounts for.
+    pub fn release(&mut self) -> Option<(Range<u64>, Option<Delivery>)> {
+        self.planner.release()
+    }
+
+    /// Sends the pulls that are due. True if it is worth trying again at once.
+    pub fn send(&mut self, cx: &Context<'_>, now: Instant) -> bool {
+        self.paused_until = self.paused_until.filter(|until| now < *until);
+        self.starved = false;
+        while let Some(pull) = self.planner.propose().filter(|_| self.paused_until.is_none()) {
+            // A long poll may wait for hours, so it is charged only when its reply is here.
+            let reserved = if pull.long_poll { None } else { self.seat.account.reserve(self.estimate) };
+            if pull.long_poll || reserved.is_some() {
+                self.start(pull, reserved, now);
+            } else if !self.planner.evict_beyond(pull.offset) {
+                self.starved = true;
+                self.probe(now);
+                return self.seat.account.poll_turn(cx).is_ready();
+            }
+        }
+        self.seat.account.leave_line();
+        false
+    }
+
+    fn start(&mut self, pull: Pull, reserved: Option<Charge>, sent: Instant) {
+        let (seat, broker_id) = (self.seat.clone(), self.broker_id);
+        let landing = async move {
+            let Seat { group, queue, .. } = &*seat;
+            let request = PullRequest {
+                group: group.name(),
+                queue,
+                offset: pull.offset,
+                count: pull.count,
+                hold: pull.long_poll.then_some(HOLD),
+                subscription: &seat.filter().subscription,
+                broker_id,
+            };
+            let reply = group.client.pull(request).await;
+            if reply.as_ref().is_err_and(needs_heartbeat) {
+                // If this fails, so does the next pull, and that is reported.
+                let _ = Box::pin(group.client.heartbeat(queue.broker())).await;
+            }
+            Landing::Pull { pull, sent, reserved, reply }
+        };
+        self.planner.sent(pull);
+        self.in_flight.push(landing.boxed_local());
+        self.probe_at = sent + PROBE_INTERVAL;
+    }
+
+    fn probe(&mut self, now: Instant) {
+        if now >= self.probe_at && self.in_flight.is_empty() {
+            let seat = self.seat.clone();
+            let probe = async move { Landing::Probe(seat.group.client.max_offset(&seat.queue).await.ok()) };
+            self.in_flight.push(probe.boxed_local());
+            self.probe_at = now + PROBE_INTERVAL;
+        }
+    }
+
+    /// Takes in the replies that have come. True if there were any.
+    pub fn receive(&mut self, cx: &mut Context<'_>, now: Instant) -> Result<bool, Surprise> {
+        let mut any = false;
+        while let Poll::Ready(Some(landing)) = self.in_flight.poll_next_unpin(cx) {
+            any = true;
+            match landing {
+                Landing::Probe(end) => self.end = end.unwrap_or(self.end),
+                Landing::Pull { pull, sent, reserved, reply: Ok(reply) } => {
+                    self.take(pull, sent, reserved, reply, now)?;
+                }
+                Landing::Pull { pull, reply: Err(error), .. } => {
+                    self.planner.landed(pull, None);
+                    self.broker_id = 0;
+                    self.fail(pull.offset, &error, now);
+                    if needs_heartbeat(&error) {
+                        self.paused_until = self.paused_until.min(Some(now + PAUSE_AFTER_HEARTBEAT));
+                    }
+                }
+            }
+        }
+        Ok(any)
+    }
+
+    fn take(
+        &mut self,
+        pull: Pull,
+        sent: Instant,
+        reserved: Option<Charge>,
+        reply: PullReply,
+        now: Instant,
+    ) -> Result<(), Surprise> {
+        let foremost = pull.offset == self.planner.next();
+        if reply.status == PullStatus::OffsetReset {
+            return Err(Surprise::Reset(reply.next));
+        }
+        self.planner.landed(pull, Some(reply.max));
+        (self.end, self.broker_id) = (reply.max, reply.suggested_broker);
+        match reply.status {
+            PullStatus::Found => return Ok(self.unpack(pull, reserved, reply, now)),
+            PullStatus::OffsetIllegal if foremost && pull.offset < reply.min => {
+                let Seat { group, queue, .. } = &*self.seat;
+                let (offset, skipped) = (reply.min, reply.min - pull.offset);
+                // A queue without a stored offset starts at 0, and has missed nothing of its own.
+                if pull.offset > 0 {
+                    queue_event!(warn, group, queue, offset, skipped, "the broker has deleted messages that were not consumed");
+                }
+                self.planner.store(pull, reply.min, None);
+            }
+            PullStatus::OffsetIllegal if foremost && reply.from_master && pull.offset > reply.max => {
+                return Err(Surprise::EndsAt(reply.max));
+            }
+            PullStatus::NoNewMessage | PullStatus::NoMatchedMessage if reply.next > pull.offset => {
+                self.planner.store(pull, reply.next, None);
+            }
+            PullStatus::NoNewMessage if now - sent >= HOLD / 2 => {}
+            // The broker neither moved on nor held the pull: asking again at once would spin.
+            _ => {
+                self.recover(now);
+                self.pause(now);
+                return Ok(());
+            }
+        }
+        self.backoff.reset();
+        self.recover(now);
+        Ok(())
+    }
+
+    /// Decodes a reply if there is room for it. If not it is pulled again, its size now known.
+    fn unpack(&mut self, pull: Pull, reserved: Option<Charge>, reply: PullReply, now: Instant) {
+        let seat = self.seat.clone();
+        let mut charge = reserved.unwrap_or_else(|| seat.account.force(0));
+        let frame = reply.body.len();
+        if !self.make_room(pull, &mut charge, frame) {
+            self.estimate = self.estimate.max(frame);
+            return;
+        }
+        let max_body_size = seat.group.client.plan().max_body_size;
+        let options = DecodeOptions { group: seat.group.name(), max_body_size };
+        let stored::Decoded { mut messages, inflated_bytes, stop } = stored::decode(reply.body, &seat.queue, &options);
+        let size = frame + inflated_bytes + messages.len() * MESSAGE_OVERHEAD;
+        self.estimate = size.max(self.estimate / 2);
+        if !self.make_room(pull, &mut charge, size) {
+            return;
+        }
+        messages.sort_by_key(Message::offset);
+        let decoded_until = messages.last().map_or(pull.offset, |last| last.offset().saturating_add(1));
+        let (until, fault) = match stop {
+            None if decoded_until > pull.offset && reply.next > pull.offset => (reply.next, None),
+            None => (pull.offset, Some("it holds no new message".to_owned())),
+            Some(Stop::Full { next }) => (next.min(reply.next), None),
+            Some(Stop::Broken(error)) => (decoded_until.min(reply.next), Some(error.to_string())),
+        };
+        self.planner.store(pull, until, Some(Delivery { messages, charge }));
+        match fault {
+            Some(fault) => self.fail(until, format_args!("the broker's reply is damaged: {fault}"), now),
+            None => {
+                self.backoff.reset();
+                self.recover(now);
+            }
+        }
+    }
+
+    fn make_room(&mut self, pull: Pull, charge: &mut Charge, bytes: usize) -> bool {
+        while !charge.resize(bytes) {
+            if !self.planner.evict_beyond(pull.offset) {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn pause(&mut self, now: Instant) {
+        self.planner.slow_down();
+        // Pulls that fail together count once.
+        if self.paused_until.is_none() {
+            self.paused_until = Some(now + self.backoff.fail());
+        }
+    }
+
+    fn fail(&mut self, offset: u64, cause: impl std::fmt::Display, now: Instant) {
+        self.pause(now);
+        if let Some(reason) = self.trouble.fail(cause, now) {
+            queue_event!(warn, self.seat.group, self.seat.queue, offset, reason, "cannot pull; trying again");
+        }
+    }
+
+    fn recover(&mut self, now: Instant) {
+        if let Some(lasted) = self.trouble.clear(now) {
+            queue_event!(info, self.seat.group, self.seat.queue, ?lasted, "pulls succeed again");
+        }
+    }
+}
+
+impl Drop for Puller {
+    fn drop(&mut self) {
+        self.seat.account.leave_line();
+    }
+}
+
+fn needs_heartbeat(error: &RequestError) -> bool {
+    matches!(error.code(), Some(response::SUBSCRIPTION_NOT_EXIST | response::SUBSCRIPTION_NOT_LATEST))
+}

@@ -1,0 +1,211 @@
+//! One epoch of a queue: from pulls to handler calls to finished offsets.
+//!
+//! Dropping it cancels its calls and forgets their results.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::{Duration, SystemTime};
+
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+use tokio::time::Instant;
+
+use super::Seat;
+use super::puller::{Delivery, Puller, Surprise};
+use super::returns::Returns;
+use crate::actors::drive::earliest;
+use crate::flow::backlog::{Backlog, Destination};
+use crate::flow::retry::Decision;
+use crate::flow::scheduler::{EpochId, Permit};
+
+/// How soon finished calls are collected when nothing waits for them but the commit.
+const BUSY_TICK: Duration = Duration::from_millis(25);
+const IDLE_TICK: Duration = Duration::from_millis(500);
+/// A message that has waited this long is copied out of its reply, so that the rest can be freed.
+const UNPIN_AFTER: Duration = Duration::from_secs(2);
+
+/// Why a run cannot go on.
+pub enum Interruption {
+    Reset(u64),
+    /// The broker has lost messages that were pulled, and the queue goes on from here.
+    PastTheEnd(u64),
+}
+
+enum Source {
+    Pulling(Box<Puller>),
+    /// The queue has shrunk. What is buffered is finished first, since the broker may not have it.
+    Rewinding(LocalBoxFuture<'static, u64>),
+    Rewound(u64),
+    Draining,
+}
+
+pub struct Run {
+    seat: Rc<Seat>,
+    epoch: EpochId,
+    backlog: Backlog,
+    source: Source,
+    returns: Returns,
+    /// When the broker stored the last message that was received.
+    last_stored: Option<SystemTime>,
+    end: u64,
+    tick_at: Instant,
+    unpin_at: Instant,
+}
+
+impl Run {
+    pub fn new(seat: Rc<Seat>, offset: u64, permit: Permit, now: Instant) -> Self {
+        let epoch = seat.group.pool.with(|scheduler| scheduler.begin(seat.queue.clone(), permit));
+        Self {
+            epoch,
+            backlog: Backlog::new(&seat.group.plan, epoch, offset),
+            source: Source::Pulling(Box::new(Puller::new(seat.clone(), offset, now))),
+            seat,
+            returns: Returns::default(),
+            last_stored: None,
+            end: offset,
+            tick_at: now,
+            unpin_at: now + UNPIN_AFTER,
+        }
+    }
+
+    pub fn committable(&self) -> u64 {
+        self.backlog.window().committable()
+    }
+
+    pub fn lag(&self) -> u64 {
+        self.end.saturating_sub(self.committable())
+    }
+
+    /// How many messages would be delivered a second time if the run ended now.
+    pub fn repeats(&self) -> u64 {
+        self.backlog.window().repeats() + self.seat.group.pool.with(|scheduler| scheduler.running(self.epoch)) as u64
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.backlog.is_drained()
+    }
+
+    pub fn set_permit(&self, permit: Permit) {
+        self.seat.group.pool.with(|scheduler| scheduler.set_permit(self.epoch, permit));
+    }
+
+    /// Stops pulling, and keeps only what must finish so that nothing repeats.
+    pub fn drain(&mut self) {
+        if !matches!(std::mem::replace(&mut self.source, Source::Draining), Source::Draining) {
+            self.seat.group.pool.feed(Instant::now(), |scheduler| self.backlog.drain(scheduler));
+        }
+    }
+
+    pub fn next_due(&self) -> Option<Instant> {
+        let pull = if let Source::Pulling(puller) = &self.source { puller.next_due() } else { None };
+        let tick = (self.backlog.window().len() > 0).then_some(self.tick_at);
+        earliest([pull, tick, self.backlog.next_due()])
+    }
+
+    /// Does what can be done now, and dispatches if `permitted`. True if anything happened.
+    pub fn step(&mut self, cx: &mut Context<'_>, permitted: bool, now: Instant) -> Result<bool, Interruption> {
+        self.collect(now);
+        let mut busy = self.pull(cx, now)?;
+        self.backlog.tick(now);
+        if now >= self.unpin_at {
+            self.backlog.unpin(&self.seat.account, UNPIN_AFTER, now);
+            self.unpin_at = now + UNPIN_AFTER;
+        }
+
+        let group = &self.seat.group;
+        let short_of_work = matches!(&self.source, Source::Pulling(puller) if !puller.is_starved());
+        group.pool.feed(now, |scheduler| {
+            if permitted {
+                self.backlog.dispatch(scheduler, now);
+            }
+            // Waking this thread costs more than a call, so a success does it only if work waits on it.
+            let eager = group.is_ordered() || self.backlog.is_throttled() || !short_of_work;
+            busy |= scheduler.watch(self.epoch, cx.waker(), eager);
+        });
+        busy |= self.returns.step(&self.seat, &mut self.backlog, cx);
+
+        let tick = if self.backlog.in_flight() > 0 { BUSY_TICK } else { IDLE_TICK };
+        if self.tick_at <= now || self.tick_at > now + tick {
+            self.tick_at = now + tick;
+        }
+        Ok(busy)
+    }
+
+    fn collect(&mut self, now: Instant) {
+        if self.backlog.in_flight() == 0 {
+            return;
+        }
+        let Seat { group, queue, .. } = &*self.seat;
+        for completion in group.pool.with(|scheduler| scheduler.collect(self.epoch)) {
+            self.backlog.complete(completion, now, |handler, message, decision| {
+                group.pool.meters(handler).count_decision(decision);
+                if let Decision::Retry { delay, reason } = decision {
+                    let (offset, attempt, reason) = (message.offset(), message.attempt(), reason.as_str());
+                    let handler = group.plan.handlers[handler].name.as_str();
+                    queue_event!(warn, group, queue, offset, handler, attempt, ?delay, reason, "a message failed and will be retried");
+                }
+            });
+        }
+    }
+
+    fn pull(&mut self, cx: &mut Context<'_>, now: Instant) -> Result<bool, Interruption> {
+        match &mut self.source {
+            Source::Pulling(puller) => {
+                let again = puller.send(cx, now);
+                let received = puller.receive(cx, now);
+                self.end = puller.end();
+                while let Source::Pulling(puller) = &mut self.source
+                    && let Some((offsets, delivery)) = puller.release()
+                {
+                    self.accept(offsets, delivery, now);
+                }
+                match received {
+                    Ok(received) => Ok(received || again),
+                    Err(Surprise::Reset(offset)) => Err(Interruption::Reset(offset)),
+                    Err(Surprise::EndsAt(end)) => {
+                        self.source = Source::Rewinding(rewind(self.seat.clone(), end, self.last_stored).boxed_local());
+                        Ok(true)
+                    }
+                }
+            }
+            Source::Rewinding(rewind) => {
+                let Poll::Ready(offset) = rewind.poll_unpin(cx) else { return Ok(false) };
+                self.source = Source::Rewound(offset);
+                Ok(true)
+            }
+            Source::Rewound(offset) if self.backlog.window().len() == 0 => Err(Interruption::PastTheEnd(*offset)),
+            Source::Rewound(_) | Source::Draining => Ok(false),
+        }
+    }
+
+    fn accept(&mut self, offsets: Range<u64>, delivery: Option<Delivery>, now: Instant) {
+        let Some(Delivery { messages, charge }) = delivery else { return self.backlog.pass(offsets.end) };
+        self.last_stored = messages.last().map(|last| last.stored_at()).or(self.last_stored);
+        let (seat, count) = (&*self.seat, messages.len());
+        let fresh = messages.into_iter().filter(|message| offsets.contains(&message.offset()));
+        let routed = fresh.filter_map(|message| {
+            let destination = seat.group.router.route(seat.filter(), &message)?;
+            if let Destination::Nowhere(_) = destination {
+                crate::handler::count_unroutable(seat.group.name(), seat.queue.topic());
+            }
+            Some((message, destination))
+        });
+        self.backlog.receive(routed, count, charge, offsets.end, now);
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        self.seat.group.pool.end(self.epoch);
+    }
+}
+
+/// Where to go on in a queue that now ends at `end`.
+///
+/// New messages may already have taken the offsets of the lost ones, and time tells them apart.
+async fn rewind(seat: Rc<Seat>, end: u64, last_stored: Option<SystemTime>) -> u64 {
+    let Some(time) = last_stored else { return end };
+    let search = async |_| seat.group.client.search_offset(&seat.queue, time).await;
+    seat.persist("find where the queue goes on", Some(end), search).await.min(end)
+}

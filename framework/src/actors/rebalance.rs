@@ -1,0 +1,318 @@
+//! The actor that decides which queues run here, and starts and stops a [`ProcessQueue`] for each.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::task::{self, Poll};
+use std::time::Duration;
+
+use actix::{Actor, ActorContext, AsyncContext, Context, StreamHandler};
+use futures::future::LocalBoxFuture;
+use futures::stream::{FuturesUnordered, poll_fn};
+use futures::{FutureExt, StreamExt};
+use tokio::time::Instant;
+
+use super::Group;
+use super::allocation::Allocation;
+use super::process_queue::{Command, ProcessQueue};
+use super::drive::{Alarm, Driven, Driver, earliest};
+use super::supervise::{Child, Exit, spawn};
+use crate::MessageQueue;
+use crate::client::{GroupEvent, RequestError};
+use crate::flow::departures::{CONFIRM_AFTER, Departures};
+use crate::flow::handover::{Action, Handover, Locking};
+use crate::flow::scheduler::Permit;
+use crate::flow::trouble::Trouble;
+
+/// The least time between two rounds of asking for members, so that a burst of notices makes few.
+const ASK_GAP: Duration = Duration::from_millis(200);
+
+/// Java commits a lost queue's offset one-way, about a second after the change.
+const FOREIGN_COMMIT_WAIT: Duration = Duration::from_millis(1200);
+
+type Reaction = Box<dyn FnOnce(&mut Rebalance, Instant)>;
+
+pub struct Rebalance {
+    group: Rc<Group>,
+    locking: Locking,
+    allocation: Allocation,
+    handover: Handover,
+    children: BTreeMap<MessageQueue, Child<ProcessQueue>>,
+    brokers: BTreeMap<String, BrokerWatch>,
+    /// Requests and children's exits. One set, since actix polls each future of its own at every wake.
+    pending: FuturesUnordered<LocalBoxFuture<'static, Reaction>>,
+    ask_at: Instant,
+    asked: Option<Instant>,
+    foreign_until: Instant,
+    alarm: Alarm,
+}
+
+#[derive(Default)]
+struct BrokerWatch {
+    asking: bool,
+    /// The list on its way may be older than a notice.
+    ask_again: bool,
+    departures: Departures,
+    members_trouble: Trouble,
+    lock_trouble: Trouble,
+}
+
+impl Rebalance {
+    pub fn new(group: Rc<Group>) -> Self {
+        let (locking, now) = (Locking::of(&group.plan), Instant::now());
+        Self {
+            locking,
+            allocation: Allocation::new(group.clone()),
+            handover: Handover::new(locking, group.plan.drain_timeout),
+            group,
+            children: BTreeMap::new(),
+            brokers: BTreeMap::new(),
+            pending: FuturesUnordered::new(),
+            ask_at: now,
+            asked: None,
+            foreign_until: now,
+            alarm: Alarm::default(),
+        }
+    }
+
+    /// Runs `work`, then gives its result to `react`.
+    fn then<T: 'static>(
+        &self,
+        work: impl AsyncFnOnce(&Group) -> T + 'static,
+        react: impl FnOnce(&mut Self, T, Instant) + 'static,
+    ) {
+        let group = self.group.clone();
+        let reaction = async move {
+            let result = work(&group).await;
+            Box::new(move |this: &mut Self, now| react(this, result, now)) as Reaction
+        };
+        self.pending.push(reaction.boxed_local());
+    }
+
+    fn ask_by(&mut self, time: Instant) {
+        self.ask_at = self.ask_at.min(self.asked.map_or(time, |asked| time.max(asked + ASK_GAP)));
+    }
+
+    fn reallocate(&mut self, now: Instant) {
+        let leaving = self.group.leaving.is_cancelled();
+        let queues = if leaving { Default::default() } else { self.allocation.decide(now) };
+        self.handover.allocate(&queues, now);
+    }
+
+    fn ask_for_members(&mut self, now: Instant) {
+        (self.asked, self.ask_at) = (Some(now), now + self.group.plan.rebalance_interval);
+        self.allocation.follow_routes();
+        self.reallocate(now);
+        if self.locking == Locking::None {
+            return;
+        }
+        for broker in self.allocation.brokers() {
+            let watch = self.brokers.entry(broker.to_owned()).or_default();
+            watch.ask_again = std::mem::replace(&mut watch.asking, true);
+            if !watch.ask_again {
+                let (asked, broker) = (broker.to_owned(), broker.to_owned());
+                self.then(
+                    async move |group| listed_members(group, &asked).await,
+                    move |this, members, now| this.take_members(&broker, members, now),
+                );
+            }
+        }
+    }
+
+    fn take_members(&mut self, broker: &str, members: Result<Vec<String>, String>, now: Instant) {
+        let group = self.group.clone();
+        let watch = self.brokers.entry(broker.to_owned()).or_default();
+        watch.asking = false;
+        let mut departed = Vec::new();
+        match &members {
+            Ok(members) => {
+                watch.members_trouble.clear(now);
+                departed = watch.departures.observe(group.client.id(), members, now);
+                if watch.departures.is_alone(now) {
+                    self.handover.alone_on(broker);
+                }
+            }
+            Err(reason) => {
+                if let Some(reason) = watch.members_trouble.fail(reason, now) {
+                    tracing::warn!(group = group.name(), broker, reason, "cannot get the list of members");
+                }
+            }
+        }
+        if watch.ask_again {
+            self.ask_by(now);
+        } else if members.is_err() {
+            self.ask_by(now + CONFIRM_AFTER * 2);
+        } else if watch.departures.has_suspects() {
+            self.ask_by(now + CONFIRM_AFTER);
+        }
+        if self.locking == Locking::Courtesy {
+            departed.into_iter().for_each(|member| self.unlock_for(member, broker));
+        }
+        if self.allocation.has_foreign_members() {
+            self.foreign_until = now + FOREIGN_COMMIT_WAIT;
+        }
+        self.allocation.set_members(broker, members.ok());
+        self.reallocate(now);
+    }
+
+    /// Releases what a member that has vanished may still hold.
+    fn unlock_for(&self, member: String, broker: &str) {
+        let (queues, broker) = (self.allocation.queues_on(broker), broker.to_owned());
+        // If this fails, the wait for the lock ends by itself.
+        let unlock = async move |group: &Group| {
+            group.client.unlock(&group.lock_group(), &member, &broker, &queues).await
+        };
+        self.then(unlock, |_, _, _| ());
+    }
+
+    fn carry_out(&mut self, action: Action, now: Instant) {
+        match action {
+            Action::Lock { broker, queues } => self.then(
+                async move |group| (group.client.lock(&group.lock_group(), &broker, &queues).await, broker, queues),
+                move |this, (granted, broker, queues), answered| {
+                    this.handover.locked(&broker, &queues, granted.as_ref().ok(), now, answered);
+                    this.note_lock_reply(&broker, granted.map(|granted| granted.len() < queues.len()), answered);
+                },
+            ),
+            Action::Unlock { broker, queues } => self.then(
+                async move |group| {
+                    let (lock_group, me) = (group.lock_group(), group.client.id());
+                    if let Err(error) = group.client.unlock(&lock_group, me, &broker, &queues).await {
+                        let reason = error.to_string();
+                        tracing::warn!(group = group.name(), broker, reason, "cannot unlock; the locks expire within a minute");
+                    }
+                    (broker, queues)
+                },
+                |this, (broker, queues), now| this.handover.unlocked(&broker, &queues, now),
+            ),
+            Action::Start(queue, permit) => self.start_queue(queue, permit, now),
+            Action::Permit(queue, permit) => self.tell(&queue, Command::Permit(permit)),
+            Action::Drain(queue) => self.tell(&queue, Command::Drain),
+            Action::Abort(queue) => {
+                queue_event!(warn, self.group, queue, "lost the queue's lock; its handler calls are cancelled");
+                self.group.fall_short(format_args!("{queue}: lost its lock"));
+                self.children.remove(&queue);
+            }
+            Action::Waived(queue) => queue_event!(
+                warn,
+                self.group,
+                queue,
+                "going on without the hand-over lock; if the last owner still runs, messages may repeat"
+            ),
+        }
+    }
+
+    /// `refused` tells whether another member holds any of the locks.
+    fn note_lock_reply(&mut self, broker: &str, refused: Result<bool, RequestError>, now: Instant) {
+        let overdue = |since: Instant| now - since > self.group.plan.drain_timeout;
+        let stuck = self.handover.waiting().find(|(queue, since)| queue.broker() == broker && since.is_some_and(overdue));
+        let problem = match (&refused, stuck) {
+            (Err(error), _) => Some(error.to_string()),
+            (Ok(_), Some((queue, _))) => Some(format!("another member holds {queue}; a dead one's lock lasts a minute")),
+            (Ok(_), None) => None,
+        };
+        let trouble = &mut self.brokers.entry(broker.to_owned()).or_default().lock_trouble;
+        match problem {
+            Some(problem) => {
+                if let Some(reason) = trouble.fail(problem, now) {
+                    tracing::warn!(group = self.group.name(), broker, reason, "cannot lock queues");
+                }
+            }
+            None => drop(trouble.clear(now)),
+        }
+        // The holder may have died before this member ever saw it.
+        if self.locking == Locking::Courtesy && matches!(refused, Ok(true)) && self.handover.waiting().next().is_some() {
+            self.ask_by(now + CONFIRM_AFTER);
+        }
+    }
+
+    fn tell(&self, queue: &MessageQueue, command: Command) {
+        if let Some(child) = self.children.get(queue) {
+            child.address.do_send(command);
+        }
+    }
+
+    fn start_queue(&mut self, queue: MessageQueue, permit: Permit, now: Instant) {
+        let foreign = self.allocation.has_foreign_members() || now < self.foreign_until;
+        let wait = if foreign { FOREIGN_COMMIT_WAIT } else { Duration::ZERO };
+        let (child, exit) = spawn(ProcessQueue::new(self.group.clone(), queue.clone(), permit, wait));
+        self.children.insert(queue.clone(), child);
+        let ended = async move |group: &Group| {
+            if let Exit::Panicked(reason) = exit.await {
+                queue_event!(error, group, queue, reason, "the queue's actor failed and restarts from the stored offset");
+                group.fall_short(format_args!("{queue}: its actor failed"));
+            }
+            if group.is_ordered() {
+                group.pool.quiet(&queue).await;
+            }
+            queue
+        };
+        self.then(ended, |this, queue, now| {
+            this.children.remove(&queue);
+            this.handover.stopped(&queue, now);
+        });
+    }
+}
+
+/// `broker`'s list of the group's members, which counts only if it includes this one.
+async fn listed_members(group: &Group, broker: &str) -> Result<Vec<String>, String> {
+    let (client, text) = (&group.client, |error: RequestError| error.to_string());
+    let lists_me = |members: &[String]| members.iter().any(|member| member == client.id());
+    let mut members = client.members(group.name(), broker).await.map_err(text)?;
+    if !lists_me(&members) {
+        client.heartbeat(broker).await.map_err(text)?;
+        members = client.members(group.name(), broker).await.map_err(text)?;
+    }
+    if lists_me(&members) {
+        return Ok(members);
+    }
+    Err("the broker does not list this member; if it does not create groups by itself, \
+         create the group with `mqadmin updateSubGroup`"
+        .into())
+}
+
+impl Actor for Rebalance {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        let mut events = self.group.client.listen(self.group.name());
+        ctx.add_stream(poll_fn(move |cx| events.poll_recv(cx)));
+        self.then(async |group| group.leaving.cancelled().await, |this, (), now| this.reallocate(now));
+        ctx.spawn(Driver);
+    }
+}
+
+impl StreamHandler<GroupEvent> for Rebalance {
+    fn handle(&mut self, event: GroupEvent, _: &mut Context<Self>) {
+        let now = Instant::now();
+        match event {
+            GroupEvent::MembersChanged | GroupEvent::RouteChanged => self.ask_by(now),
+            GroupEvent::Disconnected { broker } => {
+                self.handover.disconnected(&broker, now);
+                self.ask_by(now);
+            }
+            GroupEvent::Reset(offsets) => {
+                offsets.iter().for_each(|(queue, offset)| self.tell(queue, Command::Reset(*offset)));
+            }
+        }
+    }
+}
+
+impl Driven for Rebalance {
+    fn step(&mut self, ctx: &mut Context<Self>, cx: &mut task::Context<'_>) -> bool {
+        while let Poll::Ready(Some(react)) = self.pending.poll_next_unpin(cx) {
+            react(self, Instant::now());
+        }
+        let (now, polled) = (Instant::now(), self.pending.len());
+        if self.ask_at <= now {
+            self.ask_for_members(now);
+        }
+        for action in self.handover.poll(now) {
+            self.carry_out(action, now);
+        }
+        if self.group.leaving.is_cancelled() && self.handover.is_empty() {
+            ctx.stop();
+        }
+        let due = earliest([Some(self.ask_at), self.handover.next_due(now)]);
+        self.alarm.poll(due, cx) || self.pending.len() > polled
+    }
+}

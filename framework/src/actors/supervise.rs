@@ -1,0 +1,82 @@
+//! Starts an actor so that its parent learns how it ended, and so that it cannot outlive the parent.
+//!
+//! `actix::Supervisor` does neither: it misses panics, and restarts a stopped actor without a pause.
+
+use std::time::Duration;
+
+use actix::{Actor, Addr, Context};
+use tokio::task::{AbortHandle, spawn_local};
+use tokio::time::Instant;
+
+use crate::flow::backoff::Backoff;
+use crate::handler::panic_text;
+
+/// After running this long, an actor's earlier failures no longer count.
+const HEALTHY_AFTER: Duration = Duration::from_secs(30);
+
+/// A running actor. Dropping this stops it at once.
+pub struct Child<A: Actor> {
+    pub address: Addr<A>,
+    task: AbortHandle,
+}
+
+pub enum Exit {
+    Stopped,
+    Aborted,
+    Panicked(String),
+}
+
+/// Starts `actor`. The future ends once the actor has been dropped.
+pub fn spawn<A: Actor<Context = Context<A>>>(actor: A) -> (Child<A>, impl Future<Output = Exit>) {
+    let running = Context::new().into_future(actor);
+    let address = running.address();
+    let task = spawn_local(running);
+    let child = Child { address, task: task.abort_handle() };
+    let exit = async {
+        match task.await.map_err(|error| error.try_into_panic()) {
+            Ok(()) => Exit::Stopped,
+            Err(Ok(panic)) => Exit::Panicked(panic_text(panic)),
+            Err(Err(_)) => Exit::Aborted,
+        }
+    };
+    (child, exit)
+}
+
+impl<A: Actor> Drop for Child<A> {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+impl Exit {
+    /// Why an actor that was not asked to stop has ended.
+    pub fn reason(&self) -> &str {
+        match self {
+            Self::Stopped | Self::Aborted => "it stopped",
+            Self::Panicked(text) => text,
+        }
+    }
+}
+
+/// The pauses before the restarts of one child.
+pub struct Restarts {
+    backoff: Backoff,
+    started: Instant,
+}
+
+impl Restarts {
+    pub fn new() -> Self {
+        let backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+        Self { backoff, started: Instant::now() }
+    }
+
+    /// Counts a failure, and gives the pause before the restart.
+    pub fn pause(&mut self) -> Duration {
+        if self.started.elapsed() > HEALTHY_AFTER {
+            self.backoff.reset();
+        }
+        let pause = self.backoff.fail();
+        self.started = Instant::now() + pause;
+        pause
+    }
+}

@@ -1,0 +1,93 @@
+//! How a group's queues are shared among its members.
+//!
+//! RocketMQ has no coordinator: each member works out its own share from the same two lists.
+
+mod average;
+
+use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+pub use average::Average;
+
+use crate::handler::panic_text;
+use crate::{BoxError, MessageQueue};
+
+/// Picks this member's queues of one topic.
+///
+/// Every member of a group must use the same strategy, and it must give each queue to exactly one
+/// of them. It runs on the actors' thread, so it must not block.
+pub trait AllocationStrategy: Send + Sync + 'static {
+    /// Called for each topic, the retry topic too, whenever members or queues may have changed.
+    ///
+    /// # Errors
+    ///
+    /// After an error or a panic, the last allocation of the topic stays.
+    fn allocate(&self, group: &GroupView<'_>) -> Result<Vec<MessageQueue>, BoxError>;
+}
+
+/// What a strategy knows of a group and one of its topics.
+#[derive(Debug, Clone, Copy)]
+pub struct GroupView<'a> {
+    pub(crate) group: &'a str,
+    pub(crate) topic: &'a str,
+    pub(crate) members: &'a [String],
+    /// Always within `members`.
+    pub(crate) position: usize,
+    pub(crate) queues: &'a [MessageQueue],
+    /// Of all the group's topics, sorted.
+    pub(crate) all_queues: &'a [MessageQueue],
+}
+
+impl<'a> GroupView<'a> {
+    /// The consumer group's name.
+    pub fn group(&self) -> &'a str {
+        self.group
+    }
+
+    /// The topic whose queues are being shared.
+    pub fn topic(&self) -> &'a str {
+        self.topic
+    }
+
+    /// This member's client id.
+    pub fn me(&self) -> &'a str {
+        &self.members[self.position]
+    }
+
+    /// This member's index in [`members`](Self::members).
+    ///
+    /// A broker lists an id twice while it has not noticed that an old connection is dead. The
+    /// strategy is then called for each place, so that neither share is left without an owner.
+    pub fn position(&self) -> usize {
+        self.position
+    }
+
+    /// The client ids of all members, sorted as Java sorts them.
+    pub fn members(&self) -> &'a [String] {
+        self.members
+    }
+
+    /// The topic's queues, sorted as Java sorts them.
+    pub fn queues(&self) -> &'a [MessageQueue] {
+        self.queues
+    }
+
+    /// The queues of the group's other topics, sorted.
+    pub fn other_queues(&self) -> impl Iterator<Item = &'a MessageQueue> + use<'a> {
+        let topic = self.topic;
+        self.all_queues.iter().filter(move |queue| queue.topic() != topic)
+    }
+}
+
+/// Runs `strategy`, which may be the user's, and checks its answer.
+pub(crate) fn share(
+    strategy: &dyn AllocationStrategy,
+    view: &GroupView<'_>,
+) -> Result<BTreeSet<MessageQueue>, String> {
+    let queues = catch_unwind(AssertUnwindSafe(|| strategy.allocate(view).map_err(|e| e.to_string())))
+        .map_err(|panic| format!("it panicked: {}", panic_text(panic)))??;
+    match queues.iter().find(|queue| view.queues.binary_search(queue).is_err()) {
+        Some(unknown) => Err(format!("it returned {unknown}, which is not a queue of this topic")),
+        None => Ok(queues.into_iter().collect()),
+    }
+}

@@ -1,0 +1,51 @@
+//! Why an app did not start, or did not stop cleanly.
+//!
+//! `main` prints a returned error with `Debug`, so that gives the same text as `Display`.
+
+use std::{fmt, io};
+
+use crate::{ConfigError, RequestError};
+
+/// Why an app did not start.
+#[derive(thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    /// The settings, the handlers and the state do not fit together.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// The cluster cannot be reached, or refuses this client.
+    #[error(transparent)]
+    Cluster(#[from] RequestError),
+    /// A thread, a runtime or a signal handler could not be had.
+    #[error("cannot start: {0}")]
+    System(io::Error),
+}
+
+/// A drain that left something undone. No message is lost by that, but some will come again.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[error("the drain was not complete:\n  {}", .0.join("\n  "))]
+pub struct DrainError(pub(super) Vec<String>);
+
+/// Why [`App::run`](crate::App::run) failed.
+#[derive(thiserror::Error)]
+#[non_exhaustive]
+pub enum RunError {
+    /// The app did not start.
+    #[error(transparent)]
+    Start(#[from] StartError),
+    /// The app ran, but did not stop cleanly.
+    #[error(transparent)]
+    Drain(#[from] DrainError),
+}
+
+macro_rules! debug_as_display {
+    ($($error:ty),+) => {$(
+        impl fmt::Debug for $error {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(self, f)
+            }
+        }
+    )+};
+}
+
+debug_as_display!(StartError, DrainError, RunError);

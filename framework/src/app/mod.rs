@@ -1,0 +1,162 @@
+//! The app: put together by [`App`], run by [`root`], and controlled through an [`AppHandle`].
+
+mod error;
+mod handle;
+mod root;
+mod signals;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use tokio::runtime::{self, Handle};
+use tokio::task::LocalSet;
+
+pub use self::error::{DrainError, RunError, StartError};
+pub use self::handle::AppHandle;
+use self::root::{Blueprint, GroupBlueprint};
+use self::signals::{Signal, Signals};
+use crate::allocate::{self, AllocationStrategy};
+use crate::client::Environment;
+use crate::config::Problem;
+use crate::handler::{Pool, States};
+use crate::{Config, Handler};
+
+/// Joins a [`Config`] with handlers and their state, and runs its groups.
+///
+/// ```no_run
+/// use rocketmq_actors::{App, Config, Message, consumer, handlers};
+///
+/// #[consumer(topic = "orders")]
+/// async fn print(message: Message) {
+///     println!("{}", message.id());
+/// }
+///
+/// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+/// App::new(Config::load("consumers.toml")?).handlers(handlers![print]).run().await?;
+/// # Ok(()) }
+/// ```
+#[must_use = "an app does nothing until `run` or `start` is awaited"]
+pub struct App {
+    config: Config,
+    states: States,
+    handlers: Vec<Handler>,
+    strategies: BTreeMap<String, Arc<dyn AllocationStrategy>>,
+    runtime: Option<Handle>,
+}
+
+impl App {
+    /// An app for the groups of `config`.
+    pub fn new(config: Config) -> Self {
+        let (states, handlers, strategies) = Default::default();
+        Self { config, states, handlers, strategies, runtime: None }
+    }
+
+    /// Offers `value` to handlers as [`State<T>`](crate::State), in place of any other `T`.
+    pub fn state<T: Clone + Send + Sync + 'static>(mut self, value: T) -> Self {
+        self.states.insert(value);
+        self
+    }
+
+    /// Adds handlers, as [`handlers!`](crate::handlers) lists them. It may be called many times.
+    pub fn handlers(mut self, handlers: impl IntoIterator<Item = Handler>) -> Self {
+        self.handlers.extend(handlers);
+        self
+    }
+
+    /// Adds an allocation strategy, which a group chooses with `strategy = "name"`.
+    pub fn strategy(mut self, name: impl Into<String>, strategy: impl AllocationStrategy) -> Self {
+        self.strategies.insert(name.into(), Arc::new(strategy));
+        self
+    }
+
+    /// Runs the handlers on `runtime` rather than on the one that starts the app.
+    ///
+    /// That helps under `#[actix_web::main]`, whose runtime has a single thread.
+    pub fn runtime(mut self, runtime: Handle) -> Self {
+        self.runtime = Some(runtime);
+        self
+    }
+
+    /// Runs until SIGINT or SIGTERM, then drains: stops pulling, finishes, commits and leaves.
+    ///
+    /// A SIGINT during the drain, as from a second Ctrl-C, cuts it short.
+    ///
+    /// # Errors
+    ///
+    /// As for [`start`](Self::start) and [`AppHandle::shutdown`].
+    pub async fn run(self) -> Result<(), RunError> {
+        // Before the start, so that a signal during it drains too.
+        let mut signals = Signals::listen().map_err(StartError::System)?;
+        let handle = self.start().await?;
+        tokio::select! {
+            biased;
+            ended = handle.stopped() => return Ok(ended?),
+            _ = signals.next() => tracing::info!("draining, as a signal asks"),
+        }
+        loop {
+            tokio::select! {
+                biased;
+                drained = handle.shutdown() => return Ok(drained?),
+                signal = signals.next() => if signal == Signal::Interrupt {
+                    handle.hurry();
+                },
+            }
+        }
+    }
+
+    /// Starts the groups, and returns once they have joined. It installs no signal handler.
+    ///
+    /// With `start_from = "last"`, a new group gets every message that is sent after this returns.
+    ///
+    /// # Errors
+    ///
+    /// If the settings, handlers and state do not fit together, or no name server answers.
+    pub async fn start(self) -> Result<AppHandle, StartError> {
+        let blueprint = self.blueprint()?;
+        let (starting, control) = handle::channel();
+        let actors = runtime::Builder::new_current_thread().enable_all().build().map_err(StartError::System)?;
+        std::thread::Builder::new()
+            .name("rocketmq-actors".into())
+            .spawn(move || LocalSet::new().block_on(&actors, root::run(blueprint, Environment::system(), control)))
+            .map_err(StartError::System)?;
+        starting.await
+    }
+
+    /// Checks everything that needs no server.
+    fn blueprint(self) -> Result<Blueprint, StartError> {
+        let declared: Vec<_> = self.handlers.iter().map(Handler::declared).collect();
+        let strategies: Vec<_> = self.strategies.keys().map(String::as_str).collect();
+        let plan = self.config.resolve(&declared, &strategies, self.missing_states())?;
+        let runtime = self.runtime.map_or_else(Handle::try_current, Ok);
+        let runtime = runtime.map_err(|error| StartError::System(std::io::Error::other(error)))?;
+        let groups = plan.groups.into_iter().map(|plan| {
+            let named = |name: &str| self.handlers.iter().find(|handler| handler.name() == name).cloned();
+            let handlers = plan.handlers.iter().filter_map(|handler| named(&handler.name)).collect();
+            GroupBlueprint {
+                pool: Pool::new(&plan, handlers, self.states.clone(), runtime.clone()),
+                strategy: allocate::from_plan(&plan.strategy, &self.strategies),
+                plan,
+            }
+        });
+        Ok(Blueprint { client: plan.client, groups: groups.collect() })
+    }
+
+    fn missing_states(&self) -> Vec<Problem> {
+        let missing = self.handlers.iter().flat_map(|handler| {
+            handler.missing_states(&self.states).into_iter().map(|state| {
+                let text = format!("needs the state `{state}`; give the app one with `.state(..)`");
+                Problem::new(format!("handlers.{}", handler.name()), text)
+            })
+        });
+        missing.collect()
+    }
+}
+
+impl fmt::Debug for App {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut app = f.debug_struct("App");
+        app.field("config", &self.config).field("handlers", &self.handlers).field("states", &self.states);
+        app.finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,74 @@
+//! The metrics of one handler in one group. Handles are cached: a lookup costs more than a call.
+
+use std::time::Duration;
+
+use metrics::{Counter, Histogram, counter, histogram};
+
+use crate::config::HandlerPlan;
+use crate::flow::retry::Decision;
+use crate::outcome::{Verdict, Verdicts};
+
+pub(crate) struct HandlerMeters {
+    duration: Histogram,
+    done: Counter,
+    retried: Counter,
+    dead_lettered: Counter,
+    errors: Counter,
+    panics: Counter,
+    timeouts: Counter,
+    undecodable: Counter,
+}
+
+impl HandlerMeters {
+    pub fn new(group: &str, handler: &HandlerPlan) -> Self {
+        let labels =
+            [("group", group), ("topic", handler.topic.as_str()), ("handler", handler.name.as_str())]
+                .map(|(key, value)| (key, value.to_owned()));
+        let with = |key, value: &str| [&labels[..], &[(key, value.to_owned())]].concat();
+        let outcome = |name| counter!("rocketmq_consumer_messages_total", &with("outcome", name));
+        let failure = |name| counter!("rocketmq_consumer_handler_failures_total", &with("cause", name));
+        Self {
+            duration: histogram!("rocketmq_consumer_handler_duration_seconds", &labels),
+            done: outcome("done"),
+            retried: outcome("retry"),
+            dead_lettered: outcome("dead_letter"),
+            errors: failure("error"),
+            panics: failure("panic"),
+            timeouts: failure("timeout"),
+            undecodable: failure("undecodable"),
+        }
+    }
+
+    pub fn record_call(&self, verdicts: &Verdicts, messages: usize, took: Duration) {
+        self.duration.record(took);
+        match verdicts {
+            Verdicts::All(verdict) => self.count_failures(verdict, messages as u64),
+            Verdicts::Each(each) => each.iter().for_each(|verdict| self.count_failures(verdict, 1)),
+        }
+    }
+
+    fn count_failures(&self, verdict: &Verdict, messages: u64) {
+        match verdict {
+            Verdict::Failed(_) => self.errors.increment(messages),
+            Verdict::Panicked(_) => self.panics.increment(messages),
+            Verdict::TimedOut(_) => self.timeouts.increment(messages),
+            Verdict::Undecodable(_) => self.undecodable.increment(messages),
+            Verdict::Returned(_) | Verdict::Interrupted => {}
+        }
+    }
+
+    pub fn count_decision(&self, decision: &Decision) {
+        match decision {
+            Decision::Done => self.done.increment(1),
+            Decision::Retry { .. } => self.retried.increment(1),
+            Decision::GiveUp { .. } => self.dead_lettered.increment(1),
+            Decision::Repeat => {}
+        }
+    }
+}
+
+/// Counts a message of `topic` that is given up without a call: it is damaged, or has no handler.
+pub(crate) fn count_unroutable(group: &str, topic: &str) {
+    let labels = [("group", group), ("topic", topic), ("handler", ""), ("outcome", "dead_letter")];
+    counter!("rocketmq_consumer_messages_total", &labels.map(|(key, value)| (key, value.to_owned()))).increment(1);
+}

@@ -1,0 +1,157 @@
+//! One task that makes handler calls, one after another.
+
+use std::any::Any;
+use std::panic::AssertUnwindSafe;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::poll_immediate;
+use tokio::sync::Notify;
+use tokio::time::{Instant, Sleep, sleep_until};
+use tracing::{Instrument, Span};
+
+use super::pool::Shared;
+use crate::flow::scheduler::Call;
+use crate::outcome::{Verdict, Verdicts};
+
+#[derive(Default)]
+pub(super) struct Signals {
+    pub wake: Notify,
+    /// Some epoch has ended, which may be that of the running call.
+    pub cancel: Notify,
+}
+
+pub(super) struct Worker {
+    pool: Arc<Shared>,
+    signals: Arc<Signals>,
+    call: Call,
+    /// Kept between calls: moving a timer to a later time takes no lock.
+    timer: Option<Pin<Box<Sleep>>>,
+    wakers: Vec<Waker>,
+}
+
+enum Next {
+    Call { started: Instant },
+    Idle,
+    Exit,
+}
+
+impl Worker {
+    pub fn new(pool: Arc<Shared>, signals: Arc<Signals>) -> Self {
+        Self { pool, signals, call: Call::default(), timer: None, wakers: Vec::new() }
+    }
+
+    pub async fn run(mut self) {
+        let mut finished = None;
+        loop {
+            match self.exchange(finished.take()) {
+                Next::Call { started } => {
+                    // The panic is caught outside the timeout, which also catches one in a `Drop`.
+                    let verdicts = AssertUnwindSafe(self.invoke(started)).catch_unwind().await;
+                    let took = started.elapsed();
+                    let verdicts = verdicts.unwrap_or_else(|panic| Verdicts::All(Verdict::Panicked(panic_text(panic))));
+                    let meters = &self.pool.handlers[self.call.handler].meters;
+                    meters.record_call(&verdicts, self.call.messages.len(), took);
+                    finished = Some((verdicts, took));
+                    // A backlog of handlers that never wait must not starve the user's other tasks.
+                    tokio::task::coop::consume_budget().await;
+                }
+                Next::Idle => self.signals.wake.notified().await,
+                Next::Exit => return,
+            }
+        }
+    }
+
+    /// Reports the call that has finished, if any, and takes the next, under one lock.
+    fn exchange(&mut self, finished: Option<(Verdicts, Duration)>) -> Next {
+        let now = Instant::now();
+        let mut floor = self.pool.floor.lock();
+        match finished {
+            Some((verdicts, took)) => {
+                if floor.scheduler.finish(&mut self.call, verdicts, took) {
+                    self.pool.quieted.notify_waiters();
+                }
+            }
+            None => floor.waking = floor.waking.saturating_sub(1),
+        }
+        let next = if floor.closed {
+            Next::Exit
+        } else if floor.scheduler.start(&mut self.call, now) {
+            Next::Call { started: now }
+        } else {
+            floor.idle.push(self.signals.clone());
+            Next::Idle
+        };
+        floor.take_wakers(&mut self.wakers);
+        drop(floor);
+        self.wakers.drain(..).for_each(Waker::wake);
+        next
+    }
+
+    async fn invoke(&mut self, started: Instant) -> Verdicts {
+        let bound = &self.pool.handlers[self.call.handler];
+        let span = self.span();
+        let running = span.in_scope(|| bound.handler.call(&self.call.messages, &self.pool.states));
+        let mut running = running.instrument(span);
+        if let Some(verdicts) = poll_immediate(&mut running).await {
+            return verdicts;
+        }
+        let deadline = started + bound.timeout;
+        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
+        timer.as_mut().reset(deadline);
+        let cancelled = async {
+            loop {
+                self.signals.cancel.notified().await;
+                if self.pool.floor.lock().scheduler.is_cancelled(&self.call) {
+                    break;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = cancelled => Verdicts::All(Verdict::Interrupted),
+            verdicts = running => verdicts,
+            // A handler that uses up the task's budget at every poll must time out all the same.
+            () = tokio::task::coop::unconstrained(timer) => Verdicts::All(Verdict::TimedOut(bound.timeout)),
+        }
+    }
+
+    /// At debug level, since an enabled span costs several times the dispatch itself.
+    fn span(&self) -> Span {
+        let Some(first) = self.call.messages.first() else { return Span::none() };
+        tracing::debug_span!(
+            "handle",
+            group = self.pool.group,
+            handler = self.pool.handlers[self.call.handler].handler.name(),
+            topic = first.topic(),
+            broker = first.queue().broker(),
+            queue = first.queue().id(),
+            offset = first.offset(),
+            messages = self.call.messages.len(),
+        )
+    }
+}
+
+impl Drop for Worker {
+    /// While the pool lives, only the shutdown of its runtime drops a worker.
+    fn drop(&mut self) {
+        let closed = std::mem::replace(&mut self.pool.floor.lock().closed, true);
+        if !closed {
+            tracing::debug!(group = self.pool.group, "the handlers' runtime has shut down");
+        }
+        if !self.call.messages.is_empty() {
+            self.exchange(Some((Verdicts::All(Verdict::Interrupted), Duration::ZERO)));
+        }
+    }
+}
+
+/// The message of a caught panic.
+pub(crate) fn panic_text(panic: Box<dyn Any + Send>) -> String {
+    match panic.downcast::<String>() {
+        Ok(text) => *text,
+        Err(panic) => panic.downcast_ref::<&str>().unwrap_or(&"no message").to_string(),
+    }
+}

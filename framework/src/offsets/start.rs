@@ -1,0 +1,136 @@
+//! Applies `start_from`, once for each topic.
+//!
+//! The first member to find no offsets for a topic stores the start of all its queues. From then on
+//! a queue without an offset is a new one, and begins at its first message.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::Offsets;
+use crate::client::Client;
+use crate::config::{GroupPlan, Model, StartFrom};
+use crate::protocol::retry_topic;
+use crate::{BoxError, MessageQueue};
+
+/// The lock that members take turns under is that of a queue which no topic has.
+const LOCK_QUEUE: u32 = i32::MAX as u32;
+const LOCK_RETRY: Duration = Duration::from_millis(50);
+
+pub(crate) struct StartPositions {
+    client: Client,
+    offsets: Offsets,
+    group: String,
+    start_from: StartFrom,
+    shared: bool,
+    topics: BTreeMap<String, Mutex<Progress>>,
+}
+
+enum Progress {
+    Undecided,
+    /// The topic is new to the group, and these queues' starts are not stored yet.
+    Storing(BTreeMap<MessageQueue, Option<u64>>),
+    Settled,
+}
+
+impl StartPositions {
+    /// `topics` are those that exist at the start. One that appears later begins at its first message.
+    pub fn new(client: Client, offsets: Offsets, plan: &GroupPlan, topics: Vec<String>) -> Self {
+        let undecided = topics.into_iter().filter(|_| plan.start_from != StartFrom::First);
+        Self {
+            client,
+            offsets,
+            group: plan.name.clone(),
+            start_from: plan.start_from,
+            shared: plan.model == Model::Clustering,
+            topics: undecided.map(|topic| (topic, Mutex::new(Progress::Undecided))).collect(),
+        }
+    }
+
+    /// The offset at which `queue` goes on, or `None` for its first message.
+    pub async fn locate(&self, queue: &MessageQueue) -> Result<Option<u64>, BoxError> {
+        let stored = self.offsets.store.load(&self.group, queue).await?;
+        if stored.is_some_and(|offset| offset > 0) || !self.topics.contains_key(queue.topic()) {
+            return Ok(stored);
+        }
+        self.settle(queue.topic()).await?;
+        self.offsets.store.load(&self.group, queue).await
+    }
+
+    /// Makes sure that `start_from` has been applied to `topic`, by this member or another.
+    pub async fn settle(&self, topic: &str) -> Result<(), BoxError> {
+        let Some(progress) = self.topics.get(topic) else { return Ok(()) };
+        let mut progress = progress.lock().await;
+        if matches!(*progress, Progress::Settled) {
+            return Ok(());
+        }
+        let queues = self.client.route(topic).map(|route| route.readable_queues(topic));
+        let queues = queues.unwrap_or_default();
+        let Some(first) = queues.first() else { return Ok(()) };
+        let turn = [MessageQueue::new(topic, first.broker(), LOCK_QUEUE)];
+        let locked = self.shared && self.take_turn(&turn).await;
+        // After a failure the lock stays, so that others do not mistake half the offsets for all.
+        self.decide(&mut progress, queues).await?;
+        if locked {
+            let (group, broker) = (retry_topic(&self.group), turn[0].broker());
+            // If this fails the others wait out their patience, and lose nothing.
+            let _ = self.client.unlock(&group, self.client.id(), broker, &turn).await;
+        }
+        Ok(())
+    }
+
+    /// Waits for the lock, but not for a holder that has died or a broker that grants none.
+    async fn take_turn(&self, turn: &[MessageQueue; 1]) -> bool {
+        let (group, broker) = (retry_topic(&self.group), turn[0].broker());
+        let deadline = Instant::now() + self.client.plan().request_timeout;
+        loop {
+            match self.client.lock(&group, broker, turn).await {
+                Ok(granted) if !granted.is_empty() => return true,
+                Ok(_) if Instant::now() < deadline => sleep(LOCK_RETRY).await,
+                _ => return false,
+            }
+        }
+    }
+
+    async fn decide(&self, progress: &mut Progress, queues: Vec<MessageQueue>) -> Result<(), BoxError> {
+        if matches!(progress, Progress::Undecided) {
+            *progress = if self.offsets.store.has_any(&self.group, &queues).await? {
+                Progress::Settled
+            } else {
+                Progress::Storing(queues.iter().map(|queue| (queue.clone(), None)).collect())
+            };
+        }
+        if let Progress::Storing(missing) = progress {
+            // A broker that has left the route must not hold up the others.
+            missing.retain(|queue, _| queues.binary_search(queue).is_ok());
+            let results = join_all(missing.iter_mut().map(|(queue, start)| self.store(queue, start))).await;
+            let mut failed = results.iter().map(Result::is_err);
+            missing.retain(|_, _| failed.next().unwrap_or(true));
+            results.into_iter().collect::<Result<(), _>>()?;
+        }
+        *progress = Progress::Settled;
+        Ok(())
+    }
+
+    /// `start` is kept across tries, so that a slow store does not move "last" on.
+    async fn store(&self, queue: &MessageQueue, start: &mut Option<u64>) -> Result<(), BoxError> {
+        let offset = match (*start, self.start_from) {
+            (Some(offset), _) => {
+                // Another member has tired of waiting, and begun: its progress stands.
+                let stored = self.offsets.store.load(&self.group, queue).await?;
+                if stored.is_some_and(|stored| stored > 0) {
+                    return Ok(());
+                }
+                offset
+            }
+            (None, StartFrom::First) => 0,
+            (None, StartFrom::Last) => self.client.max_offset(queue).await?,
+            (None, StartFrom::Time(time)) => self.client.search_offset(queue, time).await?,
+        };
+        *start = Some(offset);
+        self.offsets.store.save(&self.group, queue, offset).await
+    }
+}
