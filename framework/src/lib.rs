@@ -1,40 +1,70 @@
 //! A consumer framework for Apache RocketMQ.
+//!
+//! Mark async functions with [`#[consumer]`](consumer), describe their groups in a TOML file that
+//! [`Config`] reads, and give both to an [`App`].
+//!
+//! ```no_run
+//! use rocketmq_actors::{App, Config, Json, consumer, handlers};
+//!
+//! #[derive(serde::Deserialize)]
+//! struct Order {
+//!     id: u64,
+//! }
+//!
+//! #[consumer(topic = "orders", tag = "created || paid")]
+//! async fn bill(Json(order): Json<Order>) {
+//!     println!("billing order {}", order.id);
+//! }
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     let config = Config::from_toml("groups.billing.handlers = ['bill']")?;
+//!     App::new(config).handlers(handlers![bill]).run().await?;
+//!     Ok(())
+//! }
+//! ```
 
+// The map. Each module imports only from those below it, and from the plain data types.
+//
+//   app        the builder, the running handle, and the root future
+//   actors     Consumer, Rebalance and ProcessQueue, and their supervision
+//   handler    extractors, return values, the worker pool
+//   filter     merges subscriptions, and routes messages to handlers
+//   flow       the decisions, without IO
+//   allocate   the strategies that share queues among members
+//   offsets    where offsets are kept, and where a new group starts
+//   client     connections, routes, heartbeats, the producer
+//   config     reads and validates the settings
+//   protocol   frames, bodies and stored messages, without IO
+mod actors;
+pub mod allocate;
+mod app;
 mod client;
+mod config;
+#[cfg(feature = "embedded")]
+pub mod embedded;
+mod filter;
+mod flow;
+mod handler;
+mod message;
+mod offsets;
+mod outcome;
+mod protocol;
+mod queue;
 
+pub use allocate::{AllocationStrategy, GroupView};
+pub use app::{App, AppHandle, DrainError, RunError, StartError};
+pub use bytes::Bytes;
 pub use client::{
     Admin, AdminError, Compression, ConnectError, Outgoing, Producer, Receipt, RequestError,
     SendError,
 };
-
-mod config;
-
-#[cfg(feature = "embedded")]
-pub mod embedded;
-
-mod flow;
-
-mod handler;
-
-mod message;
-
-mod outcome;
-
-mod protocol;
-
-mod queue;
-
 pub use config::{Config, ConfigError};
-
-pub use bytes::Bytes;
 pub use handler::{Batch, FromMessage, Handler, Json, Rejection, RequiredStates, State, States};
-pub use rocketmq_actors_macros::{consumer, handlers};
-
 pub use message::{Message, MessageBuilder};
-
 pub use outcome::Outcome;
-
 pub use queue::MessageQueue;
+pub use rocketmq_actors_macros::{consumer, handlers};
 
 /// Any error that can cross threads.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -51,10 +51,15 @@ pub(crate) enum Verdict {
 impl Verdict {
     /// The verdict on a delivery that panicked with this payload.
     pub(crate) fn from_panic(payload: &(dyn Any + Send)) -> Self {
-        let text = (payload.downcast_ref::<&str>().copied())
-            .or_else(|| payload.downcast_ref::<String>().map(String::as_str));
-        Self::Panicked(text.unwrap_or("a value that is not text").to_owned())
+        Self::Panicked(panic_text(payload).to_owned())
     }
+}
+
+/// The message of a caught panic.
+pub(crate) fn panic_text(payload: &(dyn Any + Send)) -> &str {
+    (payload.downcast_ref::<&str>().copied())
+        .or_else(|| payload.downcast_ref::<String>().map(String::as_str))
+        .unwrap_or("a value that is not text")
 }
 
 /// The verdicts of one handler call.

@@ -87,7 +87,12 @@ impl Allocation {
                 }
                 Err(reason) => {
                     if let Some(reason) = trouble.fail(reason, now) {
-                        tracing::warn!(group = group.name(), topic = topic.name(), reason, "cannot allocate the topic's queues");
+                        tracing::warn!(
+                            group = group.name(),
+                            topic = topic.name(),
+                            reason,
+                            "cannot allocate the topic's queues"
+                        );
                     }
                 }
             }
@@ -102,14 +107,22 @@ impl Allocation {
         let (group, me) = (&self.group, self.group.client.id());
         match group.client.route(topic) {
             Some(route) if route.is_static() => {
-                return Err("it is a static topic, which is not supported; use an ordinary one".into());
+                return Err(
+                    "it is a static topic, which is not supported; use an ordinary one".into()
+                );
             }
             Some(_) => {}
             // It appears with the first heartbeat.
             None if topic.starts_with("%RETRY%") => return Ok(None),
-            None => return Err("the topic does not exist; create it, and it is picked up within seconds".into()),
+            None => {
+                return Err(
+                    "the topic does not exist; create it, and it is picked up within seconds"
+                        .into(),
+                );
+            }
         }
-        let queues: Vec<_> = self.queues.iter().filter(|queue| queue.topic() == topic).cloned().collect();
+        let queues: Vec<_> =
+            self.queues.iter().filter(|queue| queue.topic() == topic).cloned().collect();
         if queues.is_empty() || group.plan.model == Model::Broadcasting {
             return Ok(Some(queues.into_iter().collect()));
         }
@@ -120,11 +133,15 @@ impl Allocation {
         // A generated id is nobody else's: its second entry is a dead connection of ours.
         let places = if group.client.plan().id.is_none() { usize::MAX } else { 1 };
         let mut mine = BTreeSet::new();
-        for position in (0..members.len()).filter(|position| members[*position] == me).take(places) {
+        for position in (0..members.len()).filter(|position| members[*position] == me).take(places)
+        {
             let (queues, all_queues) = (&queues, &self.queues);
-            let view = GroupView { group: group.name(), topic, members, position, queues, all_queues };
+            let view =
+                GroupView { group: group.name(), topic, members, position, queues, all_queues };
             let queues = share(&*group.strategy, &view);
-            mine.extend(queues.map_err(|cause| format!("the strategy failed, so the last allocation stays: {cause}"))?);
+            mine.extend(queues.map_err(|cause| {
+                format!("the strategy failed, so the last allocation stays: {cause}")
+            })?);
         }
         Ok(Some(mine))
     }
@@ -132,7 +149,8 @@ impl Allocation {
     /// Logs what an operator would otherwise have to guess.
     fn remark(&mut self, mine: &BTreeSet<MessageQueue>, now: Instant) {
         let (group, me) = (self.group.name(), self.group.client.id());
-        let twice = self.members.values().any(|members| members.iter().filter(|id| *id == me).count() > 1);
+        let twice =
+            self.members.values().any(|members| members.iter().filter(|id| *id == me).count() > 1);
         if !twice || self.group.client.plan().id.is_none() {
             self.duplicate.clear(now);
         } else if let Some(reason) = self.duplicate.fail(
@@ -145,8 +163,14 @@ impl Allocation {
         let members = self.members.values().map(Vec::len).max().unwrap_or_default();
         let idle = members > 0 && mine.iter().all(|queue| queue.topic().starts_with("%RETRY%"));
         if idle && !self.idle {
-            let queues = self.queues.iter().filter(|queue| !queue.topic().starts_with("%RETRY%")).count();
-            tracing::info!(group, members, queues, "this member is idle: the strategy gives it no queue");
+            let queues =
+                self.queues.iter().filter(|queue| !queue.topic().starts_with("%RETRY%")).count();
+            tracing::info!(
+                group,
+                members,
+                queues,
+                "this member is idle: the strategy gives it no queue"
+            );
         }
         self.idle = idle;
     }

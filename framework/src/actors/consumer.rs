@@ -22,7 +22,11 @@ pub(crate) async fn run_group(group: Rc<Group>, joined: oneshot::Sender<()>) {
         if group.leaving.is_cancelled() && matches!(exit, Exit::Stopped) {
             return;
         }
-        tracing::error!(group = group.name(), reason = exit.reason(), "the consumer failed and restarts");
+        tracing::error!(
+            group = group.name(),
+            reason = exit.reason(),
+            "the consumer failed and restarts"
+        );
         group.fall_short(format_args!("the consumer failed: {}", exit.reason()));
         if group.leaving.run_until_cancelled(sleep(restarts.pause())).await.is_none() {
             return group.client.unregister(group.name()).await;
@@ -49,14 +53,20 @@ impl Consumer {
         }
         let (child, exit) = spawn(Rebalance::new(self.group.clone()));
         self.rebalance = Some(child);
-        ctx.spawn(wrap_future(exit).map(|exit, this: &mut Self, ctx| this.rebalance_ended(&exit, ctx)));
+        ctx.spawn(
+            wrap_future(exit).map(|exit, this: &mut Self, ctx| this.rebalance_ended(&exit, ctx)),
+        );
     }
 
     fn rebalance_ended(&mut self, exit: &Exit, ctx: &mut Context<Self>) {
         self.rebalance = None;
         let (group, leaving) = (&self.group, self.group.leaving.is_cancelled());
         if !leaving || matches!(exit, Exit::Panicked(_)) {
-            tracing::error!(group = group.name(), reason = exit.reason(), "the rebalance failed and restarts");
+            tracing::error!(
+                group = group.name(),
+                reason = exit.reason(),
+                "the rebalance failed and restarts"
+            );
             group.fall_short(format_args!("the rebalance failed: {}", exit.reason()));
         }
         if leaving {
@@ -104,7 +114,10 @@ impl Actor for Consumer {
         ctx.spawn(wrap_future(async move {
             let patience = group.client.plan().request_timeout * 2;
             if timeout(patience, join(&group)).await.is_err() {
-                tracing::warn!(group = group.name(), "joining the group is slow, and goes on in the background");
+                tracing::warn!(
+                    group = group.name(),
+                    "joining the group is slow, and goes on in the background"
+                );
             }
             joined.map(|joined| joined.send(()));
         }));
@@ -121,13 +134,22 @@ impl Actor for Consumer {
 /// Whatever fails here is tried again by the client and by the queues.
 async fn join(group: &Group) {
     let topics = group.router.topics();
-    let routes = topics.iter().filter_map(|topic| Some(group.client.route(topic.name())?.readable_queues(topic.name())));
-    let brokers: BTreeSet<String> = routes.flatten().map(|queue| queue.broker().to_owned()).collect();
+    let routes = topics
+        .iter()
+        .filter_map(|topic| Some(group.client.route(topic.name())?.readable_queues(topic.name())));
+    let brokers: BTreeSet<String> =
+        routes.flatten().map(|queue| queue.broker().to_owned()).collect();
     let heartbeats = join_all(brokers.iter().map(|broker| group.client.heartbeat(broker))).await;
     let starts = join_all(topics.iter().map(|topic| group.starts.settle(topic.name()))).await;
     let refused = heartbeats.into_iter().find_map(Result::err).map(|error| error.to_string());
-    match refused.or_else(|| starts.into_iter().find_map(Result::err).map(|error| error.to_string())) {
-        Some(reason) => tracing::warn!(group = group.name(), reason, "cannot join the group yet; still trying"),
-        None => tracing::info!(group = group.name(), member = group.client.id(), "joined the group"),
+    match refused
+        .or_else(|| starts.into_iter().find_map(Result::err).map(|error| error.to_string()))
+    {
+        Some(reason) => {
+            tracing::warn!(group = group.name(), reason, "cannot join the group yet; still trying")
+        }
+        None => {
+            tracing::info!(group = group.name(), member = group.client.id(), "joined the group")
+        }
     }
 }

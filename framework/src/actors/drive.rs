@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::task::{self, Poll};
 
-use actix::{Actor, ActorFuture, ActorState, ActorContext, Context};
+use actix::{Actor, ActorContext, ActorFuture, ActorState, Context};
 use tokio::time::{Instant, Sleep, sleep_until};
 
 /// After this many steps the other actors get their turn.
@@ -22,7 +22,12 @@ pub struct Driver;
 impl<A: Driven> ActorFuture<A> for Driver {
     type Output = ();
 
-    fn poll(self: Pin<&mut Self>, actor: &mut A, ctx: &mut Context<A>, cx: &mut task::Context<'_>) -> Poll<()> {
+    fn poll(
+        self: Pin<&mut Self>,
+        actor: &mut A,
+        ctx: &mut Context<A>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<()> {
         for _ in 0..STEPS {
             if ctx.state() != ActorState::Running || !actor.step(ctx, cx) {
                 return Poll::Pending;

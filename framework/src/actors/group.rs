@@ -2,19 +2,18 @@
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
 
 use futures::future::join_all;
 use tokio_util::sync::CancellationToken;
 
 use crate::allocate::AllocationStrategy;
-use crate::client::{Client, RequestError};
+use crate::client::{Client, RequestError, epoch_millis};
 use crate::config::{GroupPlan, Model, Order, StartFrom};
 use crate::filter::Router;
 use crate::flow::memory::Budget;
 use crate::handler::Pool;
 use crate::offsets::{Offsets, StartPositions};
-use crate::protocol::{ConsumerData, retry_topic};
+use crate::protocol::{ConsumeType, ConsumerData, FromWhere, MessageModel, retry_topic};
 
 /// What the app supplies for a group.
 pub(crate) struct GroupParts {
@@ -41,10 +40,13 @@ pub(crate) struct Group {
 
 impl Group {
     /// Finds the routes of the group's topics.
-    pub async fn new(parts: GroupParts, client: Client, budget: Budget) -> Result<Self, RequestError> {
+    pub async fn new(
+        parts: GroupParts,
+        client: Client,
+        budget: Budget,
+    ) -> Result<Self, RequestError> {
         let GroupParts { plan, pool, strategy, offsets } = parts;
-        let since_epoch = client.environment().now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let router = Router::new(&plan, since_epoch.as_millis().try_into().unwrap_or(i64::MAX));
+        let router = Router::new(&plan, epoch_millis(client.environment().now()));
         let topics = router.topics().iter().filter(|topic| !topic.is_retry());
         let routes = join_all(topics.clone().map(|topic| client.fetch_route(topic.name()))).await;
         let mut existing = Vec::new();
@@ -112,15 +114,15 @@ impl Group {
         let subscriptions = self.router.topics().iter().map(|topic| topic.subscription.clone());
         ConsumerData {
             group: self.plan.name.clone(),
-            consume_type: "CONSUME_PASSIVELY".into(),
+            consume_type: ConsumeType::Push,
             model: match self.plan.model {
-                Model::Clustering => "CLUSTERING".into(),
-                Model::Broadcasting => "BROADCASTING".into(),
+                Model::Clustering => MessageModel::Clustering,
+                Model::Broadcasting => MessageModel::Broadcasting,
             },
             from_where: match self.plan.start_from {
-                StartFrom::Last => "CONSUME_FROM_LAST_OFFSET".into(),
-                StartFrom::First => "CONSUME_FROM_FIRST_OFFSET".into(),
-                StartFrom::Time(_) => "CONSUME_FROM_TIMESTAMP".into(),
+                StartFrom::Last => FromWhere::Last,
+                StartFrom::First => FromWhere::First,
+                StartFrom::Time(_) => FromWhere::Timestamp,
             },
             subscriptions: subscriptions.collect(),
         }

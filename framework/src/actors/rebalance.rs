@@ -13,8 +13,8 @@ use tokio::time::Instant;
 
 use super::Group;
 use super::allocation::Allocation;
-use super::process_queue::{Command, ProcessQueue};
 use super::drive::{Alarm, Driven, Driver, earliest};
+use super::process_queue::{Command, ProcessQueue};
 use super::supervise::{Child, Exit, spawn};
 use crate::MessageQueue;
 use crate::client::{GroupEvent, RequestError};
@@ -133,7 +133,12 @@ impl Rebalance {
             }
             Err(reason) => {
                 if let Some(reason) = watch.members_trouble.fail(reason, now) {
-                    tracing::warn!(group = group.name(), broker, reason, "cannot get the list of members");
+                    tracing::warn!(
+                        group = group.name(),
+                        broker,
+                        reason,
+                        "cannot get the list of members"
+                    );
                 }
             }
         }
@@ -167,18 +172,30 @@ impl Rebalance {
     fn carry_out(&mut self, action: Action, now: Instant) {
         match action {
             Action::Lock { broker, queues } => self.then(
-                async move |group| (group.client.lock(&group.lock_group(), &broker, &queues).await, broker, queues),
+                async move |group| {
+                    (group.client.lock(&group.lock_group(), &broker, &queues).await, broker, queues)
+                },
                 move |this, (granted, broker, queues), answered| {
                     this.handover.locked(&broker, &queues, granted.as_ref().ok(), now, answered);
-                    this.note_lock_reply(&broker, granted.map(|granted| granted.len() < queues.len()), answered);
+                    this.note_lock_reply(
+                        &broker,
+                        granted.map(|granted| granted.len() < queues.len()),
+                        answered,
+                    );
                 },
             ),
             Action::Unlock { broker, queues } => self.then(
                 async move |group| {
                     let (lock_group, me) = (group.lock_group(), group.client.id());
-                    if let Err(error) = group.client.unlock(&lock_group, me, &broker, &queues).await {
+                    if let Err(error) = group.client.unlock(&lock_group, me, &broker, &queues).await
+                    {
                         let reason = error.to_string();
-                        tracing::warn!(group = group.name(), broker, reason, "cannot unlock; the locks expire within a minute");
+                        tracing::warn!(
+                            group = group.name(),
+                            broker,
+                            reason,
+                            "cannot unlock; the locks expire within a minute"
+                        );
                     }
                     (broker, queues)
                 },
@@ -188,7 +205,12 @@ impl Rebalance {
             Action::Permit(queue, permit) => self.tell(&queue, Command::Permit(permit)),
             Action::Drain(queue) => self.tell(&queue, Command::Drain),
             Action::Abort(queue) => {
-                queue_event!(warn, self.group, queue, "lost the queue's lock; its handler calls are cancelled");
+                queue_event!(
+                    warn,
+                    self.group,
+                    queue,
+                    "lost the queue's lock; its handler calls are cancelled"
+                );
                 self.group.fall_short(format_args!("{queue}: lost its lock"));
                 self.children.remove(&queue);
             }
@@ -204,10 +226,15 @@ impl Rebalance {
     /// `refused` tells whether another member holds any of the locks.
     fn note_lock_reply(&mut self, broker: &str, refused: Result<bool, RequestError>, now: Instant) {
         let overdue = |since: Instant| now - since > self.group.plan.drain_timeout;
-        let stuck = self.handover.waiting().find(|(queue, since)| queue.broker() == broker && since.is_some_and(overdue));
+        let stuck = self
+            .handover
+            .waiting()
+            .find(|(queue, since)| queue.broker() == broker && since.is_some_and(overdue));
         let problem = match (&refused, stuck) {
             (Err(error), _) => Some(error.to_string()),
-            (Ok(_), Some((queue, _))) => Some(format!("another member holds {queue}; a dead one's lock lasts a minute")),
+            (Ok(_), Some((queue, _))) => {
+                Some(format!("another member holds {queue}; a dead one's lock lasts a minute"))
+            }
             (Ok(_), None) => None,
         };
         let trouble = &mut self.brokers.entry(broker.to_owned()).or_default().lock_trouble;
@@ -220,7 +247,10 @@ impl Rebalance {
             None => drop(trouble.clear(now)),
         }
         // The holder may have died before this member ever saw it.
-        if self.locking == Locking::Courtesy && matches!(refused, Ok(true)) && self.handover.waiting().next().is_some() {
+        if self.locking == Locking::Courtesy
+            && matches!(refused, Ok(true))
+            && self.handover.waiting().next().is_some()
+        {
             self.ask_by(now + CONFIRM_AFTER);
         }
     }
@@ -234,11 +264,18 @@ impl Rebalance {
     fn start_queue(&mut self, queue: MessageQueue, permit: Permit, now: Instant) {
         let foreign = self.allocation.has_foreign_members() || now < self.foreign_until;
         let wait = if foreign { FOREIGN_COMMIT_WAIT } else { Duration::ZERO };
-        let (child, exit) = spawn(ProcessQueue::new(self.group.clone(), queue.clone(), permit, wait));
+        let (child, exit) =
+            spawn(ProcessQueue::new(self.group.clone(), queue.clone(), permit, wait));
         self.children.insert(queue.clone(), child);
         let ended = async move |group: &Group| {
             if let Exit::Panicked(reason) = exit.await {
-                queue_event!(error, group, queue, reason, "the queue's actor failed and restarts from the stored offset");
+                queue_event!(
+                    error,
+                    group,
+                    queue,
+                    reason,
+                    "the queue's actor failed and restarts from the stored offset"
+                );
                 group.fall_short(format_args!("{queue}: its actor failed"));
             }
             if group.is_ordered() {
@@ -276,7 +313,10 @@ impl Actor for Rebalance {
     fn started(&mut self, ctx: &mut Context<Self>) {
         let mut events = self.group.client.listen(self.group.name());
         ctx.add_stream(poll_fn(move |cx| events.poll_recv(cx)));
-        self.then(async |group| group.leaving.cancelled().await, |this, (), now| this.reallocate(now));
+        self.then(
+            async |group| group.leaving.cancelled().await,
+            |this, (), now| this.reallocate(now),
+        );
         ctx.spawn(Driver);
     }
 }
@@ -291,7 +331,9 @@ impl StreamHandler<GroupEvent> for Rebalance {
                 self.ask_by(now);
             }
             GroupEvent::Reset(offsets) => {
-                offsets.iter().for_each(|(queue, offset)| self.tell(queue, Command::Reset(*offset)));
+                offsets
+                    .iter()
+                    .for_each(|(queue, offset)| self.tell(queue, Command::Reset(*offset)));
             }
         }
     }

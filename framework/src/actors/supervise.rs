@@ -9,7 +9,7 @@ use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::Instant;
 
 use crate::flow::backoff::Backoff;
-use crate::handler::panic_text;
+use crate::outcome::panic_text;
 
 /// After running this long, an actor's earlier failures no longer count.
 const HEALTHY_AFTER: Duration = Duration::from_secs(30);
@@ -35,7 +35,7 @@ pub fn spawn<A: Actor<Context = Context<A>>>(actor: A) -> (Child<A>, impl Future
     let exit = async {
         match task.await.map_err(|error| error.try_into_panic()) {
             Ok(()) => Exit::Stopped,
-            Err(Ok(panic)) => Exit::Panicked(panic_text(panic)),
+            Err(Ok(panic)) => Exit::Panicked(panic_text(&*panic).to_owned()),
             Err(Err(_)) => Exit::Aborted,
         }
     };

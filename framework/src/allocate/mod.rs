@@ -3,13 +3,32 @@
 //! RocketMQ has no coordinator: each member works out its own share from the same two lists.
 
 mod average;
+mod check;
+mod circle;
+mod consistent_hash;
+mod even;
+mod fixed;
+mod machine_room;
+mod nearby;
+#[cfg(test)]
+mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 pub use average::Average;
+pub use check::{StrategyFault, check};
+pub use circle::Circle;
+pub use consistent_hash::ConsistentHash;
+pub use even::Even;
+pub use fixed::Fixed;
+pub use machine_room::MachineRoom;
+use md5::{Digest, Md5};
+pub use nearby::Nearby;
 
-use crate::handler::panic_text;
+use crate::config::StrategyPlan;
+use crate::outcome::panic_text;
 use crate::{BoxError, MessageQueue};
 
 /// Picks this member's queues of one topic.
@@ -39,6 +58,26 @@ pub struct GroupView<'a> {
 }
 
 impl<'a> GroupView<'a> {
+    /// A view for testing a strategy. `members` and `queues`, which are one topic's, should be sorted.
+    ///
+    /// `None` if `me` is not among the members, or there is no queue: a strategy sees neither.
+    pub fn new(
+        group: &'a str,
+        me: &str,
+        members: &'a [String],
+        queues: &'a [MessageQueue],
+    ) -> Option<Self> {
+        let (topic, position) =
+            (queues.first()?.topic(), members.iter().position(|member| member == me)?);
+        Some(Self { group, topic, members, position, queues, all_queues: queues })
+    }
+
+    /// Adds the sorted queues of the group's other topics.
+    #[must_use]
+    pub fn among(self, queues: &'a [MessageQueue]) -> Self {
+        Self { all_queues: queues, ..self }
+    }
+
     /// The consumer group's name.
     pub fn group(&self) -> &'a str {
         self.group
@@ -84,10 +123,40 @@ pub(crate) fn share(
     strategy: &dyn AllocationStrategy,
     view: &GroupView<'_>,
 ) -> Result<BTreeSet<MessageQueue>, String> {
-    let queues = catch_unwind(AssertUnwindSafe(|| strategy.allocate(view).map_err(|e| e.to_string())))
-        .map_err(|panic| format!("it panicked: {}", panic_text(panic)))??;
+    let queues =
+        catch_unwind(AssertUnwindSafe(|| strategy.allocate(view).map_err(|e| e.to_string())))
+            .map_err(|panic| format!("it panicked: {}", panic_text(&*panic)))??;
     match queues.iter().find(|queue| view.queues.binary_search(queue).is_err()) {
         Some(unknown) => Err(format!("it returned {unknown}, which is not a queue of this topic")),
         None => Ok(queues.into_iter().collect()),
     }
+}
+
+/// The strategy that `plan` names. The configuration has checked that a custom one is in `custom`.
+pub(crate) fn from_plan(
+    plan: &StrategyPlan,
+    custom: &BTreeMap<String, Arc<dyn AllocationStrategy>>,
+) -> Arc<dyn AllocationStrategy> {
+    match plan {
+        StrategyPlan::Average => Arc::new(Average),
+        StrategyPlan::Circle => Arc::new(Circle),
+        StrategyPlan::Even => Arc::new(Even),
+        StrategyPlan::Fixed(queues) => Arc::new(Fixed::new(queues.iter().cloned())),
+        StrategyPlan::MachineRoom(rooms) => Arc::new(MachineRoom::new(rooms)),
+        StrategyPlan::ConsistentHash { virtual_nodes } => {
+            Arc::new(ConsistentHash::new(*virtual_nodes))
+        }
+        StrategyPlan::Nearby { rooms, inner } => {
+            let nearby = Nearby::around(from_plan(inner, custom));
+            Arc::new(
+                rooms.iter().fold(nearby, |nearby, (room, prefixes)| nearby.room(room, prefixes)),
+            )
+        }
+        StrategyPlan::Custom(name) => custom[name].clone(),
+    }
+}
+
+/// The first 8 bytes of `text`'s MD5, which are the same in every release and on every machine.
+fn digest(text: &str) -> u64 {
+    (u128::from_be_bytes(Md5::digest(text).into()) >> 64) as u64
 }

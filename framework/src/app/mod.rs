@@ -115,10 +115,16 @@ impl App {
     pub async fn start(self) -> Result<AppHandle, StartError> {
         let blueprint = self.blueprint()?;
         let (starting, control) = handle::channel();
-        let actors = runtime::Builder::new_current_thread().enable_all().build().map_err(StartError::System)?;
+        let actors = runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .map_err(StartError::System)?;
         std::thread::Builder::new()
             .name("rocketmq-actors".into())
-            .spawn(move || LocalSet::new().block_on(&actors, root::run(blueprint, Environment::system(), control)))
+            .spawn(move || {
+                LocalSet::new()
+                    .block_on(&actors, root::run(blueprint, Environment::system(), control))
+            })
             .map_err(StartError::System)?;
         starting.await
     }
@@ -131,8 +137,10 @@ impl App {
         let runtime = self.runtime.map_or_else(Handle::try_current, Ok);
         let runtime = runtime.map_err(|error| StartError::System(std::io::Error::other(error)))?;
         let groups = plan.groups.into_iter().map(|plan| {
-            let named = |name: &str| self.handlers.iter().find(|handler| handler.name() == name).cloned();
-            let handlers = plan.handlers.iter().filter_map(|handler| named(&handler.name)).collect();
+            let named =
+                |name: &str| self.handlers.iter().find(|handler| handler.name() == name).cloned();
+            let handlers =
+                plan.handlers.iter().filter_map(|handler| named(&handler.name)).collect();
             GroupBlueprint {
                 pool: Pool::new(&plan, handlers, self.states.clone(), runtime.clone()),
                 strategy: allocate::from_plan(&plan.strategy, &self.strategies),
@@ -156,7 +164,9 @@ impl App {
 impl fmt::Debug for App {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut app = f.debug_struct("App");
-        app.field("config", &self.config).field("handlers", &self.handlers).field("states", &self.states);
+        app.field("config", &self.config)
+            .field("handlers", &self.handlers)
+            .field("states", &self.states);
         app.finish_non_exhaustive()
     }
 }

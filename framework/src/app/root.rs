@@ -37,7 +37,8 @@ pub(super) async fn run(blueprint: Blueprint, environment: Environment, control:
         Err(error) => return drop(started.send(Err(error))),
     };
     let (joined, joining): (Vec<_>, Vec<_>) = groups.iter().map(|_| oneshot::channel()).unzip();
-    let running = join_all(groups.iter().zip(joined).map(|(group, joined)| run_group(group.clone(), joined)));
+    let running =
+        join_all(groups.iter().zip(joined).map(|(group, joined)| run_group(group.clone(), joined)));
     let serve = pin!(async {
         join_all(joining).await;
         // If nobody waits for this, the commands end too, and that drains.
@@ -49,10 +50,17 @@ pub(super) async fn run(blueprint: Blueprint, environment: Environment, control:
 
     client.close();
     let shortfalls: Vec<_> = groups.iter().flat_map(|group| group.take_shortfalls()).collect();
-    ended.send_replace(Some(if shortfalls.is_empty() { Ok(()) } else { Err(DrainError(shortfalls)) }));
+    ended.send_replace(Some(if shortfalls.is_empty() {
+        Ok(())
+    } else {
+        Err(DrainError(shortfalls))
+    }));
 }
 
-async fn connect(blueprint: Blueprint, environment: Environment) -> Result<(Client, Vec<Rc<Group>>), StartError> {
+async fn connect(
+    blueprint: Blueprint,
+    environment: Environment,
+) -> Result<(Client, Vec<Rc<Group>>), StartError> {
     let budget = Budget::new(blueprint.client.memory);
     let client = Client::connect(blueprint.client, environment).await?;
     let groups = blueprint.groups.into_iter().map(|GroupBlueprint { plan, pool, strategy }| {

@@ -55,7 +55,8 @@ impl Router {
         }
         let filter = |topic: &str, handlers: Vec<(TagExpression, usize)>| {
             let tags = handlers.iter().map(|(tags, _)| tags.clone());
-            let merged = tags.reduce(|merged, tags| merged.union(&tags)).unwrap_or(TagExpression::All);
+            let merged =
+                tags.reduce(|merged, tags| merged.union(&tags)).unwrap_or(TagExpression::All);
             TopicFilter { subscription: Subscription::tags(topic, &merged, version), handlers }
         };
         let mut topics: Vec<_> =
@@ -83,7 +84,8 @@ impl Router {
                 Some(handler) => handler,
                 None => {
                     let (topic, tag) = (message.topic(), message.tag().unwrap_or_default());
-                    let reason = format!("no handler takes topic {topic:?} with tag {tag:?} any longer");
+                    let reason =
+                        format!("no handler takes topic {topic:?} with tag {tag:?} any longer");
                     return Some(Destination::Nowhere(reason.into()));
                 }
             }
@@ -98,7 +100,8 @@ impl Router {
 
     fn lane(&self, message: &Message) -> LaneId {
         let Some(property) = &self.order_key else { return 0 };
-        let key = if property == "KEYS" { message.keys().next() } else { message.property(property) };
+        let key =
+            if property == "KEYS" { message.keys().next() } else { message.property(property) };
         if key.is_none() && !self.warned_of_missing_key.replace(true) {
             tracing::warn!(
                 group = self.group,

@@ -21,12 +21,16 @@ pub(crate) struct HandlerMeters {
 
 impl HandlerMeters {
     pub fn new(group: &str, handler: &HandlerPlan) -> Self {
-        let labels =
-            [("group", group), ("topic", handler.topic.as_str()), ("handler", handler.name.as_str())]
-                .map(|(key, value)| (key, value.to_owned()));
+        let labels = [
+            ("group", group),
+            ("topic", handler.topic.as_str()),
+            ("handler", handler.name.as_str()),
+        ]
+        .map(|(key, value)| (key, value.to_owned()));
         let with = |key, value: &str| [&labels[..], &[(key, value.to_owned())]].concat();
         let outcome = |name| counter!("rocketmq_consumer_messages_total", &with("outcome", name));
-        let failure = |name| counter!("rocketmq_consumer_handler_failures_total", &with("cause", name));
+        let failure =
+            |name| counter!("rocketmq_consumer_handler_failures_total", &with("cause", name));
         Self {
             duration: histogram!("rocketmq_consumer_handler_duration_seconds", &labels),
             done: outcome("done"),
@@ -70,5 +74,9 @@ impl HandlerMeters {
 /// Counts a message of `topic` that is given up without a call: it is damaged, or has no handler.
 pub(crate) fn count_unroutable(group: &str, topic: &str) {
     let labels = [("group", group), ("topic", topic), ("handler", ""), ("outcome", "dead_letter")];
-    counter!("rocketmq_consumer_messages_total", &labels.map(|(key, value)| (key, value.to_owned()))).increment(1);
+    counter!(
+        "rocketmq_consumer_messages_total",
+        &labels.map(|(key, value)| (key, value.to_owned()))
+    )
+    .increment(1);
 }

@@ -4,12 +4,17 @@ mod batch;
 pub(crate) mod declaration;
 mod erased;
 mod extract;
+mod meters;
+mod pool;
 pub(crate) mod returns;
 mod state;
 #[cfg(test)]
 mod tests;
+mod worker;
 
 pub use batch::Batch;
 pub use erased::Handler;
 pub use extract::{FromMessage, Json, Rejection};
+pub(crate) use meters::count_unroutable;
+pub(crate) use pool::Pool;
 pub use state::{RequiredStates, State, States};

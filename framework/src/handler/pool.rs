@@ -14,7 +14,7 @@ use super::meters::HandlerMeters;
 use super::worker::{Signals, Worker};
 use super::{Handler, States};
 use crate::MessageQueue;
-use crate::config::GroupPlan;
+use crate::config::{GroupPlan, Order};
 use crate::flow::scheduler::{EpochId, Scheduler};
 
 /// Dropping the pool ends its workers.
@@ -22,6 +22,7 @@ pub(crate) struct Pool(Arc<Shared>);
 
 pub(super) struct Shared {
     pub group: String,
+    pub ordered: bool,
     pub handlers: Vec<Bound>,
     pub states: States,
     pub floor: Mutex<Floor>,
@@ -68,6 +69,7 @@ impl Pool {
         };
         Self(Arc::new(Shared {
             group: plan.name.clone(),
+            ordered: plan.order != Order::None,
             handlers: bound.collect(),
             states,
             floor: Mutex::new(floor),

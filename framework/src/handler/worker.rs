@@ -1,6 +1,5 @@
 //! One task that makes handler calls, one after another.
 
-use std::any::Any;
 use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,6 +12,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, Sleep, sleep_until};
 use tracing::{Instrument, Span};
 
+use super::Handler;
 use super::pool::Shared;
 use crate::flow::scheduler::Call;
 use crate::outcome::{Verdict, Verdicts};
@@ -52,7 +52,8 @@ impl Worker {
                     // The panic is caught outside the timeout, which also catches one in a `Drop`.
                     let verdicts = AssertUnwindSafe(self.invoke(started)).catch_unwind().await;
                     let took = started.elapsed();
-                    let verdicts = verdicts.unwrap_or_else(|panic| Verdicts::All(Verdict::Panicked(panic_text(panic))));
+                    let verdicts = verdicts
+                        .unwrap_or_else(|panic| Verdicts::All(Verdict::from_panic(&*panic)));
                     let meters = &self.pool.handlers[self.call.handler].meters;
                     meters.record_call(&verdicts, self.call.messages.len(), took);
                     finished = Some((verdicts, took));
@@ -94,7 +95,10 @@ impl Worker {
     async fn invoke(&mut self, started: Instant) -> Verdicts {
         let bound = &self.pool.handlers[self.call.handler];
         let span = self.span();
-        let running = span.in_scope(|| bound.handler.call(&self.call.messages, &self.pool.states));
+        let running = span.in_scope(|| {
+            let call = if self.pool.ordered { Handler::call_in_order } else { Handler::call };
+            call(&bound.handler, &self.call.messages, &self.pool.states)
+        });
         let mut running = running.instrument(span);
         if let Some(verdicts) = poll_immediate(&mut running).await {
             return verdicts;
@@ -145,13 +149,5 @@ impl Drop for Worker {
         if !self.call.messages.is_empty() {
             self.exchange(Some((Verdicts::All(Verdict::Interrupted), Duration::ZERO)));
         }
-    }
-}
-
-/// The message of a caught panic.
-pub(crate) fn panic_text(panic: Box<dyn Any + Send>) -> String {
-    match panic.downcast::<String>() {
-        Ok(text) => *text,
-        Err(panic) => panic.downcast_ref::<&str>().unwrap_or(&"no message").to_string(),
     }
 }

@@ -23,7 +23,8 @@ impl OffsetStore for BrokerStore {
     async fn has_any(&self, group: &str, queues: &[MessageQueue]) -> Result<bool, BoxError> {
         let loaded = join_all(queues.iter().map(|queue| self.load(group, queue))).await;
         let zeros = queues.iter().zip(&loaded).filter(|(_, offset)| matches!(offset, Ok(Some(0))));
-        let doubtful: BTreeSet<_> = zeros.map(|(queue, _)| (queue.topic(), queue.broker())).collect();
+        let doubtful: BTreeSet<_> =
+            zeros.map(|(queue, _)| (queue.topic(), queue.broker())).collect();
         if any_of(loaded, |offset| offset > 0)? {
             return Ok(true);
         }

@@ -40,7 +40,9 @@ pub trait OffsetStore: Send + Sync + 'static {
         group: &str,
         queues: &[MessageQueue],
     ) -> impl Future<Output = Result<bool, BoxError>> + Send {
-        async move { any_of(join_all(queues.iter().map(|queue| self.load(group, queue))).await, |_| true) }
+        async move {
+            any_of(join_all(queues.iter().map(|queue| self.load(group, queue))).await, |_| true)
+        }
     }
 }
 

@@ -95,7 +95,11 @@ impl StartPositions {
         }
     }
 
-    async fn decide(&self, progress: &mut Progress, queues: Vec<MessageQueue>) -> Result<(), BoxError> {
+    async fn decide(
+        &self,
+        progress: &mut Progress,
+        queues: Vec<MessageQueue>,
+    ) -> Result<(), BoxError> {
         if matches!(progress, Progress::Undecided) {
             *progress = if self.offsets.store.has_any(&self.group, &queues).await? {
                 Progress::Settled
@@ -106,7 +110,8 @@ impl StartPositions {
         if let Progress::Storing(missing) = progress {
             // A broker that has left the route must not hold up the others.
             missing.retain(|queue, _| queues.binary_search(queue).is_ok());
-            let results = join_all(missing.iter_mut().map(|(queue, start)| self.store(queue, start))).await;
+            let results =
+                join_all(missing.iter_mut().map(|(queue, start)| self.store(queue, start))).await;
             let mut failed = results.iter().map(Result::is_err);
             missing.retain(|_, _| failed.next().unwrap_or(true));
             results.into_iter().collect::<Result<(), _>>()?;

@@ -117,7 +117,12 @@ impl Committer {
     }
 
     /// Commits `offset` when it is time. Ready when a request ends, with any offset of someone else's.
-    pub fn poll(&mut self, offset: Option<u64>, cx: &mut Context<'_>, now: Instant) -> Poll<Option<u64>> {
+    pub fn poll(
+        &mut self,
+        offset: Option<u64>,
+        cx: &mut Context<'_>,
+        now: Instant,
+    ) -> Poll<Option<u64>> {
         if let Some(offset) = offset
             && self.next_due(offset).is_some_and(|due| due <= now)
         {
@@ -162,7 +167,10 @@ impl Committer {
                 && let Some(stored) = store.load(group.name(), queue).await?
             {
                 let connections = group.client.connection_changes(queue.broker());
-                if stored != offset && expected != Some(stored) && ledger.is_foreign(stored, connections) {
+                if stored != offset
+                    && expected != Some(stored)
+                    && ledger.is_foreign(stored, connections)
+                {
                     return Ok(Some(stored));
                 }
                 if stored == offset && !unsure {
@@ -172,8 +180,10 @@ impl Committer {
             store.save(group.name(), queue, offset).await.map(|()| None)
         };
         let connections = self.connections();
-        self.sync = Some(Sync { offset, connections, outdated: false, future: future.boxed_local() });
-        (self.commit_at, self.check_at) = (now + self.seat.group.plan.commit_interval, now + CHECK_INTERVAL);
+        self.sync =
+            Some(Sync { offset, connections, outdated: false, future: future.boxed_local() });
+        (self.commit_at, self.check_at) =
+            (now + self.seat.group.plan.commit_interval, now + CHECK_INTERVAL);
         self.hurried = false;
     }
 }

@@ -77,7 +77,14 @@ impl Seat {
                 Err(error) => {
                     let cause = format_args!("cannot {what}: {error}");
                     if let Some(reason) = self.trouble.borrow_mut().fail(cause, Instant::now()) {
-                        queue_event!(warn, self.group, self.queue, offset, reason, "cannot {what}; trying again");
+                        queue_event!(
+                            warn,
+                            self.group,
+                            self.queue,
+                            offset,
+                            reason,
+                            "cannot {what}; trying again"
+                        );
                     }
                 }
             }
@@ -90,10 +97,16 @@ enum Stage {
     /// Reading the stored offset.
     Locating(LocalBoxFuture<'static, Option<u64>>),
     /// About to run from `offset`, once cancelled calls are over.
-    Settling { offset: u64, quiet: LocalBoxFuture<'static, ()> },
+    Settling {
+        offset: u64,
+        quiet: LocalBoxFuture<'static, ()>,
+    },
     Running(Box<Run>),
     /// Making the last commit.
-    Closing { offset: u64, deadline: Instant },
+    Closing {
+        offset: u64,
+        deadline: Instant,
+    },
 }
 
 pub struct ProcessQueue {
@@ -128,7 +141,9 @@ impl ProcessQueue {
             if !wait.is_zero() {
                 sleep(wait).await;
             }
-            locating.persist("read the stored offset", None, async |_| group.starts.locate(queue).await).await
+            locating
+                .persist("read the stored offset", None, async |_| group.starts.locate(queue).await)
+                .await
         };
         Self {
             seat,
@@ -167,7 +182,14 @@ impl ProcessQueue {
 
     fn reset(&mut self, offset: u64, now: Instant) {
         let Seat { group, queue, .. } = &*self.seat;
-        queue_event!(warn, group, queue, offset, from = self.position(), "the offset was reset from outside");
+        queue_event!(
+            warn,
+            group,
+            queue,
+            offset,
+            from = self.position(),
+            "the offset was reset from outside"
+        );
         self.committer.expect(offset, now);
         self.move_to(offset, now);
     }
@@ -193,7 +215,12 @@ impl ProcessQueue {
     }
 
     /// Moves the current stage on. True if anything happened.
-    fn advance(&mut self, ctx: &mut Context<Self>, cx: &mut task::Context<'_>, now: Instant) -> bool {
+    fn advance(
+        &mut self,
+        ctx: &mut Context<Self>,
+        cx: &mut task::Context<'_>,
+        now: Instant,
+    ) -> bool {
         let Seat { group, queue, .. } = &*self.seat;
         match &mut self.stage {
             Stage::Locating(locate) => {
@@ -206,7 +233,12 @@ impl ProcessQueue {
                 if quiet.poll_unpin(cx).is_pending() {
                     return false;
                 }
-                self.stage = Stage::Running(Box::new(Run::new(self.seat.clone(), *offset, self.permit, now)));
+                self.stage = Stage::Running(Box::new(Run::new(
+                    self.seat.clone(),
+                    *offset,
+                    self.permit,
+                    now,
+                )));
             }
             Stage::Running(run) => {
                 let busy = match run.step(cx, self.permit.allows(now), now) {
@@ -223,8 +255,17 @@ impl ProcessQueue {
                         return busy;
                     }
                     let (offset, repeats) = (run.committable(), run.repeats());
-                    queue_event!(warn, group, queue, offset, repeats, "the drain timed out; messages will repeat");
-                    group.fall_short(format_args!("{queue}: the drain timed out, and {repeats} messages will repeat"));
+                    queue_event!(
+                        warn,
+                        group,
+                        queue,
+                        offset,
+                        repeats,
+                        "the drain timed out; messages will repeat"
+                    );
+                    group.fall_short(format_args!(
+                        "{queue}: the drain timed out, and {repeats} messages will repeat"
+                    ));
                 }
                 let offset = run.committable();
                 self.close(offset, now);
@@ -234,8 +275,17 @@ impl ProcessQueue {
                     queue_event!(debug, group, queue, offset, "handed over the queue");
                 } else if now >= deadline {
                     let reason = self.committer.trouble().unwrap_or("the store has not answered");
-                    queue_event!(warn, group, queue, offset, reason, "the last commit failed; messages will repeat");
-                    group.fall_short(format_args!("{queue}: offset {offset} was not committed: {reason}"));
+                    queue_event!(
+                        warn,
+                        group,
+                        queue,
+                        offset,
+                        reason,
+                        "the last commit failed; messages will repeat"
+                    );
+                    group.fall_short(format_args!(
+                        "{queue}: offset {offset} was not committed: {reason}"
+                    ));
                 } else {
                     return false;
                 }
@@ -251,7 +301,14 @@ impl ProcessQueue {
             Interruption::PastTheEnd(offset) => {
                 let Seat { group, queue, .. } = &*self.seat;
                 let back = self.position().unwrap_or_default().saturating_sub(offset);
-                queue_event!(warn, group, queue, offset, back, "the offset was past the queue's end, and moves back");
+                queue_event!(
+                    warn,
+                    group,
+                    queue,
+                    offset,
+                    back,
+                    "the offset was past the queue's end, and moves back"
+                );
                 self.move_to(offset, now);
             }
         }
@@ -310,7 +367,10 @@ impl Driven for ProcessQueue {
             Stage::Closing { deadline, .. } => Some(*deadline),
             Stage::Locating(_) | Stage::Settling { .. } => None,
         };
-        let commit_due = self.position().filter(|_| self.permit.allows(now)).and_then(|at| self.committer.next_due(at));
+        let commit_due = self
+            .position()
+            .filter(|_| self.permit.allows(now))
+            .and_then(|at| self.committer.next_due(at));
         advanced || committed || self.alarm.poll(earliest([stage_due, commit_due]), cx)
     }
 }

@@ -43,7 +43,12 @@ pub enum Surprise {
 }
 
 enum Landing {
-    Pull { pull: Pull, sent: Instant, reserved: Option<Charge>, reply: Result<PullReply, RequestError> },
+    Pull {
+        pull: Pull,
+        sent: Instant,
+        reserved: Option<Charge>,
+        reply: Result<PullReply, RequestError>,
+    },
     Probe(Option<u64>),
 }
 
@@ -104,7 +109,8 @@ impl Puller {
         self.starved = false;
         while let Some(pull) = self.planner.propose().filter(|_| self.paused_until.is_none()) {
             // A long poll may wait for hours, so it is charged only when its reply is here.
-            let reserved = if pull.long_poll { None } else { self.seat.account.reserve(self.estimate) };
+            let reserved =
+                if pull.long_poll { None } else { self.seat.account.reserve(self.estimate) };
             if pull.long_poll || reserved.is_some() {
                 self.start(pull, reserved, now);
             } else if !self.planner.evict_beyond(pull.offset) {
@@ -145,7 +151,8 @@ impl Puller {
     fn probe(&mut self, now: Instant) {
         if now >= self.probe_at && self.in_flight.is_empty() {
             let seat = self.seat.clone();
-            let probe = async move { Landing::Probe(seat.group.client.max_offset(&seat.queue).await.ok()) };
+            let probe =
+                async move { Landing::Probe(seat.group.client.max_offset(&seat.queue).await.ok()) };
             self.in_flight.push(probe.boxed_local());
             self.probe_at = now + PROBE_INTERVAL;
         }
@@ -166,7 +173,8 @@ impl Puller {
                     self.broker_id = 0;
                     self.fail(pull.offset, &error, now);
                     if needs_heartbeat(&error) {
-                        self.paused_until = self.paused_until.min(Some(now + PAUSE_AFTER_HEARTBEAT));
+                        self.paused_until =
+                            self.paused_until.min(Some(now + PAUSE_AFTER_HEARTBEAT));
                     }
                 }
             }
@@ -195,11 +203,20 @@ impl Puller {
                 let (offset, skipped) = (reply.min, reply.min - pull.offset);
                 // A queue without a stored offset starts at 0, and has missed nothing of its own.
                 if pull.offset > 0 {
-                    queue_event!(warn, group, queue, offset, skipped, "the broker has deleted messages that were not consumed");
+                    queue_event!(
+                        warn,
+                        group,
+                        queue,
+                        offset,
+                        skipped,
+                        "the broker has deleted messages that were not consumed"
+                    );
                 }
                 self.planner.store(pull, reply.min, None);
             }
-            PullStatus::OffsetIllegal if foremost && reply.from_master && pull.offset > reply.max => {
+            PullStatus::OffsetIllegal
+                if foremost && reply.from_master && pull.offset > reply.max =>
+            {
                 return Err(Surprise::EndsAt(reply.max));
             }
             PullStatus::NoNewMessage | PullStatus::NoMatchedMessage if reply.next > pull.offset => {
@@ -229,14 +246,16 @@ impl Puller {
         }
         let max_body_size = seat.group.client.plan().max_body_size;
         let options = DecodeOptions { group: seat.group.name(), max_body_size };
-        let stored::Decoded { mut messages, inflated_bytes, stop } = stored::decode(reply.body, &seat.queue, &options);
+        let stored::Decoded { mut messages, inflated_bytes, stop } =
+            stored::decode(reply.body, &seat.queue, &options);
         let size = frame + inflated_bytes + messages.len() * MESSAGE_OVERHEAD;
         self.estimate = size.max(self.estimate / 2);
         if !self.make_room(pull, &mut charge, size) {
             return;
         }
         messages.sort_by_key(Message::offset);
-        let decoded_until = messages.last().map_or(pull.offset, |last| last.offset().saturating_add(1));
+        let decoded_until =
+            messages.last().map_or(pull.offset, |last| last.offset().saturating_add(1));
         let (until, fault) = match stop {
             None if decoded_until > pull.offset && reply.next > pull.offset => (reply.next, None),
             None => (pull.offset, Some("it holds no new message".to_owned())),
@@ -245,7 +264,9 @@ impl Puller {
         };
         self.planner.store(pull, until, Some(Delivery { messages, charge }));
         match fault {
-            Some(fault) => self.fail(until, format_args!("the broker's reply is damaged: {fault}"), now),
+            Some(fault) => {
+                self.fail(until, format_args!("the broker's reply is damaged: {fault}"), now)
+            }
             None => {
                 self.backoff.reset();
                 self.recover(now);
@@ -273,7 +294,14 @@ impl Puller {
     fn fail(&mut self, offset: u64, cause: impl std::fmt::Display, now: Instant) {
         self.pause(now);
         if let Some(reason) = self.trouble.fail(cause, now) {
-            queue_event!(warn, self.seat.group, self.seat.queue, offset, reason, "cannot pull; trying again");
+            queue_event!(
+                warn,
+                self.seat.group,
+                self.seat.queue,
+                offset,
+                reason,
+                "cannot pull; trying again"
+            );
         }
     }
 
@@ -291,5 +319,8 @@ impl Drop for Puller {
 }
 
 fn needs_heartbeat(error: &RequestError) -> bool {
-    matches!(error.code(), Some(response::SUBSCRIPTION_NOT_EXIST | response::SUBSCRIPTION_NOT_LATEST))
+    matches!(
+        error.code(),
+        Some(response::SUBSCRIPTION_NOT_EXIST | response::SUBSCRIPTION_NOT_LATEST)
+    )
 }

@@ -49,11 +49,27 @@ async fn hand_back(seat: Rc<Seat>, SendBack { message, delay, reason }: SendBack
         seat.persist("hand a message back for its retry", Some(offset), retry).await;
     } else if group.plan.model == Model::Broadcasting {
         let id = &*message.id();
-        queue_event!(error, group, queue, offset, id, reason, "gave up a message; broadcasting has no dead-letter topic");
+        queue_event!(
+            error,
+            group,
+            queue,
+            offset,
+            id,
+            reason,
+            "gave up a message; broadcasting has no dead-letter topic"
+        );
     } else {
         let bury = async |_| client.dead_letter(group.name(), &message, reason).await;
         seat.persist("move a message to the dead-letter topic", Some(offset), bury).await;
-        queue_event!(error, group, queue, offset, id = &*message.id(), reason, "moved a message to the dead-letter topic");
+        queue_event!(
+            error,
+            group,
+            queue,
+            offset,
+            id = &*message.id(),
+            reason,
+            "moved a message to the dead-letter topic"
+        );
     }
     offset
 }

@@ -79,7 +79,8 @@ impl Run {
 
     /// How many messages would be delivered a second time if the run ended now.
     pub fn repeats(&self) -> u64 {
-        self.backlog.window().repeats() + self.seat.group.pool.with(|scheduler| scheduler.running(self.epoch)) as u64
+        self.backlog.window().repeats()
+            + self.seat.group.pool.with(|scheduler| scheduler.running(self.epoch)) as u64
     }
 
     pub fn is_drained(&self) -> bool {
@@ -98,13 +99,19 @@ impl Run {
     }
 
     pub fn next_due(&self) -> Option<Instant> {
-        let pull = if let Source::Pulling(puller) = &self.source { puller.next_due() } else { None };
+        let pull =
+            if let Source::Pulling(puller) = &self.source { puller.next_due() } else { None };
         let tick = (self.backlog.window().len() > 0).then_some(self.tick_at);
         earliest([pull, tick, self.backlog.next_due()])
     }
 
     /// Does what can be done now, and dispatches if `permitted`. True if anything happened.
-    pub fn step(&mut self, cx: &mut Context<'_>, permitted: bool, now: Instant) -> Result<bool, Interruption> {
+    pub fn step(
+        &mut self,
+        cx: &mut Context<'_>,
+        permitted: bool,
+        now: Instant,
+    ) -> Result<bool, Interruption> {
         self.collect(now);
         let mut busy = self.pull(cx, now)?;
         self.backlog.tick(now);
@@ -141,9 +148,20 @@ impl Run {
             self.backlog.complete(completion, now, |handler, message, decision| {
                 group.pool.meters(handler).count_decision(decision);
                 if let Decision::Retry { delay, reason } = decision {
-                    let (offset, attempt, reason) = (message.offset(), message.attempt(), reason.as_str());
+                    let (offset, attempt, reason) =
+                        (message.offset(), message.attempt(), reason.as_str());
                     let handler = group.plan.handlers[handler].name.as_str();
-                    queue_event!(warn, group, queue, offset, handler, attempt, ?delay, reason, "a message failed and will be retried");
+                    queue_event!(
+                        warn,
+                        group,
+                        queue,
+                        offset,
+                        handler,
+                        attempt,
+                        ?delay,
+                        reason,
+                        "a message failed and will be retried"
+                    );
                 }
             });
         }
@@ -164,7 +182,9 @@ impl Run {
                     Ok(received) => Ok(received || again),
                     Err(Surprise::Reset(offset)) => Err(Interruption::Reset(offset)),
                     Err(Surprise::EndsAt(end)) => {
-                        self.source = Source::Rewinding(rewind(self.seat.clone(), end, self.last_stored).boxed_local());
+                        self.source = Source::Rewinding(
+                            rewind(self.seat.clone(), end, self.last_stored).boxed_local(),
+                        );
                         Ok(true)
                     }
                 }
@@ -174,13 +194,17 @@ impl Run {
                 self.source = Source::Rewound(offset);
                 Ok(true)
             }
-            Source::Rewound(offset) if self.backlog.window().len() == 0 => Err(Interruption::PastTheEnd(*offset)),
+            Source::Rewound(offset) if self.backlog.window().len() == 0 => {
+                Err(Interruption::PastTheEnd(*offset))
+            }
             Source::Rewound(_) | Source::Draining => Ok(false),
         }
     }
 
     fn accept(&mut self, offsets: Range<u64>, delivery: Option<Delivery>, now: Instant) {
-        let Some(Delivery { messages, charge }) = delivery else { return self.backlog.pass(offsets.end) };
+        let Some(Delivery { messages, charge }) = delivery else {
+            return self.backlog.pass(offsets.end);
+        };
         self.last_stored = messages.last().map(|last| last.stored_at()).or(self.last_stored);
         let (seat, count) = (&*self.seat, messages.len());
         let fresh = messages.into_iter().filter(|message| offsets.contains(&message.offset()));

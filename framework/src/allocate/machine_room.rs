@@ -1,0 +1,40 @@
+//! Only the queues of chosen rooms.
+
+use super::{AllocationStrategy, GroupView};
+use crate::{BoxError, MessageQueue};
+
+/// Shares the queues of brokers named `room@broker` in the given rooms, and leaves all others
+/// unread: Java's `AllocateMessageQueueByMachineRoom`.
+#[derive(Debug, Clone)]
+pub struct MachineRoom {
+    rooms: Vec<String>,
+}
+
+impl MachineRoom {
+    /// Reads from `rooms`.
+    pub fn new(rooms: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { rooms: rooms.into_iter().map(Into::into).collect() }
+    }
+
+    fn covers(&self, queue: &MessageQueue) -> bool {
+        // Java's split ignores separators at the end.
+        let parts = queue.broker().trim_end_matches('@').split_once('@');
+        parts.is_some_and(|(room, name)| {
+            !name.contains('@') && self.rooms.iter().any(|ours| ours == room)
+        })
+    }
+}
+
+impl AllocationStrategy for MachineRoom {
+    fn allocate(&self, group: &GroupView<'_>) -> Result<Vec<MessageQueue>, BoxError> {
+        let queues: Vec<_> = group.queues().iter().filter(|queue| self.covers(queue)).collect();
+        let (members, position) = (group.members().len(), group.position());
+        let each = queues.len() / members;
+        let extra = queues.get(each * members + position);
+        Ok(queues[position * each..][..each]
+            .iter()
+            .chain(extra)
+            .map(|queue| (*queue).clone())
+            .collect())
+    }
+}
