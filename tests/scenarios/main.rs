@@ -2,4 +2,15 @@
 //!
 //! They run on the embedded broker, or on the cluster that `RMQA_TEST_NAME_SERVER` names.
 
+mod batches;
+mod connections;
+mod decoding;
+mod flow;
+mod java;
+mod metrics;
+mod offsets;
 mod producing;
+mod retries;
+mod routing;
+mod starting;
+mod stopping;

@@ -10,6 +10,7 @@
 //! Tests never sleep. They wait on a [`Journal`], or with [`eventually`] where nothing signals.
 
 mod fixture;
+mod handlers;
 mod logs;
 mod meters;
 mod process;
@@ -20,6 +21,7 @@ mod wait;
 mod wire;
 
 pub use fixture::{BROKER_A, BROKER_B, Fixture, unique};
+pub use handlers::{start, stock_app, stop};
 pub use logs::{Log, logs};
 pub use meters::metric;
 pub use nix::sys::signal::Signal;
