@@ -33,7 +33,7 @@ async fn groups_of_one_app_share_a_client_and_each_get_every_message() {
 async fn a_member_rejoins_and_goes_on_after_its_connections_are_cut() {
     let (fixture, relay) = Fixture::new(2).await.relayed().await;
     let seen = Recorder::default();
-    let app = fixture.start(&seen, "client.heartbeat_interval = '90s'").await;
+    let app = fixture.start(&seen, "client.heartbeat_interval = '1m'").await;
     let members = fixture.until_members(1).await;
 
     for round in 0..3 {
@@ -52,7 +52,7 @@ async fn a_broker_that_has_lost_the_subscription_gets_a_heartbeat_and_a_new_pull
     for (refusal, remark) in [(24, "subscription not exist"), (25, "subscription not latest")] {
         let (fixture, relay) = Fixture::new(1).await.relayed().await;
         let seen = Recorder::default();
-        let app = fixture.start(&seen, "client.heartbeat_interval = '90s'").await;
+        let app = fixture.start(&seen, "client.heartbeat_interval = '1m'").await;
 
         // Like a broker, the relay refuses pulls until a heartbeat follows a refusal.
         let (refused, healed) = (Journal::default(), Journal::default());

@@ -17,7 +17,7 @@ async fn fail_once(delivery: Delivery) -> Outcome {
 }
 
 async fn until_send_backs(relay: &Relay, count: usize) {
-    let is_send_back = |request: &&Request| request.frame.code == code::SEND_BACK;
+    let is_send_back = |request: &&Request| HAND_BACKS.contains(&request.frame.code);
     let enough = |requests: &[Request]| requests.iter().filter(is_send_back).count() >= count;
     relay.requests.until("repeated send-backs", enough).await;
 }

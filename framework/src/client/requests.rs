@@ -150,6 +150,7 @@ impl Client {
         self.call_broker(queue.broker(), Role::Any, request).await?.success().map(drop)
     }
 
+    #[cfg(test)]
     pub async fn min_offset(&self, queue: &MessageQueue) -> Result<u64, RequestError> {
         self.offset(queue, about(request::MIN_OFFSET, queue)).await
     }

@@ -5,7 +5,7 @@
 mod address;
 mod time;
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -112,21 +112,25 @@ pub(super) fn text(expects: &str) -> Kind<String> {
 }
 
 /// Text that neither errors nor `Debug` show.
+#[cfg(test)]
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Secret(String);
 
+#[cfg(test)]
 impl Secret {
     pub fn expose(&self) -> &str {
         &self.0
     }
 }
 
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+#[cfg(test)]
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("<secret>")
     }
 }
 
+#[cfg(test)]
 pub(super) fn secret() -> Kind<Secret> {
     text("secret text").then(|text| Ok(Secret(text)))
 }

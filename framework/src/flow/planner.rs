@@ -44,10 +44,6 @@ impl<T> Planner<T> {
         self.next
     }
 
-    pub fn end(&self) -> u64 {
-        self.end
-    }
-
     /// The offsets that some pull in flight or early reply should cover.
     fn claims(&self) -> impl Iterator<Item = (u64, u64)> {
         let flying = self.in_flight.iter().map(|pull| (pull.offset, pull.until));

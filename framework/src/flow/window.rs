@@ -57,10 +57,6 @@ impl<T> Window<T> {
         self.unfinished.len()
     }
 
-    pub fn get(&self, offset: u64) -> Option<&T> {
-        self.unfinished.get(&offset).map(|(_, entry)| entry)
-    }
-
     pub fn get_mut(&mut self, offset: u64) -> Option<&mut T> {
         self.unfinished.get_mut(&offset).map(|(_, entry)| entry)
     }

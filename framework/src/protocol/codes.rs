@@ -5,7 +5,6 @@ pub(crate) mod request {
     /// A send whose fields have long names.
     pub(crate) const SEND_V1: i32 = 10;
     pub(crate) const PULL: i32 = 11;
-    pub(crate) const QUERY_BY_KEY: i32 = 12;
     pub(crate) const QUERY_OFFSET: i32 = 14;
     pub(crate) const UPDATE_OFFSET: i32 = 15;
     pub(crate) const CREATE_TOPIC: i32 = 17;
@@ -30,8 +29,6 @@ pub(crate) mod request {
     pub(crate) const CONSUME_STATS: i32 = 208;
     /// Asks a broker to reset a group, which it may pass on as [`RESET_CLIENT_OFFSET`].
     pub(crate) const INVOKE_RESET_OFFSET: i32 = 222;
-    /// Asks a broker to collect [`CONSUMER_STATUS`] from a group.
-    pub(crate) const INVOKE_CONSUMER_STATUS: i32 = 223;
     /// A send whose fields are named by letters.
     pub(crate) const SEND: i32 = 310;
     pub(crate) const SEND_BATCH: i32 = 320;
@@ -42,9 +39,6 @@ pub(crate) mod request {
     // From a broker to a client.
     pub(crate) const CONSUMERS_CHANGED: i32 = 40;
     pub(crate) const RESET_CLIENT_OFFSET: i32 = 220;
-    pub(crate) const CONSUMER_STATUS: i32 = 221;
-    pub(crate) const RUNNING_INFO: i32 = 307;
-    pub(crate) const CONSUME_DIRECTLY: i32 = 309;
 }
 
 /// Response codes.
@@ -58,6 +52,7 @@ pub(crate) mod response {
     pub(crate) const SLAVE_NOT_AVAILABLE: i32 = 11;
     pub(crate) const FLUSH_SLAVE_TIMEOUT: i32 = 12;
     pub(crate) const MESSAGE_ILLEGAL: i32 = 13;
+    #[cfg(test)]
     pub(crate) const SERVICE_NOT_AVAILABLE: i32 = 14;
     pub(crate) const NO_PERMISSION: i32 = 16;
     pub(crate) const TOPIC_NOT_EXIST: i32 = 17;
@@ -69,11 +64,8 @@ pub(crate) mod response {
     pub(crate) const SUBSCRIPTION_NOT_EXIST: i32 = 24;
     pub(crate) const SUBSCRIPTION_NOT_LATEST: i32 = 25;
     pub(crate) const SUBSCRIPTION_GROUP_NOT_EXIST: i32 = 26;
-    pub(crate) const FILTER_NOT_EXIST: i32 = 27;
-    pub(crate) const FILTER_NOT_LATEST: i32 = 28;
     pub(crate) const INVALID_PARAMETER: i32 = 29;
     pub(crate) const CONSUMER_NOT_ONLINE: i32 = 206;
-    pub(crate) const FLOW_CONTROL: i32 = 215;
 }
 
 /// Bits of a pull's `sysFlag`.

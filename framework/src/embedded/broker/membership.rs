@@ -94,7 +94,7 @@ impl Broker {
     /// A group's members, or a refusal with the code `if_offline`.
     pub(super) fn members(&self, group: &str, if_offline: i32) -> Result<&Members, Refusal> {
         let offline =
-            || Refusal::new(if_offline, format_args!("the group {group:?} has no member"));
+            || Refusal::new(if_offline, format_args!("no consumer for this group, {group}"));
         self.online.get(group).ok_or_else(offline)
     }
 

@@ -1,6 +1,6 @@
 //! Groups, their members and what they subscribe to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rocketmq_actors_syntax::TagExpression;
 use serde::{Deserialize, Serialize};
@@ -116,7 +116,7 @@ impl Subscription {
             topic: topic.into(),
             expression: expression.to_string(),
             kind: ExpressionKind::Tag,
-            codes: tags.iter().map(|tag| tag_code(tag)).collect(),
+            codes: Vec::from_iter(BTreeSet::from_iter(tags.iter().map(|tag| tag_code(tag)))),
             tags,
             version,
         }

@@ -55,14 +55,8 @@ pub(crate) struct OffsetTable<V = i64> {
     pub(crate) offsets: BTreeMap<MessageQueue, V>,
 }
 
-/// A member's offsets, as it reports them to a broker.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct ConsumerStatus {
-    #[serde(rename = "messageQueueTable", with = "queues::map")]
-    pub(crate) offsets: BTreeMap<MessageQueue, i64>,
-}
-
 /// Every member's offsets, as a broker collects them.
+#[cfg(test)]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct GroupStatus {
     /// By client id.
@@ -70,6 +64,7 @@ pub(crate) struct GroupStatus {
     pub(crate) members: BTreeMap<String, MemberOffsets>,
 }
 
+#[cfg(test)]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub(crate) struct MemberOffsets(

@@ -71,6 +71,7 @@ impl BrokerData {
 }
 
 impl TopicRoute {
+    #[cfg(test)]
     pub(crate) fn broker(&self, name: &str) -> Option<&BrokerData> {
         self.broker_datas.iter().find(|broker| broker.broker_name == name)
     }
