@@ -1,0 +1,103 @@
+//! One run of one consumer, observed from outside through its output and /proc.
+
+use std::fs;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use rocketmq_actors_bench::{Progress, milestones};
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::process::ChildStdout;
+use tokio::time::timeout;
+
+use crate::broker::Broker;
+use crate::contender::Contender;
+use crate::workload::Case;
+
+/// How long a consumer may take to its next milestone before messages count as missing.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+/// Rate, CPU and busy calls cover the second half of the run, when a JVM is warm.
+pub struct Sample {
+    /// Messages a second.
+    pub rate: f64,
+    /// User and system time for each message.
+    pub cpu_micros: f64,
+    pub peak_mib: f64,
+    /// From the start of the process to its first message.
+    pub first_seconds: f64,
+    /// The mean number of handler calls in their wait.
+    pub busy_calls: f64,
+    pub duplicates: u64,
+}
+
+struct Mark {
+    progress: Progress,
+    at: Instant,
+    cpu: Duration,
+}
+
+pub async fn run(broker: &mut Broker, contender: &Contender, case: &Case) -> Result<Sample> {
+    let messages = contender.messages(case);
+    let topic = broker.topic(messages, case.queues).await?;
+    let mut command = contender.command(case);
+    command.args(["--topic", &topic, "--group", &broker.new_group()]);
+    command.args(["--name-server", &broker.name_server]);
+
+    let began = Instant::now();
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
+    let pid = child.id().context("the consumer ended at once")?;
+    let mut lines = BufReader::new(child.stdout.take().context("no output")?).lines();
+    let [first, half, all] = milestones(messages);
+    let first = reach(first, &mut lines, pid).await?;
+    let half = reach(half, &mut lines, pid).await?;
+    let all = reach(all, &mut lines, pid).await?;
+    let peak_mib = peak_kib(pid)? / 1024.0;
+
+    // Waiting closes the consumer's input, which tells it to stop.
+    let status = timeout(PATIENCE, child.wait()).await.context("the consumer does not stop")??;
+    ensure!(status.success(), "the consumer ended with {status}");
+    let Progress { duplicates, out_of_order, .. } = all.progress;
+    ensure!(out_of_order == 0, "{out_of_order} messages came out of their key's order");
+
+    let counted = (all.progress.distinct - half.progress.distinct) as f64;
+    let seconds = (all.at - half.at).as_secs_f64();
+    Ok(Sample {
+        rate: counted / seconds,
+        cpu_micros: (all.cpu - half.cpu).as_secs_f64() * 1e6 / counted,
+        peak_mib,
+        first_seconds: (first.at - began).as_secs_f64(),
+        busy_calls: all.progress.busy_ns.saturating_sub(half.progress.busy_ns) as f64
+            / 1e9
+            / seconds,
+        duplicates,
+    })
+}
+
+async fn reach(count: u64, lines: &mut Lines<BufReader<ChildStdout>>, pid: u32) -> Result<Mark> {
+    let line = timeout(PATIENCE, lines.next_line())
+        .await
+        .with_context(|| format!("fewer than {count} messages arrived in {PATIENCE:?}"))??
+        .with_context(|| format!("the consumer ended before {count} messages had arrived"))?;
+    let at = Instant::now();
+    let progress: Progress =
+        serde_json::from_str(&line).with_context(|| format!("unexpected output {line:?}"))?;
+    ensure!(progress.distinct == count, "milestones came out of turn: use more --messages");
+    Ok(Mark { progress, at, cpu: cpu_time(pid)? })
+}
+
+fn cpu_time(pid: u32) -> Result<Duration> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    // The second field is the program's name, which may hold spaces.
+    let (_, fields) = stat.rsplit_once(") ").context("no name in /proc/PID/stat")?;
+    let user_and_system = fields.split(' ').skip(11).take(2);
+    let ticks: u64 = user_and_system.map(str::parse::<u64>).sum::<Result<_, _>>()?;
+    Ok(Duration::from_millis(ticks * 10))
+}
+
+fn peak_kib(pid: u32) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+    Ok(peak.context("no VmHWM in /proc/PID/status")?.trim().parse()?)
+}

@@ -1,0 +1,110 @@
+//! What the benchmark's driver and every consumer under test agree on.
+//!
+//! A consumer is a program that takes `--name-server`, `--group`, `--topic`, `--messages`, `--keys`
+//! and `--wait-ms`, and perhaps `--concurrency` and `--orderly`. Each body starts with `{"n":N,`,
+//! and its key is N modulo `--keys`. The consumer prints a [`Progress`] line after its first
+//! message, after half of them and after all, and runs until its standard input ends.
+//! The driver takes times, CPU and memory from outside, so all languages are measured alike.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// A consumer's totals so far.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Progress {
+    /// Messages handled at least once.
+    pub distinct: u64,
+    /// Deliveries beyond a message's first.
+    pub duplicates: u64,
+    /// Messages handled after a later one of their key. Counted only under `--orderly`.
+    pub out_of_order: u64,
+    /// The time that handler calls have spent in their wait, added up.
+    pub busy_ns: u64,
+}
+
+/// The counts at which a consumer of `messages` prints its progress.
+pub fn milestones(messages: u64) -> [u64; 3] {
+    [1, messages / 2, messages]
+}
+
+/// Keeps a consumer's [`Progress`].
+pub struct Tally {
+    messages: u64,
+    seen: Vec<AtomicU64>,
+    last_of_key: Option<Vec<AtomicU64>>,
+    distinct: AtomicU64,
+    duplicates: AtomicU64,
+    out_of_order: AtomicU64,
+    busy_ns: AtomicU64,
+}
+
+impl Tally {
+    /// Expects the numbers below `messages`, and checks their order within `ordered_keys` keys.
+    pub fn new(messages: u64, ordered_keys: Option<u64>) -> Self {
+        let zeros = |count| (0..count).map(|_| AtomicU64::new(0)).collect();
+        Self {
+            messages,
+            seen: zeros(messages.div_ceil(64)),
+            last_of_key: ordered_keys.map(zeros),
+            distinct: AtomicU64::new(0),
+            duplicates: AtomicU64::new(0),
+            out_of_order: AtomicU64::new(0),
+            busy_ns: AtomicU64::new(0),
+        }
+    }
+
+    /// Adds to the time spent in handlers.
+    pub fn add_busy(&self, time: Duration) {
+        self.busy_ns.fetch_add(time.as_nanos() as u64, Relaxed);
+    }
+
+    /// Counts a delivery, and returns the totals if it reaches one of the [`milestones`].
+    pub fn record(&self, body: &[u8]) -> Option<Progress> {
+        let digits = body[br#"{"n":"#.len()..].iter().take_while(|byte| byte.is_ascii_digit());
+        let n = digits.fold(0, |n, digit| n * 10 + usize::from(digit - b'0'));
+        let bit = 1 << (n % 64);
+        if self.seen[n / 64].fetch_or(bit, Relaxed) & bit != 0 {
+            self.duplicates.fetch_add(1, Relaxed);
+            return None;
+        }
+        if let Some(last) = &self.last_of_key
+            && last[n % last.len()].swap(n as u64, Relaxed) > n as u64
+        {
+            self.out_of_order.fetch_add(1, Relaxed);
+        }
+        let distinct = self.distinct.fetch_add(1, Relaxed) + 1;
+        milestones(self.messages).contains(&distinct).then(|| Progress {
+            distinct,
+            duplicates: self.duplicates.load(Relaxed),
+            out_of_order: self.out_of_order.load(Relaxed),
+            busy_ns: self.busy_ns.load(Relaxed),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reports(tally: &Tally, numbers: &[u64]) -> Vec<Progress> {
+        numbers.iter().filter_map(|n| tally.record(format!(r#"{{"n":{n},"#).as_bytes())).collect()
+    }
+
+    #[test]
+    fn a_duplicate_does_not_stand_in_for_a_missing_message() {
+        let tally = Tally::new(4, None);
+        let reached: Vec<_> = reports(&tally, &[0, 1, 1, 2]).iter().map(|at| at.distinct).collect();
+        assert_eq!(reached, [1, 2]);
+        let end = Progress { distinct: 4, duplicates: 1, ..Progress::default() };
+        assert_eq!(reports(&tally, &[3]), [end]);
+    }
+
+    #[test]
+    fn order_counts_only_within_a_key() {
+        assert_eq!(reports(&Tally::new(4, Some(2)), &[1, 3, 0, 2])[2].out_of_order, 0);
+        assert_eq!(reports(&Tally::new(4, Some(2)), &[3, 1, 0, 2])[2].out_of_order, 1);
+    }
+}
