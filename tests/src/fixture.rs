@@ -211,7 +211,7 @@ impl Fixture {
 }
 
 pub(crate) fn parse(settings: &Table) -> Config {
-    Config::from_toml(&settings.to_string()).unwrap_or_else(|error| panic!("{error}\n{settings}"))
+    Config::from_toml(settings.to_string()).unwrap_or_else(|error| panic!("{error}\n{settings}"))
 }
 
 fn table<'a>(parent: &'a mut Table, name: &str) -> &'a mut Table {

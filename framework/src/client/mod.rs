@@ -32,11 +32,14 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use admin::{Admin, AdminError};
-pub(crate) use environment::{Environment, Io, epoch_millis};
+#[cfg(feature = "embedded")]
+pub(crate) use environment::Io;
+pub(crate) use environment::{Environment, epoch_millis};
 pub use error::{ConnectError, RequestError};
 pub(crate) use events::GroupEvent;
 pub use producer::{Compression, Outgoing, Producer, Receipt, SendError};
 pub(crate) use requests::{PullReply, PullRequest, PullStatus};
+#[cfg(feature = "embedded")]
 pub(crate) use wire::read_frame;
 
 use crate::config::ClientPlan;

@@ -1,5 +1,8 @@
 //! RocketMQ's remoting protocol, without IO: frames, request bodies and stored messages.
 
+// Only the embedded broker uses the server's half of the protocol.
+#![cfg_attr(not(feature = "embedded"), allow(dead_code))]
+
 pub(crate) mod batch;
 mod bodies;
 mod codes;

@@ -197,7 +197,10 @@ impl Puller {
         self.planner.landed(pull, Some(reply.max));
         (self.end, self.broker_id) = (reply.max, reply.suggested_broker);
         match reply.status {
-            PullStatus::Found => return Ok(self.unpack(pull, reserved, reply, now)),
+            PullStatus::Found => {
+                self.unpack(pull, reserved, reply, now);
+                return Ok(());
+            }
             PullStatus::OffsetIllegal if foremost && pull.offset < reply.min => {
                 let Seat { group, queue, .. } = &*self.seat;
                 let (offset, skipped) = (reply.min, reply.min - pull.offset);

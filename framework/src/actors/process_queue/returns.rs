@@ -48,7 +48,7 @@ async fn hand_back(seat: Rc<Seat>, SendBack { message, delay, reason }: SendBack
         };
         seat.persist("hand a message back for its retry", Some(offset), retry).await;
     } else if group.plan.model == Model::Broadcasting {
-        let id = &*message.id();
+        let id = message.id();
         queue_event!(
             error,
             group,
@@ -66,7 +66,7 @@ async fn hand_back(seat: Rc<Seat>, SendBack { message, delay, reason }: SendBack
             group,
             queue,
             offset,
-            id = &*message.id(),
+            id = message.id(),
             reason,
             "moved a message to the dead-letter topic"
         );
