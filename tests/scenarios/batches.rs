@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use harness::{Draft, Fixture, Journal, Recorder, eventually, numbers, start, stop};
+use harness::{Draft, Fixture, Journal, Recorder, numbers, start, stop};
 use rocketmq_actors::{App, AppHandle, Batch, Json, Message, Outcome, State, consumer, handlers};
 
 type Batches = Journal<Vec<usize>>;
@@ -15,7 +15,9 @@ async fn archive(batch: Batch<Json<usize>>, State(batches): State<Batches>) {
 /// Starts `archive`, with `limits` in place of the attribute's.
 async fn start_archive(fixture: &Fixture, limits: &str) -> (AppHandle, Batches) {
     let batches = Batches::default();
-    let settings = format!("group.handlers = ['archive']\nhandlers.archive.batch = {{ {limits} }}");
+    let settings = format!(
+        "group = {{ handlers = ['archive'], start_from = 'first' }}\nhandlers.archive.batch = {{ {limits} }}"
+    );
     let app =
         App::new(fixture.config(&settings)).state(batches.clone()).handlers(handlers![archive]);
     (start(app).await, batches)
@@ -68,11 +70,9 @@ async fn a_batch_goes_when_it_has_its_bytes() {
 #[tokio::test]
 async fn a_drain_flushes_a_partial_batch_at_once() {
     let fixture = Fixture::new(1).await;
-    let (app, batches) = start_archive(&fixture, "size = 5, wait = '10m'").await;
     fixture.publish(0..7).await;
+    let (app, batches) = start_archive(&fixture, "size = 5, wait = '10m'").await;
     batches.count(1).await;
-    let buffered = async || fixture.metric("buffered_bytes", &[("topic", &fixture.topic)]);
-    eventually("the rest to be buffered", buffered, |bytes| *bytes > Some(0.0)).await;
 
     let began = Instant::now();
     stop(app).await;

@@ -124,9 +124,9 @@ async fn the_offset_never_passes_a_record_whose_framing_is_broken() {
             record.splice(PLACE..PLACE + 4, WORD.to_be_bytes());
         }
     }
-    // The record's size, twice, and its magic number.
-    let damages: [fn(u64, &mut Vec<u8>); 3] =
-        [spoil::<0, 0>, spoil::<0, 0x7FFF_FFFF>, spoil::<4, 0>];
+    // The record's size, twice, its magic number and its offset.
+    let damages: [fn(u64, &mut Vec<u8>); 4] =
+        [spoil::<0, 0>, spoil::<0, 0x7FFF_FFFF>, spoil::<4, 0>, spoil::<24, 0x7FFF_FFFF>];
     futures::future::join_all(damages.map(|damage| check(damage))).await;
 }
 

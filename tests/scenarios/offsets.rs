@@ -116,3 +116,16 @@ async fn a_commit_that_fails_is_sent_again() {
     fixture.until_committed(1).await;
     stop(app).await;
 }
+
+#[tokio::test]
+async fn last_means_the_moment_of_the_start_even_if_the_broker_answers_only_later() {
+    let (fixture, relay) = Fixture::new(2).await.relayed().await;
+    relay.refuse(&[code::QUERY_OFFSET], 1, "not ready");
+    let seen = Recorder::default();
+    let app = fixture.start(&seen, "").await;
+    fixture.publish(0..4).await;
+
+    relay.intercept(Call::forward);
+    assert_eq!(numbers(&seen.done.count(4).await), [0, 1, 2, 3]);
+    stop(app).await;
+}

@@ -1,6 +1,6 @@
 //! A drain finishes, commits, unlocks and leaves.
 
-use harness::{Behaviour, Fixture, Gate, Recorder, Signal, code, numbers, stop, within};
+use harness::{Behaviour, Fixture, Gate, Recorder, Signal, code, numbers, start, stop, within};
 
 #[tokio::test]
 async fn sigterm_under_load_finishes_commits_unlocks_and_leaves_with_no_duplicates() {
@@ -96,10 +96,25 @@ async fn a_drain_ends_even_if_the_broker_has_stopped_answering() {
     let seen = Recorder::default();
     let settings = "group.drain_timeout = '1s'\nclient.request_timeout = '1s'";
     let app = fixture.start(&seen, settings).await;
+    fixture.until_committed(0).await;
     relay.refuse(&[code::COMMIT], 1, "the disk is full");
     fixture.publish([0]).await;
     seen.done.count(1).await;
     relay.intercept(async |_| None);
 
     within("the drain", app.shutdown()).await.expect_err("the last offset was not stored");
+}
+
+#[tokio::test]
+async fn a_member_whose_handlers_runtime_has_ended_leaves_its_queues_to_the_others() {
+    let (fixture, seen) = (Fixture::new(1).await, Recorder::default());
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let app = start(fixture.app(&seen, "").runtime(runtime.handle().clone())).await;
+    runtime.shutdown_background();
+    fixture.publish([0]).await;
+
+    let error = within("the app to stop", app.stopped()).await.expect_err("nothing was handled");
+    assert!(error.to_string().contains("runtime has shut down"), "{error}");
+    assert!(fixture.members().await.is_empty());
+    assert_eq!(fixture.committed().await, [Some(0)]);
 }

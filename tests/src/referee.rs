@@ -98,6 +98,7 @@ impl Referee {
 
     /// Stores messages in order, in batches where they are small and plain enough.
     pub async fn send_all(&self, queue: &MessageQueue, drafts: &[Draft]) {
+        let end = self.end(queue).await + drafts.len() as u64;
         for run in drafts.chunks(200) {
             if run.iter().all(|draft| draft.flags == 0 && draft.body.len() <= 4096) {
                 let entries: Vec<_> = run.iter().map(Draft::batch_entry).collect();
@@ -110,6 +111,8 @@ impl Referee {
                 }
             }
         }
+        // A real broker indexes a message a moment after it has confirmed it.
+        eventually("the queue to grow", async || self.end(queue).await, |now| *now >= end).await;
     }
 
     /// The offset after the queue's last message.

@@ -1,17 +1,24 @@
 //! The actor of one group: it joins, keeps a [`Rebalance`] running, and leaves.
 
 use std::collections::BTreeSet;
+use std::pin::pin;
 use std::rc::Rc;
+use std::time::Duration;
 
 use actix::fut::wrap_future;
 use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context};
 use futures::future::join_all;
 use tokio::sync::oneshot;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Group;
 use super::rebalance::Rebalance;
 use super::supervise::{Child, Exit, Restarts, spawn};
+use crate::BoxError;
+use crate::flow::backoff::Backoff;
+use crate::flow::trouble::Trouble;
+
+const JOIN_RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
 
 /// Keeps the group's [`Consumer`] running until it has left. `joined` fires once it has joined.
 pub(crate) async fn run_group(group: Rc<Group>, joined: oneshot::Sender<()>) {
@@ -111,45 +118,58 @@ impl Actor for Consumer {
         // After a restart the group is registered already, which is as it should be.
         let _ = self.group.client.register(self.group.registration());
         let (group, joined) = (self.group.clone(), self.joined.take());
-        ctx.spawn(wrap_future(async move {
-            let patience = group.client.plan().request_timeout * 2;
-            if timeout(patience, join(&group)).await.is_err() {
-                tracing::warn!(
-                    group = group.name(),
-                    "joining the group is slow, and goes on in the background"
-                );
-            }
-            joined.map(|joined| joined.send(()));
-        }));
+        ctx.spawn(wrap_future(async move { join(&group, joined).await }));
         let group = self.group.clone();
         ctx.spawn(wrap_future(async move { group.pool.keep_time().await }));
+        let group = self.group.clone();
+        ctx.spawn(wrap_future(async move { leave_with_runtime(&group).await }));
         let leaving = self.group.leaving.clone().cancelled_owned();
         ctx.spawn(wrap_future(leaving).map(|(), this: &mut Self, ctx| this.leave(ctx)));
         self.start_rebalance(ctx);
     }
 }
 
-/// Fixes where the group starts before `start()` returns, so that "last" means what it says.
-///
-/// Whatever fails here is tried again by the client and by the queues.
-async fn join(group: &Group) {
-    let topics = group.router.topics();
-    let routes = topics
-        .iter()
-        .filter_map(|topic| Some(group.client.route(topic.name())?.readable_queues(topic.name())));
-    let brokers: BTreeSet<String> =
-        routes.flatten().map(|queue| queue.broker().to_owned()).collect();
-    let heartbeats = join_all(brokers.iter().map(|broker| group.client.heartbeat(broker))).await;
-    let starts = join_all(topics.iter().map(|topic| group.starts.settle(topic.name()))).await;
-    let refused = heartbeats.into_iter().find_map(Result::err).map(|error| error.to_string());
-    match refused
-        .or_else(|| starts.into_iter().find_map(Result::err).map(|error| error.to_string()))
-    {
-        Some(reason) => {
-            tracing::warn!(group = group.name(), reason, "cannot join the group yet; still trying")
-        }
-        None => {
-            tracing::info!(group = group.name(), member = group.client.id(), "joined the group")
-        }
+/// Without workers a member would keep its queues from the others, and handle nothing.
+async fn leave_with_runtime(group: &Group) {
+    group.pool.closed().await;
+    if !group.leaving.is_cancelled() {
+        let reason = "the handlers' runtime has shut down; await `shutdown` before it ends";
+        tracing::error!(group = group.name(), reason, "leaving the group");
+        group.leave();
+        group.fall_short(reason);
     }
+}
+
+/// Fixes where the group starts. `joined` fires when that is done, or has to go on in the background.
+async fn join(group: &Group, joined: Option<oneshot::Sender<()>>) {
+    let mut attempt = pin!(try_to_join(group));
+    let first = timeout(group.client.plan().request_timeout * 2, &mut attempt).await;
+    group.starts.fall_behind();
+    joined.map(|joined| joined.send(()));
+    let mut result = match first {
+        Ok(result) => result,
+        Err(_) => {
+            tracing::warn!(group = group.name(), "joining is slow, and goes on in the background");
+            attempt.await
+        }
+    };
+    let (mut trouble, mut backoff) = (Trouble::default(), JOIN_RETRY);
+    while let Err(error) = result {
+        if let Some(reason) = trouble.fail(error, Instant::now()) {
+            tracing::warn!(group = group.name(), reason, "cannot join the group yet; trying again");
+        }
+        sleep(backoff.fail()).await;
+        result = try_to_join(group).await;
+    }
+    tracing::info!(group = group.name(), member = group.client.id(), "joined the group");
+}
+
+async fn try_to_join(group: &Group) -> Result<(), BoxError> {
+    let topics = || group.router.topics().iter().map(|topic| topic.name());
+    let routes = topics().filter_map(|name| Some(group.client.route(name)?.readable_queues(name)));
+    let brokers: BTreeSet<_> = routes.flatten().map(|queue| queue.broker().to_owned()).collect();
+    let heartbeats = join_all(brokers.iter().map(|broker| group.client.heartbeat(broker))).await;
+    let starts = join_all(topics().map(|topic| group.starts.settle(topic))).await;
+    heartbeats.into_iter().collect::<Result<(), _>>()?;
+    starts.into_iter().collect()
 }

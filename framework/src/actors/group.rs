@@ -10,7 +10,7 @@ use crate::allocate::AllocationStrategy;
 use crate::client::{Client, RequestError, epoch_millis};
 use crate::config::{GroupPlan, Model, Order, StartFrom};
 use crate::filter::Router;
-use crate::flow::memory::Budget;
+use crate::flow::memory::GroupBudget;
 use crate::handler::Pool;
 use crate::offsets::{Offsets, StartPositions};
 use crate::protocol::{ConsumeType, ConsumerData, FromWhere, MessageModel, retry_topic};
@@ -27,7 +27,7 @@ pub(crate) struct Group {
     pub(super) plan: GroupPlan,
     pub(super) client: Client,
     pub(super) pool: Pool,
-    pub(super) budget: Budget,
+    pub(super) budget: GroupBudget,
     pub(super) router: Router,
     pub(super) strategy: Arc<dyn AllocationStrategy>,
     pub(super) offsets: Offsets,
@@ -43,7 +43,7 @@ impl Group {
     pub async fn new(
         parts: GroupParts,
         client: Client,
-        budget: Budget,
+        budget: GroupBudget,
     ) -> Result<Self, RequestError> {
         let GroupParts { plan, pool, strategy, offsets } = parts;
         let router = Router::new(&plan, epoch_millis(client.environment().now()));

@@ -65,7 +65,7 @@ async fn connect(
     let client = Client::connect(blueprint.client, environment).await?;
     let groups = blueprint.groups.into_iter().map(|GroupBlueprint { plan, pool, strategy }| {
         let offsets = Offsets { store: Arc::new(BrokerStore(client.clone())), on_broker: true };
-        Group::new(GroupParts { plan, pool, strategy, offsets }, client.clone(), budget.clone())
+        Group::new(GroupParts { plan, pool, strategy, offsets }, client.clone(), budget.add_group())
     });
     let groups = try_join_all(groups).await?;
     Ok((client, groups.into_iter().map(Rc::new).collect()))

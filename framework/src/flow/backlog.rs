@@ -200,13 +200,19 @@ impl Backlog {
                         let handlers = 0..self.out.len();
                         allowed.extend(handlers.map(|of| scheduler.allowed_load(self.epoch, of)));
                     }
+                    // A queue may always have one message, but nothing may pass one that is too many.
+                    let load = |of| match self.order {
+                        Order::None => self.out[of],
+                        _ => self.lanes.load(of),
+                    };
+                    let full = load(handler) >= allowed[handler].max(1)
+                        || (0..allowed.len()).any(|of| allowed[of] == 0 && load(of) > 0);
                     self.throttled = match self.order {
-                        Order::None => self.out[handler] >= allowed[handler],
+                        Order::None => full,
                         // One lane: nothing can run ahead.
                         Order::Queue => false,
                         Order::Key => self.lanes.pace(lane).is_some_and(|(length, turnaround)| {
-                            self.lanes.load(handler) >= allowed[handler]
-                                || length >= scheduler.allowed_lane(handler, turnaround)
+                            full || length >= scheduler.allowed_lane(handler, turnaround)
                         }),
                     };
                     if self.throttled {

@@ -3,7 +3,8 @@
 //! A queue may always fill an equal share. While half of the budget is free it may borrow more, so
 //! that one busy queue among many idle ones runs at full speed, yet stuck borrowers cannot take
 //! what the others need. Queues that hold nothing take turns to exceed both by one reply, so a
-//! reply of any size gets through. The total stays below the limit plus one reply.
+//! reply of any size gets through, but only while their group is below its own equal share, so a
+//! stuck group leaves room for the rest. The total stays below the limit plus one reply.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -12,8 +13,13 @@ use std::task::{Context, Poll, Waker};
 
 use slab::Slab;
 
-#[derive(Clone)]
 pub struct Budget(Rc<RefCell<Books>>);
+
+/// One group's way to the budget.
+pub struct GroupBudget {
+    books: Rc<RefCell<Books>>,
+    group: usize,
+}
 
 struct Books {
     limit: usize,
@@ -21,12 +27,21 @@ struct Books {
     accounts: Slab<Balance>,
     /// How many accounts hold anything.
     active: usize,
+    groups: Vec<GroupBalance>,
+    /// How many accounts are in some line.
+    waiting: usize,
+}
+
+#[derive(Default)]
+struct GroupBalance {
+    used: usize,
     /// Empty accounts that wait for their turn.
     line: VecDeque<usize>,
 }
 
 #[derive(Default)]
 struct Balance {
+    group: usize,
     used: usize,
     in_line: bool,
     called: bool,
@@ -38,7 +53,7 @@ struct Balance {
 pub struct Account(Rc<Holder>);
 
 struct Holder {
-    budget: Budget,
+    books: Rc<RefCell<Books>>,
     key: usize,
 }
 
@@ -50,14 +65,23 @@ pub struct Charge {
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        let books =
-            Books { limit, used: 0, accounts: Slab::new(), active: 0, line: VecDeque::new() };
+        let (accounts, groups) = Default::default();
+        let books = Books { limit, used: 0, accounts, active: 0, groups, waiting: 0 };
         Self(Rc::new(RefCell::new(books)))
     }
 
+    pub fn add_group(&self) -> GroupBudget {
+        let groups = &mut self.0.borrow_mut().groups;
+        groups.push(GroupBalance::default());
+        GroupBudget { books: self.0.clone(), group: groups.len() - 1 }
+    }
+}
+
+impl GroupBudget {
     pub fn open(&self) -> Account {
-        let key = self.0.borrow_mut().accounts.insert(Balance::default());
-        Account(Rc::new(Holder { budget: self.clone(), key }))
+        let balance = Balance { group: self.group, ..Balance::default() };
+        let key = self.books.borrow_mut().accounts.insert(balance);
+        Account(Rc::new(Holder { books: self.books.clone(), key }))
     }
 }
 
@@ -68,8 +92,10 @@ impl Books {
         let half = self.limit / 2;
         let in_share = total + new <= self.limit && own + new <= self.limit / self.accounts.len();
         let borrowed = total + new <= half && own + new <= half / self.active.max(1);
-        let has_turn = old > 0 || self.line.front().is_none_or(|first| *first == key);
-        new <= old || in_share || borrowed || (own == 0 && total < self.limit && has_turn)
+        let group = &self.groups[self.accounts[key].group];
+        let has_turn = old > 0 || group.line.front().is_none_or(|first| *first == key);
+        let has_room = total < self.limit && group.used - old < self.limit / self.groups.len();
+        new <= old || in_share || borrowed || (own == 0 && has_room && has_turn)
     }
 
     fn replace(&mut self, key: usize, old: usize, new: usize) {
@@ -77,19 +103,29 @@ impl Books {
         self.active -= usize::from(balance.used > 0);
         balance.used = balance.used - old + new;
         self.active += usize::from(balance.used > 0);
+        let group = &mut self.groups[balance.group];
+        group.used = group.used - old + new;
         self.used = self.used - old + new;
-        self.call_next();
+        if new < old {
+            self.call_next();
+        }
     }
 
     fn leave_line(&mut self, key: usize) {
         if std::mem::take(&mut self.accounts[key].in_line) {
-            self.line.retain(|waiting| *waiting != key);
+            self.groups[self.accounts[key].group].line.retain(|waiting| *waiting != key);
+            self.waiting -= 1;
             self.call_next();
         }
     }
 
     fn call_next(&mut self) {
-        if let Some(first) = self.line.front().filter(|_| self.used < self.limit) {
+        if self.waiting == 0 || self.used >= self.limit {
+            return;
+        }
+        let share = self.limit / self.groups.len();
+        let with_room = self.groups.iter().filter(|group| group.used < share);
+        for first in with_room.filter_map(|group| group.line.front()) {
             let balance = &mut self.accounts[*first];
             balance.called = true;
             if let Some(waker) = balance.waker.take() {
@@ -101,7 +137,7 @@ impl Books {
 
 impl Account {
     fn books<T>(&self, with: impl FnOnce(&mut Books, usize) -> T) -> T {
-        with(&mut self.0.budget.0.borrow_mut(), self.0.key)
+        with(&mut self.0.books.borrow_mut(), self.0.key)
     }
 
     pub fn used(&self) -> usize {
@@ -117,7 +153,8 @@ impl Account {
             if granted {
                 books.leave_line(key);
             } else if balance.used == 0 && !std::mem::replace(&mut balance.in_line, true) {
-                books.line.push_back(key);
+                books.groups[balance.group].line.push_back(key);
+                books.waiting += 1;
             }
         });
         granted.then_some(charge)
@@ -149,7 +186,7 @@ impl Account {
 
 impl Drop for Holder {
     fn drop(&mut self) {
-        let mut books = self.budget.0.borrow_mut();
+        let mut books = self.books.borrow_mut();
         books.leave_line(self.key);
         books.accounts.remove(self.key);
     }
@@ -182,7 +219,7 @@ mod tests {
     use super::*;
 
     fn accounts(limit: usize, count: usize) -> Vec<Account> {
-        let budget = Budget::new(limit);
+        let budget = Budget::new(limit).add_group();
         (0..count).map(|_| budget.open()).collect()
     }
 
@@ -208,6 +245,16 @@ mod tests {
         assert!(is_called(&queues[1]) && !is_called(&queues[2]));
         queues[1].leave_line();
         assert!(is_called(&queues[2]) && queues[2].reserve(150).is_some());
+    }
+
+    #[test]
+    fn a_stuck_group_leaves_room_for_the_others() {
+        let budget = Budget::new(1000);
+        let (stuck, healthy) = (budget.add_group(), budget.add_group().open());
+        let queues: Vec<_> = (0..100).map(|_| stuck.open()).collect();
+        let held: Vec<_> = queues.iter().filter_map(|queue| queue.reserve(100)).collect();
+        assert_eq!(held.len(), 5);
+        assert!(healthy.reserve(100).is_some());
     }
 
     proptest! {

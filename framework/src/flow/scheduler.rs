@@ -220,7 +220,7 @@ impl Scheduler {
         let time = self.horizon.div_f64(self.lines.len() as f64);
         let limit = line.finishes_within(time, Duration::ZERO).saturating_mul(self.concurrency);
         let share = limit.div_ceil(line.loaded_epochs + usize::from(own == 0));
-        share.min(limit.saturating_sub(line.load - own)).max(1)
+        share.min(limit.saturating_sub(line.load - own))
     }
 
     /// How long a lane may grow, given how long its own last call took to come back.

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::meters::HandlerMeters;
 use super::worker::{Signals, Worker};
@@ -28,6 +29,8 @@ pub(super) struct Shared {
     pub floor: Mutex<Floor>,
     /// The last call of an ended epoch is over.
     pub quieted: Notify,
+    /// The runtime has shut down.
+    pub closed: CancellationToken,
     alarm_moved: Notify,
     runtime: Handle,
 }
@@ -74,6 +77,7 @@ impl Pool {
             states,
             floor: Mutex::new(floor),
             quieted: Notify::new(),
+            closed: CancellationToken::new(),
             alarm_moved: Notify::new(),
             runtime,
         }))
@@ -85,7 +89,11 @@ impl Pool {
 
     /// Whether the handlers' runtime has shut down, so that no call will ever finish.
     pub fn is_closed(&self) -> bool {
-        self.0.floor.lock().closed
+        self.0.closed.is_cancelled()
+    }
+
+    pub async fn closed(&self) {
+        self.0.closed.cancelled().await;
     }
 
     /// Uses the scheduler for something that makes no call startable.

@@ -142,10 +142,8 @@ impl Worker {
 impl Drop for Worker {
     /// While the pool lives, only the shutdown of its runtime drops a worker.
     fn drop(&mut self) {
-        let closed = std::mem::replace(&mut self.pool.floor.lock().closed, true);
-        if !closed {
-            tracing::debug!(group = self.pool.group, "the handlers' runtime has shut down");
-        }
+        self.pool.floor.lock().closed = true;
+        self.pool.closed.cancel();
         if !self.call.messages.is_empty() {
             self.exchange(Some((Verdicts::All(Verdict::Interrupted), Duration::ZERO)));
         }

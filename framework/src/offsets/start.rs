@@ -3,8 +3,9 @@
 //! The first member to find no offsets for a topic stores the start of all its queues. From then on
 //! a queue without an offset is a new one, and begins at its first message.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures::future::join_all;
 use tokio::sync::Mutex;
@@ -19,6 +20,8 @@ use crate::{BoxError, MessageQueue};
 /// The lock that members take turns under is that of a queue which no topic has.
 const LOCK_QUEUE: u32 = i32::MAX as u32;
 const LOCK_RETRY: Duration = Duration::from_millis(50);
+/// How far a broker's clock may be behind ours without a message being skipped.
+const CLOCK_SKEW: Duration = Duration::from_secs(5);
 
 pub(crate) struct StartPositions {
     client: Client,
@@ -26,6 +29,8 @@ pub(crate) struct StartPositions {
     group: String,
     start_from: StartFrom,
     shared: bool,
+    began: SystemTime,
+    late: Cell<bool>,
     topics: BTreeMap<String, Mutex<Progress>>,
 }
 
@@ -41,6 +46,8 @@ impl StartPositions {
     pub fn new(client: Client, offsets: Offsets, plan: &GroupPlan, topics: Vec<String>) -> Self {
         let undecided = topics.into_iter().filter(|_| plan.start_from != StartFrom::First);
         Self {
+            began: client.environment().now(),
+            late: Cell::new(false),
             client,
             offsets,
             group: plan.name.clone(),
@@ -48,6 +55,11 @@ impl StartPositions {
             shared: plan.model == Model::Clustering,
             topics: undecided.map(|topic| (topic, Mutex::new(Progress::Undecided))).collect(),
         }
+    }
+
+    /// The app is about to report that it has started, so a queue's end is too late for "last".
+    pub fn fall_behind(&self) {
+        self.late.set(true);
     }
 
     /// The offset at which `queue` goes on, or `None` for its first message.
@@ -123,19 +135,25 @@ impl StartPositions {
     /// `start` is kept across tries, so that a slow store does not move "last" on.
     async fn store(&self, queue: &MessageQueue, start: &mut Option<u64>) -> Result<(), BoxError> {
         let offset = match (*start, self.start_from) {
-            (Some(offset), _) => {
-                // Another member has tired of waiting, and begun: its progress stands.
-                let stored = self.offsets.store.load(&self.group, queue).await?;
-                if stored.is_some_and(|stored| stored > 0) {
-                    return Ok(());
-                }
-                offset
-            }
+            (Some(offset), _) => offset,
             (None, StartFrom::First) => 0,
-            (None, StartFrom::Last) => self.client.max_offset(queue).await?,
+            (None, StartFrom::Last) => self.last(queue).await?,
             (None, StartFrom::Time(time)) => self.client.search_offset(queue, time).await?,
         };
         *start = Some(offset);
+        // Another member may have tired of waiting, and begun: its progress stands.
+        if self.offsets.store.load(&self.group, queue).await?.is_some_and(|stored| stored > 0) {
+            return Ok(());
+        }
         self.offsets.store.save(&self.group, queue, offset).await
+    }
+
+    async fn last(&self, queue: &MessageQueue) -> Result<u64, BoxError> {
+        let end = self.client.max_offset(queue).await?;
+        if !self.late.get() {
+            return Ok(end);
+        }
+        let since = self.began.checked_sub(CLOCK_SKEW).unwrap_or(self.began);
+        Ok(self.client.search_offset(queue, since).await?.min(end))
     }
 }

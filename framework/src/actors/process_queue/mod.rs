@@ -94,8 +94,11 @@ impl Seat {
 }
 
 enum Stage {
-    /// Reading the stored offset.
-    Locating(LocalBoxFuture<'static, Option<u64>>),
+    /// Reading the stored offset. A reset that comes meanwhile waits for that.
+    Locating {
+        stored: LocalBoxFuture<'static, Option<u64>>,
+        reset: Option<u64>,
+    },
     /// About to run from `offset`, once cancelled calls are over.
     Settling {
         offset: u64,
@@ -148,7 +151,7 @@ impl ProcessQueue {
         Self {
             seat,
             permit,
-            stage: Stage::Locating(locate.boxed_local()),
+            stage: Stage::Locating { stored: locate.boxed_local(), reset: None },
             committer,
             drain_deadline: None,
             alarm: Alarm::default(),
@@ -160,7 +163,7 @@ impl ProcessQueue {
     /// The offset that is safe to commit.
     fn position(&self) -> Option<u64> {
         match &self.stage {
-            Stage::Locating(_) => None,
+            Stage::Locating { .. } => None,
             Stage::Running(run) => Some(run.committable()),
             Stage::Settling { offset, .. } | Stage::Closing { offset, .. } => Some(*offset),
         }
@@ -181,6 +184,10 @@ impl ProcessQueue {
     }
 
     fn reset(&mut self, offset: u64, now: Instant) {
+        if let Stage::Locating { reset, .. } = &mut self.stage {
+            *reset = Some(offset);
+            return;
+        }
         let Seat { group, queue, .. } = &*self.seat;
         queue_event!(
             warn,
@@ -203,7 +210,7 @@ impl ProcessQueue {
     fn drain(&mut self, ctx: &mut Context<Self>, now: Instant) {
         self.drain_deadline.get_or_insert(now + self.seat.group.plan.drain_timeout);
         match &mut self.stage {
-            Stage::Locating(_) => ctx.stop(),
+            Stage::Locating { .. } => ctx.stop(),
             &mut Stage::Settling { offset, .. } => self.close(offset, now),
             Stage::Running(run) => {
                 run.drain();
@@ -223,11 +230,14 @@ impl ProcessQueue {
     ) -> bool {
         let Seat { group, queue, .. } = &*self.seat;
         match &mut self.stage {
-            Stage::Locating(locate) => {
-                let Poll::Ready(stored) = locate.poll_unpin(cx) else { return false };
+            &mut Stage::Locating { ref mut stored, reset } => {
+                let Poll::Ready(stored) = stored.poll_unpin(cx) else { return false };
                 queue_event!(debug, group, queue, offset = stored, "took over the queue");
                 self.committer.begin(stored);
                 self.move_to(stored.unwrap_or_default(), now);
+                if let Some(offset) = reset {
+                    self.reset(offset, now);
+                }
             }
             Stage::Settling { offset, quiet } => {
                 if quiet.poll_unpin(cx).is_pending() {
@@ -365,7 +375,7 @@ impl Driven for ProcessQueue {
         let stage_due = match &self.stage {
             Stage::Running(run) => earliest([run.next_due(), self.drain_deadline]),
             Stage::Closing { deadline, .. } => Some(*deadline),
-            Stage::Locating(_) | Stage::Settling { .. } => None,
+            Stage::Locating { .. } | Stage::Settling { .. } => None,
         };
         let commit_due = self
             .position()

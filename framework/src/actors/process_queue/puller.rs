@@ -28,6 +28,8 @@ const FIRST_ESTIMATE: usize = 32 * 1024;
 const PAUSE_AFTER_HEARTBEAT: Duration = Duration::from_millis(250);
 /// How often a queue that has no room to pull asks for its end, so that its lag stays true.
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+/// Waiting this long for a turn at the memory is worth a warning.
+const FAMINE: Duration = Duration::from_secs(60);
 
 /// The messages of one reply, with the memory that they take.
 pub struct Delivery {
@@ -65,6 +67,8 @@ pub struct Puller {
     paused_until: Option<Instant>,
     backoff: Backoff,
     starved: bool,
+    /// Since when the queue has held nothing and been refused memory, or was last reported so.
+    hungry_since: Option<Instant>,
     trouble: Trouble,
 }
 
@@ -81,6 +85,7 @@ impl Puller {
             paused_until: None,
             backoff: RETRY,
             starved: false,
+            hungry_since: None,
             trouble: Trouble::default(),
         }
     }
@@ -112,9 +117,11 @@ impl Puller {
             let reserved =
                 if pull.long_poll { None } else { self.seat.account.reserve(self.estimate) };
             if pull.long_poll || reserved.is_some() {
+                self.hungry_since = None;
                 self.start(pull, reserved, now);
             } else if !self.planner.evict_beyond(pull.offset) {
                 self.starved = true;
+                self.note_famine(now);
                 self.probe(now);
                 return self.seat.account.poll_turn(cx).is_ready();
             }
@@ -146,6 +153,14 @@ impl Puller {
         self.planner.sent(pull);
         self.in_flight.push(landing.boxed_local());
         self.probe_at = sent + PROBE_INTERVAL;
+    }
+
+    fn note_famine(&mut self, now: Instant) {
+        if self.seat.account.used() == 0 && now - *self.hungry_since.get_or_insert(now) >= FAMINE {
+            self.hungry_since = Some(now);
+            let reason = "other queues' unfinished messages fill `client.memory`";
+            queue_event!(warn, self.seat.group, self.seat.queue, reason, "cannot pull");
+        }
     }
 
     fn probe(&mut self, now: Instant) {
@@ -256,10 +271,14 @@ impl Puller {
         if !self.make_room(pull, &mut charge, size) {
             return;
         }
-        messages.sort_by_key(Message::offset);
+        let misplaced = cut_at_misplaced(&mut messages, pull.offset..reply.next);
         let decoded_until =
             messages.last().map_or(pull.offset, |last| last.offset().saturating_add(1));
         let (until, fault) = match stop {
+            _ if misplaced => (
+                decoded_until.max(pull.offset),
+                Some("a message's offset is out of place".to_owned()),
+            ),
             None if decoded_until > pull.offset && reply.next > pull.offset => (reply.next, None),
             None => (pull.offset, Some("it holds no new message".to_owned())),
             Some(Stop::Full { next }) => (next.min(reply.next), None),
@@ -319,6 +338,20 @@ impl Drop for Puller {
     fn drop(&mut self) {
         self.seat.account.leave_line();
     }
+}
+
+/// Keeps the messages before the first whose offset is out of order or range. True if there is one.
+///
+/// The checksum covers only the body, so a damaged offset would otherwise hide its message.
+fn cut_at_misplaced(messages: &mut Vec<Message>, offsets: Range<u64>) -> bool {
+    let mut previous = None;
+    let misplaced = messages.iter().position(|message| {
+        let offset = message.offset();
+        // A pull into the middle of a batch returns all of the batch.
+        let in_range = offsets.contains(&offset) || (message.is_inner() && offset < offsets.end);
+        previous.replace(offset) >= Some(offset) || !in_range
+    });
+    misplaced.inspect(|place| messages.truncate(*place)).is_some()
 }
 
 fn needs_heartbeat(error: &RequestError) -> bool {

@@ -140,9 +140,6 @@ impl Run {
     }
 
     fn collect(&mut self, now: Instant) {
-        if self.backlog.in_flight() == 0 {
-            return;
-        }
         let Seat { group, queue, .. } = &*self.seat;
         for completion in group.pool.with(|scheduler| scheduler.collect(self.epoch)) {
             self.backlog.complete(completion, now, |handler, message, decision| {
