@@ -60,7 +60,9 @@ pub use client::{
     SendError,
 };
 pub use config::{Config, ConfigError};
-pub use handler::{Batch, FromMessage, Handler, Json, Rejection, RequiredStates, State, States};
+pub use handler::{
+    Batch, FromMessage, Handler, Json, QueueChange, Rejection, RequiredStates, State, States,
+};
 pub use message::{Message, MessageBuilder};
 pub use outcome::Outcome;
 pub use queue::MessageQueue;

@@ -9,6 +9,7 @@ mod flow;
 mod java;
 mod metrics;
 mod offsets;
+mod peers;
 mod producing;
 mod retries;
 mod routing;

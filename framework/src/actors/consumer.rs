@@ -11,9 +11,9 @@ use futures::future::join_all;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Group;
 use super::rebalance::Rebalance;
 use super::supervise::{Child, Exit, Restarts, spawn};
+use super::{Group, peers, report};
 use crate::BoxError;
 use crate::flow::backoff::Backoff;
 use crate::flow::trouble::Trouble;
@@ -54,6 +54,12 @@ impl Consumer {
         Self { group, joined, rebalance: None, restarts: Restarts::new(), unregistering: false }
     }
 
+    /// Runs `chore` for as long as this actor lives.
+    fn keep(&self, ctx: &mut Context<Self>, chore: impl AsyncFnOnce(&Group) + 'static) {
+        let group = self.group.clone();
+        ctx.spawn(wrap_future(async move { chore(&group).await }));
+    }
+
     fn start_rebalance(&mut self, ctx: &mut Context<Self>) {
         if self.group.leaving.is_cancelled() {
             return self.unregister(ctx);
@@ -89,7 +95,7 @@ impl Consumer {
             return self.unregister(ctx);
         }
         let margin = self.group.client.plan().request_timeout * 3;
-        ctx.run_later(self.group.plan.drain_timeout + margin, |this, _| {
+        ctx.run_later(self.group.plan.drain_timeout + self.group.callbacks.longest_loss() + margin, |this, _| {
             if this.rebalance.take().is_some() {
                 this.group.fall_short(
                     "some queues were not handed over: a handler blocks its thread, or a broker does not answer",
@@ -117,12 +123,12 @@ impl Actor for Consumer {
     fn started(&mut self, ctx: &mut Context<Self>) {
         // After a restart the group is registered already, which is as it should be.
         let _ = self.group.client.register(self.group.registration());
-        let (group, joined) = (self.group.clone(), self.joined.take());
-        ctx.spawn(wrap_future(async move { join(&group, joined).await }));
-        let group = self.group.clone();
-        ctx.spawn(wrap_future(async move { group.pool.keep_time().await }));
-        let group = self.group.clone();
-        ctx.spawn(wrap_future(async move { leave_with_runtime(&group).await }));
+        let joined = self.joined.take();
+        self.keep(ctx, report::answer_inquiries);
+        self.keep(ctx, async move |group| join(group, joined).await);
+        self.keep(ctx, async |group| group.pool.keep_time().await);
+        self.keep(ctx, leave_with_runtime);
+        self.keep(ctx, peers::compare_subscriptions);
         let leaving = self.group.leaving.clone().cancelled_owned();
         ctx.spawn(wrap_future(leaving).map(|(), this: &mut Self, ctx| this.leave(ctx)));
         self.start_rebalance(ctx);

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use futures::future::join_all;
 use tokio_util::sync::CancellationToken;
 
+use super::peers::Peers;
 use crate::allocate::AllocationStrategy;
 use crate::client::{Client, RequestError, epoch_millis};
 use crate::config::{GroupPlan, Model, Order, StartFrom};
 use crate::filter::Router;
 use crate::flow::memory::GroupBudget;
-use crate::handler::Pool;
+use crate::handler::{Callbacks, Pool};
 use crate::offsets::{Offsets, StartPositions};
 use crate::protocol::{ConsumeType, ConsumerData, FromWhere, MessageModel, retry_topic};
 
@@ -21,6 +22,7 @@ pub(crate) struct GroupParts {
     pub pool: Pool,
     pub strategy: Arc<dyn AllocationStrategy>,
     pub offsets: Offsets,
+    pub callbacks: Arc<Callbacks>,
 }
 
 pub(crate) struct Group {
@@ -32,6 +34,9 @@ pub(crate) struct Group {
     pub(super) strategy: Arc<dyn AllocationStrategy>,
     pub(super) offsets: Offsets,
     pub(super) starts: StartPositions,
+    pub(super) callbacks: Arc<Callbacks>,
+    pub(super) peers: Peers,
+    pub(super) started_millis: i64,
     /// Cancelled when the group is to drain and leave.
     pub(super) leaving: CancellationToken,
     hurried: Cell<bool>,
@@ -45,8 +50,9 @@ impl Group {
         client: Client,
         budget: GroupBudget,
     ) -> Result<Self, RequestError> {
-        let GroupParts { plan, pool, strategy, offsets } = parts;
-        let router = Router::new(&plan, epoch_millis(client.environment().now()));
+        let GroupParts { plan, pool, strategy, offsets, callbacks } = parts;
+        let started_millis = epoch_millis(client.environment().now());
+        let router = Router::new(&plan, started_millis);
         let topics = router.topics().iter().filter(|topic| !topic.is_retry());
         let routes = join_all(topics.clone().map(|topic| client.fetch_route(topic.name()))).await;
         let mut existing = Vec::new();
@@ -62,6 +68,9 @@ impl Group {
             router,
             strategy,
             offsets,
+            callbacks,
+            peers: Peers::default(),
+            started_millis,
             leaving: CancellationToken::new(),
             hurried: Cell::new(false),
             shortfalls: RefCell::default(),

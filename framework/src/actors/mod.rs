@@ -19,8 +19,10 @@ mod allocation;
 mod consumer;
 mod drive;
 mod group;
+mod peers;
 mod process_queue;
 mod rebalance;
+mod report;
 mod supervise;
 
 pub(crate) use consumer::run_group;

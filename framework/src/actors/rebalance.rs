@@ -9,7 +9,7 @@ use actix::{Actor, ActorContext, AsyncContext, Context, StreamHandler};
 use futures::future::LocalBoxFuture;
 use futures::stream::{FuturesUnordered, poll_fn};
 use futures::{FutureExt, StreamExt};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::Group;
 use super::allocation::Allocation;
@@ -22,6 +22,7 @@ use crate::flow::departures::{CONFIRM_AFTER, Departures};
 use crate::flow::handover::{Action, Handover, Locking};
 use crate::flow::scheduler::Permit;
 use crate::flow::trouble::Trouble;
+use crate::handler::Tenure;
 
 /// The least time between two rounds of asking for members, so that a burst of notices makes few.
 const ASK_GAP: Duration = Duration::from_millis(200);
@@ -126,6 +127,7 @@ impl Rebalance {
         match &members {
             Ok(members) => {
                 watch.members_trouble.clear(now);
+                group.peers.set_members(broker, members);
                 departed = watch.departures.observe(group.client.id(), members, now);
                 if watch.departures.is_alone(now) {
                     self.handover.alone_on(broker);
@@ -263,12 +265,20 @@ impl Rebalance {
 
     fn start_queue(&mut self, queue: MessageQueue, permit: Permit, now: Instant) {
         let foreign = self.allocation.has_foreign_members() || now < self.foreign_until;
-        let wait = if foreign { FOREIGN_COMMIT_WAIT } else { Duration::ZERO };
+        let mut tenure = Tenure::begin(self.group.callbacks.clone(), &queue);
+        let gained = tenure.gained();
+        let ready = async move {
+            if foreign {
+                sleep(FOREIGN_COMMIT_WAIT).await;
+            }
+            gained.await;
+        };
         let (child, exit) =
-            spawn(ProcessQueue::new(self.group.clone(), queue.clone(), permit, wait));
+            spawn(ProcessQueue::new(self.group.clone(), queue.clone(), permit, ready));
         self.children.insert(queue.clone(), child);
         let ended = async move |group: &Group| {
-            if let Exit::Panicked(reason) = exit.await {
+            let exit = exit.await;
+            if let Exit::Panicked(reason) = &exit {
                 queue_event!(
                     error,
                     group,
@@ -281,6 +291,7 @@ impl Rebalance {
             if group.is_ordered() {
                 group.pool.quiet(&queue).await;
             }
+            tenure.end(!matches!(exit, Exit::Stopped)).await;
             queue
         };
         self.then(ended, |this, queue, now| {

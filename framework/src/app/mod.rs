@@ -19,8 +19,8 @@ use self::signals::{Signal, Signals};
 use crate::allocate::{self, AllocationStrategy};
 use crate::client::Environment;
 use crate::config::Problem;
-use crate::handler::{Pool, States};
-use crate::{Config, Handler};
+use crate::handler::{CallbackList, Callbacks, Pool, States};
+use crate::{Config, Handler, QueueChange};
 
 /// Joins a [`Config`] with handlers and their state, and runs its groups.
 ///
@@ -42,14 +42,16 @@ pub struct App {
     states: States,
     handlers: Vec<Handler>,
     strategies: BTreeMap<String, Arc<dyn AllocationStrategy>>,
+    gained: CallbackList,
+    lost: CallbackList,
     runtime: Option<Handle>,
 }
 
 impl App {
     /// An app for the groups of `config`.
     pub fn new(config: Config) -> Self {
-        let (states, handlers, strategies) = Default::default();
-        Self { config, states, handlers, strategies, runtime: None }
+        let (states, handlers, strategies, gained, lost) = Default::default();
+        Self { config, states, handlers, strategies, gained, lost, runtime: None }
     }
 
     /// Offers `value` to handlers as [`State<T>`](crate::State), in place of any other `T`.
@@ -67,6 +69,36 @@ impl App {
     /// Adds an allocation strategy, which a group chooses with `strategy = "name"`.
     pub fn strategy(mut self, name: impl Into<String>, strategy: impl AllocationStrategy) -> Self {
         self.strategies.insert(name.into(), Arc::new(strategy));
+        self
+    }
+
+    /// Calls `callback` when a group takes over a queue. The queue's first handler call waits for it.
+    ///
+    /// Like a handler it runs on your runtime. It is cancelled after the group's `drain_timeout`,
+    /// and a panic is logged; either way the queue goes on. Retry topics are left out.
+    pub fn on_queue_gained<F>(
+        mut self,
+        callback: impl Fn(QueueChange) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.gained.push(callback);
+        self
+    }
+
+    /// Calls `callback` when a group gives up a queue: after the last commit, and before the next
+    /// owner may begin, unless the loss [is abrupt](QueueChange::is_abrupt).
+    ///
+    /// It runs as for [`on_queue_gained`](Self::on_queue_gained), once for each gain.
+    pub fn on_queue_lost<F>(
+        mut self,
+        callback: impl Fn(QueueChange) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.lost.push(callback);
         self
     }
 
@@ -144,6 +176,13 @@ impl App {
             GroupBlueprint {
                 pool: Pool::new(&plan, handlers, self.states.clone(), runtime.clone()),
                 strategy: allocate::from_plan(&plan.strategy, &self.strategies),
+                callbacks: Arc::new(Callbacks {
+                    group: plan.name.as_str().into(),
+                    gained: self.gained.clone(),
+                    lost: self.lost.clone(),
+                    runtime: runtime.clone(),
+                    patience: plan.drain_timeout,
+                }),
                 plan,
             }
         });

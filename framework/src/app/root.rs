@@ -15,7 +15,7 @@ use crate::allocate::AllocationStrategy;
 use crate::client::{Client, Environment};
 use crate::config::{ClientPlan, GroupPlan};
 use crate::flow::memory::Budget;
-use crate::handler::Pool;
+use crate::handler::{Callbacks, Pool};
 use crate::offsets::{BrokerStore, Offsets};
 
 /// An app that has passed every check that needs no server.
@@ -28,6 +28,7 @@ pub(super) struct GroupBlueprint {
     pub plan: GroupPlan,
     pub pool: Pool,
     pub strategy: Arc<dyn AllocationStrategy>,
+    pub callbacks: Arc<Callbacks>,
 }
 
 pub(super) async fn run(blueprint: Blueprint, environment: Environment, control: Control) {
@@ -63,10 +64,15 @@ async fn connect(
 ) -> Result<(Client, Vec<Rc<Group>>), StartError> {
     let budget = Budget::new(blueprint.client.memory);
     let client = Client::connect(blueprint.client, environment).await?;
-    let groups = blueprint.groups.into_iter().map(|GroupBlueprint { plan, pool, strategy }| {
-        let offsets = Offsets { store: Arc::new(BrokerStore(client.clone())), on_broker: true };
-        Group::new(GroupParts { plan, pool, strategy, offsets }, client.clone(), budget.add_group())
-    });
+    let groups =
+        blueprint.groups.into_iter().map(|GroupBlueprint { plan, pool, strategy, callbacks }| {
+            let offsets = Offsets { store: Arc::new(BrokerStore(client.clone())), on_broker: true };
+            Group::new(
+                GroupParts { plan, pool, strategy, offsets, callbacks },
+                client.clone(),
+                budget.add_group(),
+            )
+        });
     let groups = try_join_all(groups).await?;
     Ok((client, groups.into_iter().map(Rc::new).collect()))
 }

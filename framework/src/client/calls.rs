@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use super::Client;
 use super::connection::{Connection, connect_timed_out};
 use super::error::{Cause, Failure, RequestError};
+use super::inquiry::Responder;
 use super::routes::Role;
 use crate::protocol::{Frame, json, response};
 
@@ -99,7 +100,8 @@ impl Driver {
         {
             Ok(Ok(stream)) => {
                 client.state().connection_opened(&connection.address);
-                connection.run(stream, |request| client.serve(request)).await
+                let responder = |request: &Frame| Responder::new(connection.clone(), request);
+                connection.run(stream, |request| client.serve(request, responder(request))).await
             }
             Ok(Err(error)) => Cause::Unreachable(error.to_string()),
             Err(_) => connect_timed_out(patience),

@@ -101,8 +101,8 @@ impl Connection {
         Ok(())
     }
 
-    /// Carries frames until the stream fails. `serve` answers the server's own requests.
-    pub async fn run(&self, stream: Box<dyn Io>, serve: impl Fn(&Frame) -> Frame) -> Cause {
+    /// Carries frames until the stream fails. `serve` takes the server's own requests.
+    pub async fn run(&self, stream: Box<dyn Io>, serve: impl Fn(&Frame)) -> Cause {
         self.state.lock().is_open = true;
         let (input, output) = tokio::io::split(stream);
         let error = tokio::select! {
@@ -134,7 +134,7 @@ impl Connection {
     async fn read_all(
         &self,
         stream: impl AsyncRead + Unpin,
-        serve: impl Fn(&Frame) -> Frame,
+        serve: impl Fn(&Frame),
     ) -> io::Result<()> {
         let mut stream = BufReader::with_capacity(READ_BUFFER, stream);
         let mut delivered = 0;
@@ -149,7 +149,7 @@ impl Connection {
         Ok(())
     }
 
-    fn receive(&self, frame: Frame, serve: impl Fn(&Frame) -> Frame) {
+    fn receive(&self, frame: Frame, serve: impl Fn(&Frame)) {
         let mut state = self.state.lock();
         state.silent_since = None;
         if frame.is_response() {
@@ -160,12 +160,12 @@ impl Connection {
             return;
         }
         drop(state);
-        let mut reply = serve(&frame);
-        if !frame.is_one_way() {
-            reply.opaque = frame.opaque;
-            if let Err(cause) = self.write(&mut self.state.lock(), &reply) {
-                tracing::warn!(server = ?self.address, code = frame.code, %cause, "cannot reply");
-            }
+        serve(&frame);
+    }
+
+    pub fn reply(&self, reply: &Frame) {
+        if let Err(cause) = self.write(&mut self.state.lock(), reply) {
+            tracing::debug!(server = ?self.address, %cause, "cannot reply");
         }
     }
 

@@ -2,6 +2,7 @@
 
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
+use super::inquiry::{Inquiry, Responder};
 use super::{Client, State};
 use crate::MessageQueue;
 use crate::protocol::{Frame, OffsetTable, json, request, response};
@@ -32,8 +33,16 @@ impl Client {
         self.state().brokers.get(broker).map_or(0, |broker| broker.connection_changes)
     }
 
-    /// Acts on a broker's request and gives the reply, which is sent unless the request is one-way.
-    pub(super) fn serve(&self, frame: &Frame) -> Frame {
+    /// Acts on a broker's request.
+    pub(super) fn serve(&self, frame: &Frame, responder: Responder) {
+        let group = frame.field("consumerGroup").unwrap_or_default();
+        match frame.code {
+            request::RUNNING_INFO => self.pass_on(group, Inquiry::RunningInfo(responder)),
+            _ => responder.send(self.take_notice(frame)),
+        }
+    }
+
+    fn take_notice(&self, frame: &Frame) -> Frame {
         let (group_field, event) = match frame.code {
             request::CONSUMERS_CHANGED => ("consumerGroup", GroupEvent::MembersChanged),
             request::RESET_CLIENT_OFFSET => match json::parse::<OffsetTable>(&frame.body) {

@@ -12,6 +12,7 @@ mod environment;
 mod error;
 mod events;
 mod hand_back;
+mod inquiry;
 mod membership;
 mod polling;
 mod producer;
@@ -37,6 +38,7 @@ pub(crate) use environment::Io;
 pub(crate) use environment::{Environment, epoch_millis};
 pub use error::{ConnectError, RequestError};
 pub(crate) use events::GroupEvent;
+pub(crate) use inquiry::Inquiry;
 pub use producer::{Compression, Outgoing, Producer, Receipt, SendError};
 pub(crate) use requests::{PullReply, PullRequest, PullStatus};
 #[cfg(feature = "embedded")]
@@ -83,6 +85,7 @@ struct State {
     brokers: BTreeMap<String, routes::Broker>,
     groups: BTreeMap<String, Arc<membership::Group>>,
     listeners: BTreeMap<String, UnboundedSender<GroupEvent>>,
+    inquiries: BTreeMap<String, UnboundedSender<Inquiry>>,
     /// By address.
     keepers: BTreeMap<Arc<str>, membership::KeeperHandle>,
     /// By group and broker name.

@@ -107,8 +107,11 @@ impl Servers {
         let now = self.clock.now();
         let Some(link) = state.links.get_mut(&peer.connection) else { return };
         link.last_used = now.instant;
-        // The servers send only one-way requests, so no response is awaited.
         if frame.is_response() {
+            if let Server::Broker(index) = peer.server {
+                state.brokers[index].take_answer(peer.connection, frame);
+                state.flush(now);
+            }
             return;
         }
         let request = Request { frame, peer, now };

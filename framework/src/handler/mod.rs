@@ -1,6 +1,7 @@
 //! Handlers: their arguments, their return values, and the one type that holds any of them.
 
 mod batch;
+mod callbacks;
 pub(crate) mod declaration;
 mod erased;
 mod extract;
@@ -13,6 +14,8 @@ mod tests;
 mod worker;
 
 pub use batch::Batch;
+pub use callbacks::QueueChange;
+pub(crate) use callbacks::{CallbackList, Callbacks, Tenure};
 pub use erased::Handler;
 pub use extract::{FromMessage, Json, Rejection};
 pub(crate) use meters::count_unroutable;

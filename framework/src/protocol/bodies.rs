@@ -4,7 +4,9 @@ mod membership;
 mod offsets;
 pub(crate) mod queues;
 mod route;
+mod running;
 
 pub(crate) use membership::*;
 pub(crate) use offsets::*;
 pub(crate) use route::*;
+pub(crate) use running::*;

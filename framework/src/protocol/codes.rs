@@ -39,6 +39,8 @@ pub(crate) mod request {
     // From a broker to a client.
     pub(crate) const CONSUMERS_CHANGED: i32 = 40;
     pub(crate) const RESET_CLIENT_OFFSET: i32 = 220;
+    /// Also from a client to a broker, which passes it on.
+    pub(crate) const RUNNING_INFO: i32 = 307;
 }
 
 /// Response codes.

@@ -124,8 +124,13 @@ pub struct ProcessQueue {
 }
 
 impl ProcessQueue {
-    /// The stored offset is read after `wait`.
-    pub fn new(group: Rc<Group>, queue: MessageQueue, permit: Permit, wait: Duration) -> Self {
+    /// The stored offset is read after `ready`.
+    pub fn new(
+        group: Rc<Group>,
+        queue: MessageQueue,
+        permit: Permit,
+        ready: impl Future<Output = ()> + 'static,
+    ) -> Self {
         let labels = [
             ("group", group.name().to_owned()),
             ("topic", queue.topic().to_owned()),
@@ -141,9 +146,7 @@ impl ProcessQueue {
         let locating = seat.clone();
         let locate = async move {
             let Seat { group, queue, .. } = &*locating;
-            if !wait.is_zero() {
-                sleep(wait).await;
-            }
+            ready.await;
             locating
                 .persist("read the stored offset", None, async |_| group.starts.locate(queue).await)
                 .await

@@ -6,6 +6,7 @@ mod filter;
 mod membership;
 mod offsets;
 mod pull;
+mod relay;
 mod reset;
 mod retry;
 mod send;
@@ -19,6 +20,7 @@ use rocketmq_actors_syntax::check_group;
 use tokio::time::Instant;
 
 use self::pull::HeldPull;
+use self::relay::Relayed;
 use super::clock::Now;
 use super::request::{Output, Refusal, Request};
 use super::state::QueueKey;
@@ -65,6 +67,7 @@ pub(super) struct Broker {
     held: BTreeMap<QueueKey, Vec<HeldPull>>,
     /// Messages by when they are due, then by the commit-log offset of their waiting copy.
     delayed: BTreeMap<(Instant, u64), Draft>,
+    relayed: Relayed,
     random: fastrand::Rng,
     outputs: Vec<Output>,
 }
@@ -83,6 +86,7 @@ impl Broker {
             locks: Locks::default(),
             held: BTreeMap::new(),
             delayed: BTreeMap::new(),
+            relayed: Relayed::default(),
             random: fastrand::Rng::with_seed(address.port().into()),
             outputs: Vec::new(),
         }
@@ -93,6 +97,10 @@ impl Broker {
             request::PULL | request::LITE_PULL => match self.pull(request).transpose() {
                 Some(answer) => answer,
                 None => return,
+            },
+            request::RUNNING_INFO => match self.ask_member(request, request.frame.clone()) {
+                Ok(()) => return,
+                Err(refusal) => Err(refusal),
             },
             request::CHECK_CONFIG => filter::check(request),
             request::SEND_V1 | request::SEND | request::SEND_BATCH => self.send(request),
@@ -127,6 +135,7 @@ impl Broker {
     pub fn sweep(&mut self, now: Now) {
         self.expire_members(now);
         self.review_held_pulls(now);
+        self.expire_questions(now);
     }
 
     pub fn take_outputs(&mut self) -> Vec<Output> {

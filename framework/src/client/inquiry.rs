@@ -1,0 +1,95 @@
+//! Questions that a broker passes on to a member, from an operator or from another member.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
+
+use super::Client;
+use super::connection::Connection;
+use super::error::RequestError;
+use super::routes::Role;
+use crate::protocol::{ConsumerConnections, Frame, RunningInfo, json, request, response};
+
+pub(crate) enum Inquiry {
+    /// Answer with a [`RunningInfo`].
+    RunningInfo(Responder),
+}
+
+/// The way back to whoever asked. Without an answer, their request times out.
+pub(crate) struct Responder {
+    connection: Arc<Connection>,
+    /// `None` for a one-way request.
+    opaque: Option<i32>,
+}
+
+impl Responder {
+    pub(super) fn new(connection: Arc<Connection>, request: &Frame) -> Self {
+        Self { connection, opaque: (!request.is_one_way()).then_some(request.opaque) }
+    }
+
+    pub fn answer(self, body: &impl Serialize) {
+        self.send(Frame::response(response::SUCCESS).with_body(json::write(body)));
+    }
+
+    pub fn refuse(self, reason: impl std::fmt::Display) {
+        self.send(Frame::response(response::SYSTEM_ERROR).with_remark(reason));
+    }
+
+    pub(super) fn send(self, mut reply: Frame) {
+        if let Some(opaque) = self.opaque {
+            reply.opaque = opaque;
+            self.connection.reply(&reply);
+        }
+    }
+}
+
+impl Inquiry {
+    fn into_responder(self) -> Responder {
+        let Self::RunningInfo(responder) = self;
+        responder
+    }
+}
+
+impl Client {
+    /// The questions about `group`, from now on. It replaces the former receiver.
+    pub fn inquiries(&self, group: &str) -> UnboundedReceiver<Inquiry> {
+        let (sender, inquiries) = mpsc::unbounded_channel();
+        self.state().inquiries.insert(group.to_owned(), sender);
+        inquiries
+    }
+
+    pub(super) fn pass_on(&self, group: &str, inquiry: Inquiry) {
+        let unheard = match self.state().inquiries.get(group) {
+            Some(sender) => sender.send(inquiry).err().map(|unsent| unsent.0),
+            None => Some(inquiry),
+        };
+        if let Some(inquiry) = unheard {
+            inquiry.into_responder().refuse(format_args!("group {group:?} does not run here"));
+        }
+    }
+
+    /// Asks `member`, through `broker`, how it is set up and how far it has come.
+    pub async fn running_info(
+        &self,
+        group: &str,
+        member: &str,
+        broker: &str,
+    ) -> Result<RunningInfo, RequestError> {
+        let request = Frame::request(request::RUNNING_INFO)
+            .with("consumerGroup", group)
+            .with("clientId", member)
+            .with("jstackEnable", false);
+        self.call_broker(broker, Role::Any, request).await?.success()?.body()
+    }
+
+    /// The group's connections to `broker`, and the subscriptions that the broker keeps for it.
+    pub async fn connections(
+        &self,
+        group: &str,
+        broker: &str,
+    ) -> Result<ConsumerConnections, RequestError> {
+        let request = Frame::request(request::CONSUMER_CONNECTIONS).with("consumerGroup", group);
+        self.call_broker(broker, Role::Any, request).await?.success()?.body()
+    }
+}

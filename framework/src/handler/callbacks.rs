@@ -1,0 +1,152 @@
+//! The user's callbacks for queues that a member gains and loses.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use tokio::runtime::Handle;
+use tokio::time::timeout;
+
+use crate::MessageQueue;
+
+/// A queue that this member has gained or lost.
+///
+/// See [`App::on_queue_gained`](crate::App::on_queue_gained) and
+/// [`App::on_queue_lost`](crate::App::on_queue_lost).
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct QueueChange {
+    group: Arc<str>,
+    queue: MessageQueue,
+    abrupt: bool,
+}
+
+impl QueueChange {
+    /// The consumer group's name.
+    pub fn group(&self) -> &str {
+        &self.group
+    }
+
+    /// The queue.
+    pub fn queue(&self) -> &MessageQueue {
+        &self.queue
+    }
+
+    /// Whether the queue was lost through a fault, without a drain. Another member may have it already.
+    pub fn is_abrupt(&self) -> bool {
+        self.abrupt
+    }
+}
+
+type Callback = Arc<dyn Fn(QueueChange) -> BoxFuture<'static, ()> + Send + Sync>;
+
+#[derive(Clone, Default)]
+pub(crate) struct CallbackList(Vec<Callback>);
+
+impl CallbackList {
+    pub fn push<F>(&mut self, callback: impl Fn(QueueChange) -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.0.push(Arc::new(move |change| callback(change).boxed()));
+    }
+}
+
+/// An app's callbacks, as one group calls them.
+pub(crate) struct Callbacks {
+    pub group: Arc<str>,
+    pub gained: CallbackList,
+    pub lost: CallbackList,
+    pub runtime: Handle,
+    pub patience: Duration,
+}
+
+/// The time for which a member runs a queue. However it ends, the loss follows the gain.
+pub(crate) struct Tenure {
+    callbacks: Arc<Callbacks>,
+    /// `None` once the loss has been announced.
+    queue: Option<MessageQueue>,
+    gained: Shared<BoxFuture<'static, ()>>,
+}
+
+impl Tenure {
+    pub fn begin(callbacks: Arc<Callbacks>, queue: &MessageQueue) -> Self {
+        // The retry topic holds messages of every queue, so its owner means nothing to the user.
+        let queue = Some(queue.clone()).filter(|queue| !queue.topic().starts_with("%RETRY%"));
+        let gained = match queue.clone() {
+            Some(queue) => callbacks.announce(&callbacks.gained, queue, false, async {}),
+            None => async {}.boxed(),
+        };
+        Self { callbacks, queue, gained: gained.shared() }
+    }
+
+    /// Ends once the callbacks for the gain have.
+    pub fn gained(&self) -> impl Future<Output = ()> + use<> {
+        self.gained.clone()
+    }
+
+    /// The callbacks for the loss run even if the future is dropped.
+    pub fn end(&mut self, abrupt: bool) -> BoxFuture<'static, ()> {
+        let Some(queue) = self.queue.take() else { return async {}.boxed() };
+        self.callbacks.announce(&self.callbacks.lost, queue, abrupt, self.gained())
+    }
+}
+
+impl Drop for Tenure {
+    fn drop(&mut self) {
+        drop(self.end(true));
+    }
+}
+
+impl Callbacks {
+    /// How long the callbacks may hold up the release of a queue.
+    pub fn longest_loss(&self) -> Duration {
+        if self.lost.0.is_empty() { Duration::ZERO } else { self.patience }
+    }
+
+    /// Starts `list` on the user's runtime, to run `after` something else.
+    fn announce(
+        &self,
+        list: &CallbackList,
+        queue: MessageQueue,
+        abrupt: bool,
+        after: impl Future<Output = ()> + Send + 'static,
+    ) -> BoxFuture<'static, ()> {
+        if list.0.is_empty() {
+            return after.boxed();
+        }
+        let (list, patience) = (list.clone(), self.patience);
+        let change = QueueChange { group: self.group.clone(), queue, abrupt };
+        let task = self.runtime.spawn(async move {
+            after.await;
+            let all = async {
+                for callback in &list.0 {
+                    let call =
+                        std::panic::AssertUnwindSafe(async { callback(change.clone()).await });
+                    if let Err(panic) = call.catch_unwind().await {
+                        change.warn(crate::outcome::panic_text(&*panic));
+                    }
+                }
+            };
+            if timeout(patience, all).await.is_err() {
+                change.warn("it did not end within `drain_timeout`, and was cancelled");
+            }
+        });
+        // No timeout cancels a callback that blocks its thread, but the queue need not wait for it.
+        async move { drop(timeout(patience * 2, task).await) }.boxed()
+    }
+}
+
+impl QueueChange {
+    fn warn(&self, reason: &str) {
+        let (topic, broker, queue) = (self.queue.topic(), self.queue.broker(), self.queue.id());
+        tracing::warn!(
+            group = self.group(),
+            topic,
+            broker,
+            queue,
+            reason,
+            "a queue callback failed"
+        );
+    }
+}
