@@ -10,7 +10,7 @@ pub struct Stage {
     pub config: Config,
     /// Sends to the cluster.
     pub producer: Producer,
-    _embedded: Option<Cluster>,
+    embedded: Option<Cluster>,
 }
 
 impl Stage {
@@ -33,7 +33,16 @@ impl Stage {
         for topic in topics {
             admin.create_topic(topic, 4).await?;
         }
-        Ok(Self { producer: Producer::connect(&config).await?, config, _embedded: embedded })
+        Ok(Self { producer: Producer::connect(&config).await?, config, embedded })
+    }
+
+    /// Other settings, pointed at the same cluster.
+    pub fn config_from(&self, settings: &str) -> Result<Config, BoxError> {
+        let config = Config::from_toml(settings)?;
+        Ok(match &self.embedded {
+            Some(cluster) => config.with_name_servers([cluster.name_server()]),
+            None => config,
+        })
     }
 }
 
@@ -42,6 +51,9 @@ impl Stage {
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+
+    #[doc = include_str!("../docs/allocation.md")]
+    struct Allocation;
 
     #[doc = include_str!("../docs/handlers.md")]
     struct Handlers;

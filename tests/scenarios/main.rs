@@ -2,7 +2,9 @@
 //!
 //! They run on the embedded broker, or on the cluster that `RMQA_TEST_NAME_SERVER` names.
 
+mod allocation;
 mod batches;
+mod beside_java;
 mod connections;
 mod decoding;
 mod flow;
@@ -13,5 +15,6 @@ mod peers;
 mod producing;
 mod retries;
 mod routing;
+mod same_as_java;
 mod starting;
 mod stopping;

@@ -5,10 +5,12 @@
 //! - A [`Relay`] stands between an app and the cluster, to watch and to cause faults.
 //! - A [`Recorder`] is the handlers' state: it notes each call and decides its outcome.
 //! - A [`Process`] is a member that can be signalled, or Apache's Java client.
+//! - A [`Crowd`] is a group of both kinds under traffic, which shows who owns each queue.
 //! - [`logs()`] and [`metric`] show what the framework reported.
 //!
 //! Tests never sleep. They wait on a [`Journal`], or with [`eventually`] where nothing signals.
 
+mod crowd;
 mod fixture;
 mod handlers;
 mod logs;
@@ -20,6 +22,7 @@ mod relay;
 mod wait;
 mod wire;
 
+pub use crowd::{Crowd, Handled};
 pub use fixture::{BROKER_A, BROKER_B, Fixture, unique};
 pub use handlers::{start, stock_app, stop};
 pub use logs::{Log, logs};

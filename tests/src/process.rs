@@ -8,7 +8,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::task::JoinSet;
 
@@ -59,6 +59,19 @@ impl Process {
             logged.push(line);
         }));
         Self { events, log, child, readers }
+    }
+
+    /// Starts `tests/java-peer` with exactly these arguments.
+    pub fn java(arguments: &[&str]) -> Self {
+        real_cluster("RMQA_TEST_VERSION");
+        let mut peer = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/java-peer"));
+        Self::spawn(peer.args(arguments), |_| {})
+    }
+
+    /// Writes a line to its standard input.
+    pub async fn tell(&mut self, line: &str) {
+        let (input, line) = (self.child.stdin.as_mut().expect("an open pipe"), format!("{line}\n"));
+        within("a process to read", input.write_all(line.as_bytes())).await.expect("a live child");
     }
 
     /// Its process id, as in [`Delivery::process`].
@@ -130,13 +143,12 @@ impl Fixture {
 
     /// Starts `tests/java-peer COMMAND` on this topic, and for `consume` in this group.
     pub fn java(&self, command: &str, options: &[&str]) -> Process {
-        real_cluster("RMQA_TEST_VERSION");
-        let mut peer = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/java-peer"));
-        peer.args([command, "--name-server", &self.name_server, "--topic", &self.topic]);
+        let mut arguments =
+            vec![command, "--name-server", &self.name_server, "--topic", &self.topic];
         if command == "consume" {
-            peer.args(["--group", &self.group]);
+            arguments.extend(["--group", &self.group]);
         }
-        Process::spawn(peer.args(options), |_| {})
+        Process::java(&[&arguments, options].concat())
     }
 }
 

@@ -1,12 +1,13 @@
 //! A bare client that sets the scene and asks the brokers what is true.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use rocketmq_actors::MessageQueue;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
+use tokio::time::interval;
 
 use crate::wire::{Draft, Frame, Stored, code};
 use crate::{eventually, within};
@@ -42,13 +43,20 @@ impl Referee {
     /// Sends any request to the named server, again while that is too busy to take it.
     pub async fn ask(&self, server: &str, request: Frame) -> Frame {
         let what = format!("{server} to answer {request:?}");
-        let exchange = async || {
-            let mut stream = TcpStream::connect(&self.servers[server]).await?;
-            stream.write_all(&request.encode()).await?;
-            Frame::read(&mut stream).await
+        // No async closure, so that this future is `Send` and a task can await it.
+        let exchange = async {
+            let mut ticks = interval(Duration::from_millis(50));
+            loop {
+                ticks.tick().await;
+                let mut stream = TcpStream::connect(&self.servers[server]).await?;
+                stream.write_all(&request.encode()).await?;
+                match Frame::read(&mut stream).await {
+                    Ok(reply) if reply.code == BUSY => {}
+                    answer => return answer,
+                }
+            }
         };
-        let attempt = async || within(&what, exchange()).await.expect(&what);
-        eventually(&what, attempt, |reply| reply.code != BUSY).await
+        within(&what, exchange).await.expect(&what)
     }
 
     /// Like [`Self::ask`], for a request that must succeed.

@@ -110,7 +110,8 @@ impl Frame {
         self.flag & 2 != 0
     }
 
-    pub(crate) async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
+    /// Reads one frame.
+    pub async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
         let mut bytes = vec![0; from.read_u32().await? as usize];
         from.read_exact(&mut bytes).await?;
         let mut bytes = Bytes::from(bytes);
@@ -154,7 +155,8 @@ impl Frame {
         header
     }
 
-    pub(crate) fn encode(&self) -> Vec<u8> {
+    /// The frame as it goes on the wire.
+    pub fn encode(&self) -> Vec<u8> {
         let header = match self.binary_language {
             Some(language) => self.binary_header(language),
             None => serde_json::to_vec(self).unwrap(),

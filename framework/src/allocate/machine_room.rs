@@ -1,10 +1,12 @@
 //! Only the queues of chosen rooms.
 
-use super::{AllocationStrategy, GroupView};
+use super::{AllocationStrategy, Average, GroupView};
 use crate::{BoxError, MessageQueue};
 
 /// Shares the queues of brokers named `room@broker` in the given rooms, and leaves all others
 /// unread: Java's `AllocateMessageQueueByMachineRoom`.
+///
+/// Retry queues outside the rooms are shared by [`Average`], so that no retry is stranded.
 #[derive(Debug, Clone)]
 pub struct MachineRoom {
     rooms: Vec<String>,
@@ -27,14 +29,15 @@ impl MachineRoom {
 
 impl AllocationStrategy for MachineRoom {
     fn allocate(&self, group: &GroupView<'_>) -> Result<Vec<MessageQueue>, BoxError> {
-        let queues: Vec<_> = group.queues().iter().filter(|queue| self.covers(queue)).collect();
+        let (queues, outside): (Vec<_>, Vec<_>) =
+            group.queues().iter().cloned().partition(|queue| self.covers(queue));
         let (members, position) = (group.members().len(), group.position());
         let each = queues.len() / members;
-        let extra = queues.get(each * members + position);
-        Ok(queues[position * each..][..each]
-            .iter()
-            .chain(extra)
-            .map(|queue| (*queue).clone())
-            .collect())
+        let mut mine = queues[position * each..][..each].to_vec();
+        mine.extend(queues.get(each * members + position).cloned());
+        if group.is_retry_topic() {
+            mine.extend(Average.allocate(&GroupView { queues: &outside, ..*group })?);
+        }
+        Ok(mine)
     }
 }

@@ -111,6 +111,10 @@ impl<'a> GroupView<'a> {
         self.queues
     }
 
+    fn is_retry_topic(&self) -> bool {
+        self.topic.starts_with("%RETRY%")
+    }
+
     /// The queues of the group's other topics, sorted.
     pub fn other_queues(&self) -> impl Iterator<Item = &'a MessageQueue> + use<'a> {
         let topic = self.topic;

@@ -8,6 +8,8 @@ use crate::{BoxError, MessageQueue};
 
 /// Shares each room's queues among the members in that room, or among all if it has none: Java's
 /// `AllocateMachineRoomNearby`.
+///
+/// A broker or member in no room is an error, but a retry queue in no room is shared among all.
 #[derive(Clone)]
 pub struct Nearby {
     /// Each prefix with its room.
@@ -49,9 +51,12 @@ impl AllocationStrategy for Nearby {
     fn allocate(&self, group: &GroupView<'_>) -> Result<Vec<MessageQueue>, BoxError> {
         let mut queues = BTreeMap::<_, Vec<_>>::new();
         for queue in group.queues() {
-            queues.entry(self.room_of(queue.broker())?).or_default().push(queue.clone());
+            // A retry queue appears on any broker that a member talks to, for whatever topic.
+            let room = self.room_of(queue.broker());
+            let room = if group.is_retry_topic() { room.ok() } else { Some(room?) };
+            queues.entry(room).or_default().push(queue.clone());
         }
-        let rooms = group.members().iter().map(|member| self.room_of(member));
+        let rooms = group.members().iter().map(|member| self.room_of(member).map(Some));
         let rooms = rooms.collect::<Result<Vec<_>, _>>()?;
         let own = rooms[group.position()];
 

@@ -35,8 +35,9 @@ fn owners(
     for queues in all.chunk_by(|left, right| left.topic() == right.topic()) {
         for (index, me) in members.iter().enumerate() {
             let view = GroupView::new("g", me, &members, queues).unwrap().among(all);
-            owners
-                .extend(strategy.allocate(&view).unwrap().into_iter().map(|queue| (queue, index)));
+            for queue in strategy.allocate(&view).unwrap() {
+                assert_eq!(owners.insert(queue, index), None);
+            }
         }
     }
     assert_eq!(owners.len(), all.len());
@@ -60,6 +61,15 @@ fn each_built_in_strategy_gives_every_queue_one_owner() {
     check(&nearby, &MEMBERS, &brokers).unwrap();
     check(&ConsistentHash::new(10), &MEMBERS[..4], &brokers[..2]).unwrap();
     check(&Even, &MEMBERS[..4], &brokers[..2]).unwrap();
+}
+
+#[test]
+fn retry_queues_outside_every_room_have_one_owner() {
+    let retries = ["eu@a", "plain", "us@a"].map(|name| MessageQueue::new("%RETRY%g", name, 0));
+    let nearby = Nearby::new(Average).room("eu", ["eu", "host"]);
+    for strategy in [&MachineRoom::new(["eu"]) as &dyn AllocationStrategy, &nearby] {
+        assert_eq!(Vec::from_iter(owners(strategy, 2, &retries).into_values()), [0, 0, 1]);
+    }
 }
 
 #[test]

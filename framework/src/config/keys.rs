@@ -197,7 +197,7 @@ fn group(name: &str, table: &mut Table<'_>) -> GroupSettings {
             "strategy",
             text("a name or a table"),
             "average",
-            "How a clustering group shares out its queues: see [Strategies](#strategies). If \
+            "How a clustering group shares out its queues: see [Allocation](allocation.md). If \
              members differ in it, some queues are read twice and others not at all.",
             strategy::read,
         ),

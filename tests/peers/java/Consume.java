@@ -3,6 +3,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.Executors;
+import java.util.concurrent.ScheduledExecutorService;
 import java.util.concurrent.TimeUnit;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.consumer.MessageSelector;
@@ -21,12 +22,15 @@ final class Consume {
     private final int failAttempts;
     private final int waitMs;
     private final CountDownLatch announced = new CountDownLatch(1);
+    private final ScheduledExecutorService watcher = Executors.newSingleThreadScheduledExecutor();
     private List<MessageQueue> owned = List.of();
 
     Consume(Options options) {
         String nameServer = options.nameServer();
         // With the stock timers of 30 s and 20 s, a new group would find its retry topic that late.
         System.setProperty("rocketmq.client.rebalance.waitInterval", "1000");
+        // An orderly 4.9 member begins on a new queue only at its next renewal of locks, 20 s apart.
+        System.setProperty("rocketmq.client.rebalance.lockInterval", "1000");
         consumer = new DefaultMQPushConsumer(options.required("--group"));
         consumer.setPollNameServerInterval(1000);
         consumer.setNamesrvAddr(nameServer);
@@ -58,21 +62,37 @@ final class Consume {
     }
 
     void run() throws Exception {
-        consumer.subscribe(topic, filter);
-        consumer.start();
-        var watcher = Executors.newSingleThreadScheduledExecutor();
+        start();
         Runtime.getRuntime().addShutdownHook(new Thread(() -> {
-            watcher.shutdown();
-            consumer.shutdown();
-            new Event("stopped").print();
+            stop();
             // SIGTERM is a normal way to stop, so it should not end in status 143.
             Runtime.getRuntime().halt(0);
         }));
-        new Event("started").with("client_id", consumer.buildMQClientId()).print();
+        announce();
+        Peer.awaitEndOfInput();
+    }
+
+    void start() throws Exception {
+        consumer.subscribe(topic, filter);
+        consumer.start();
+    }
+
+    /** Lets events flow, with `started` as the first. */
+    void announce() {
+        event("started").with("client_id", consumer.buildMQClientId()).print();
         announced.countDown();
         // 4.9's push consumer has no listener for its queues.
         watcher.scheduleWithFixedDelay(this::reportQueues, 0, 20, TimeUnit.MILLISECONDS);
-        Peer.awaitEndOfInput();
+    }
+
+    void stop() {
+        watcher.shutdown();
+        consumer.shutdown();
+        event("stopped").print();
+    }
+
+    private Event event(String name) {
+        return new Event(name).with("member", consumer.getInstanceName());
     }
 
     @SuppressWarnings("deprecation")
@@ -87,7 +107,7 @@ final class Consume {
             owned = queues;
             var described = queues.stream()
                     .map(queue -> Map.of("broker", queue.getBrokerName(), "queue", queue.getQueueId()));
-            new Event("assigned").with("queues", described.toList()).print();
+            event("assigned").with("queues", described.toList()).print();
         }
     }
 
@@ -96,7 +116,7 @@ final class Consume {
         long began = System.currentTimeMillis();
         Thread.sleep(waitMs);
         boolean failed = message.getReconsumeTimes() < failAttempts;
-        new Event("delivery")
+        event("delivery")
                 .with("id", message.getMsgId())
                 .with("topic", message.getTopic())
                 .with("broker", message.getBrokerName())

@@ -1,5 +1,8 @@
+import java.io.BufferedReader;
 import java.io.IOException;
+import java.io.InputStreamReader;
 import java.io.OutputStream;
+import java.nio.charset.StandardCharsets;
 
 /** Apache's Java client behind a command line. Compiles against the 4.9 and the 5.x jars. */
 public final class Peer {
@@ -11,8 +14,10 @@ public final class Peer {
             switch (options.command) {
                 case "produce" -> new Produce(options).run();
                 case "consume" -> new Consume(options).run();
+                case "members" -> Members.run(arguments);
+                case "allocate" -> new Allocate(options).run();
                 case "bench" -> new Bench(options).run();
-                default -> throw new Options.Mistake("the command must be produce, consume or bench");
+                default -> throw new Options.Mistake("the command must be produce, consume, members, allocate or bench");
             }
         } catch (Options.Mistake mistake) {
             System.err.println("java-peer: " + mistake.getMessage());
@@ -22,6 +27,10 @@ public final class Peer {
             Runtime.getRuntime().halt(1);
         }
         System.exit(0);
+    }
+
+    static BufferedReader input() {
+        return new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
     }
 
     /** Ties the peer's life to its parent's: the pipe closes even if the parent is killed. */
