@@ -23,6 +23,8 @@ pub struct Behaviour {
     pub failures: u32,
     /// If set, only messages with this body fail.
     pub failing_body: Option<String>,
+    /// Prints only a [`Span`](crate::Span) for each delivery, which a long run can afford.
+    pub brief: bool,
 }
 
 impl Behaviour {

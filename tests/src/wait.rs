@@ -52,6 +52,11 @@ impl<T: Clone + Debug> Journal<T> {
         self.0.borrow().clone()
     }
 
+    /// How many entries there are so far.
+    pub fn size(&self) -> usize {
+        self.0.borrow().len()
+    }
+
     /// The entries so far that are `wanted`.
     pub fn matching(&self, wanted: impl Fn(&T) -> bool) -> Vec<T> {
         self.0.borrow().iter().filter(|entry| wanted(entry)).cloned().collect()

@@ -129,7 +129,8 @@ impl Rebalance {
                 watch.members_trouble.clear(now);
                 group.peers.set_members(broker, members);
                 departed = watch.departures.observe(group.client.id(), members, now);
-                if watch.departures.is_alone(now) {
+                // The locks of a member that was seen to vanish are released below.
+                if departed.is_empty() && watch.departures.is_alone(now) {
                     self.handover.alone_on(broker);
                 }
             }

@@ -188,6 +188,10 @@ impl Backlog {
         let mut allowed = Vec::new();
         for (offset, entry) in self.window.iter_from(self.admitted_until) {
             match entry.destination {
+                // Sent ahead of its turn, it would oblige a drain to finish the whole lane before it.
+                Destination::Nowhere(_) if self.order == Order::Queue && !self.lanes.is_empty() => {
+                    return;
+                }
                 Destination::Nowhere(ref reason) => {
                     let (message, reason) = (entry.message.clone(), reason.to_string());
                     self.send_backs.push_back(SendBack { message, delay: None, reason });
@@ -211,7 +215,7 @@ impl Backlog {
                         Order::None => full,
                         // One lane: nothing can run ahead.
                         Order::Queue => false,
-                        Order::Key => self.lanes.pace(lane).is_some_and(|(length, turnaround)| {
+                        Order::Key => self.lanes.pace(lane, now).is_some_and(|(length, turnaround)| {
                             full || length >= scheduler.allowed_lane(handler, turnaround)
                         }),
                     };

@@ -6,9 +6,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::batcher::BatchId;
+use super::scheduler::ASSUMED_CALL_TIME;
 
 /// The hash of a key. Keys that collide share a lane, which costs speed but never order.
 pub type LaneId = u64;
+
+/// For how long a lane's first call is taken to be slow. Beyond that it is more likely stuck, and
+/// the other keys should not wait for it.
+const FIRST_CALL_DOUBT: Duration = ASSUMED_CALL_TIME.saturating_mul(2);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Step {
@@ -42,12 +47,19 @@ struct Lane {
     /// Its call has run for so long that no drain could wait for the lane.
     hung: bool,
     listed: bool,
-    turnaround: Duration,
+    /// How long its last call took to come back, once one has.
+    turnaround: Option<Duration>,
 }
 
 impl Lane {
     fn is_runnable(&self) -> bool {
         self.holds == 0 && !self.hung
+    }
+
+    /// The handler's mean says little about a new lane: fast keys report long before a slow one.
+    fn expected_turnaround(&self, now: Instant) -> Duration {
+        let stuck = self.batch.is_some_and(|(.., since)| now - since > FIRST_CALL_DOUBT);
+        self.turnaround.unwrap_or(if stuck { Duration::ZERO } else { ASSUMED_CALL_TIME })
     }
 }
 
@@ -64,14 +76,18 @@ impl Lanes {
         Self { lanes: BTreeMap::new(), ready: VecDeque::new(), load: vec![0; handlers] }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.lanes.is_empty()
+    }
+
     pub fn load(&self, handler: usize) -> usize {
         self.load[handler]
     }
 
-    /// The lane's length and last turnaround, or `None` if it is blocked and so costs a drain nothing.
-    pub fn pace(&self, id: LaneId) -> Option<(usize, Duration)> {
+    /// The lane's length and turnaround, or `None` if it is blocked and so costs a drain nothing.
+    pub fn pace(&self, id: LaneId, now: Instant) -> Option<(usize, Duration)> {
         match self.lanes.get(&id) {
-            Some(lane) => lane.is_runnable().then_some((lane.steps.len(), lane.turnaround)),
+            Some(lane) => lane.is_runnable().then_some((lane.steps.len(), lane.expected_turnaround(now))),
             None => Some((0, Duration::ZERO)),
         }
     }
@@ -146,7 +162,7 @@ impl Lanes {
             lane.hung = false;
             lane.holds += usize::from(matches!(progress, Progress::Wait | Progress::Leave));
             lane.failed = lane.out > 0 && matches!(progress, Progress::Repeat | Progress::Wait);
-            lane.turnaround = lane.batch.map_or(Duration::ZERO, |(.., since)| now - since);
+            lane.turnaround = lane.batch.map(|(.., since)| now - since);
         });
     }
 

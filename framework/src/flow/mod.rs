@@ -19,3 +19,6 @@ pub mod retry;
 pub mod scheduler;
 pub mod trouble;
 pub mod window;
+
+#[cfg(test)]
+mod tests;

@@ -17,7 +17,7 @@ use crate::{Message, MessageQueue};
 const SINGLE: BatchPlan = BatchPlan { size: 1, bytes: usize::MAX, wait: Duration::ZERO };
 
 /// Taken as a handler's call time until one call has been measured.
-const ASSUMED_CALL_TIME: Duration = Duration::from_secs(1);
+pub const ASSUMED_CALL_TIME: Duration = Duration::from_secs(1);
 
 /// One unbroken spell of work on one queue.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -221,6 +221,13 @@ impl Scheduler {
         let limit = line.finishes_within(time, Duration::ZERO).saturating_mul(self.concurrency);
         let share = limit.div_ceil(line.loaded_epochs + usize::from(own == 0));
         share.min(limit.saturating_sub(line.load - own))
+    }
+
+    /// Whether every count of load and of running calls is zero.
+    #[cfg(test)]
+    pub fn is_unloaded(&self) -> bool {
+        let idle = |line: &Line| line.load + line.loaded_epochs + line.running == 0;
+        self.running == 0 && self.lines.iter().all(idle)
     }
 
     /// How long a lane may grow, given how long its own last call took to come back.

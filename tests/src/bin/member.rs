@@ -5,7 +5,7 @@
 
 use std::time::Instant;
 
-use harness::{Behaviour, Delivery, Recorder, stock_app};
+use harness::{Behaviour, Delivery, Recorder, Span, stock_app};
 use rocketmq_actors::{BoxError, Config, Outcome};
 use serde_json::json;
 
@@ -23,12 +23,18 @@ async fn main() -> Result<(), BoxError> {
 
 async fn handle(mut delivery: Delivery, behaviour: Behaviour) -> Outcome {
     let began = Instant::now();
+    if !behaviour.brief {
     println!("{}", json!({"event": "began", "delivery": delivery}));
+}
     tokio::time::sleep(behaviour.work).await;
     let fails = delivery.attempt <= behaviour.failures
         && behaviour.failing_body.is_none_or(|body| body == delivery.body);
     let (event, outcome) = if fails { ("failed", Outcome::Retry) } else { ("done", Outcome::Done) };
     delivery.took = began.elapsed();
+    if behaviour.brief {
+println!("{}", json!(Span::from(&delivery)));
+} else {
     println!("{}", json!({"event": event, "delivery": delivery}));
+}
     outcome
 }

@@ -1,0 +1,61 @@
+//! Judges the order of calls, where message `n` belongs to lane `n % lanes`.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use rocketmq_actors::MessageQueue;
+use serde::{Deserialize, Serialize};
+
+use crate::{Delivery, Draft, Fixture, Recorder, eventually};
+
+/// A finished call in brief: the message's number, then its start and length in microseconds.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Span(pub usize, pub u64, pub u64);
+
+impl From<&Delivery> for Span {
+    fn from(delivery: &Delivery) -> Self {
+        let micros = |time: Duration| time.as_micros() as u64;
+        let began = delivery.began.duration_since(SystemTime::UNIX_EPOCH).unwrap();
+        Self(delivery.number(), micros(began), micros(delivery.took))
+    }
+}
+
+/// Numbered messages that take `keys` keys in turn. A multiple of the queues keeps a key on one.
+pub fn keyed(numbers: impl IntoIterator<Item = usize>, keys: usize) -> impl Iterator<Item = Draft> {
+    numbers.into_iter().map(move |n| Draft::from(n).order_key(&format!("key-{}", n % keys)))
+}
+
+/// Fails if a lane skips ahead or has two calls at once. Going back is a repeat, and is allowed.
+pub fn assert_in_order(mut spans: Vec<Span>, lanes: usize) {
+    spans.sort_by_key(|Span(number, began, _)| (*began, *number));
+    let mut latest = BTreeMap::new();
+    for span @ Span(number, began, _) in spans {
+        match latest.insert(number % lanes, span) {
+            None => assert!(number < lanes, "a lane began with {span:?}"),
+            Some(before @ Span(previous, since, took)) => {
+                assert!(number <= previous + lanes, "{span:?} skips ahead of {before:?}");
+                assert!(began >= since + took, "{span:?} overlaps {before:?}");
+            }
+        }
+    }
+}
+
+impl Recorder {
+    /// [`assert_in_order`] for the calls that have ended, in whatever way.
+    pub fn assert_in_order(&self, lanes: usize) {
+        let ended = [self.done.all(), self.failed.all()].concat();
+        assert_in_order(ended.iter().map(Span::from).collect(), lanes);
+    }
+}
+
+impl Fixture {
+    /// Takes an ordered queue's lock from the group's only member, for the client `rival`.
+    pub async fn take_lock(&self, queue: &MessageQueue) {
+        let owner = self.until_members(1).await.remove(0);
+        let take = async || {
+            self.referee.unlock(&self.group, queue, &owner).await;
+            self.referee.lock(&self.group, queue, "rival").await
+        };
+        eventually("the lock", take, |taken| *taken).await;
+    }
+}
