@@ -64,6 +64,7 @@ pub use handler::{
     Batch, FromMessage, Handler, Json, QueueChange, Rejection, RequiredStates, State, States,
 };
 pub use message::{Message, MessageBuilder};
+pub use offsets::OffsetStore;
 pub use outcome::Outcome;
 pub use queue::MessageQueue;
 pub use rocketmq_actors_macros::{consumer, handlers};

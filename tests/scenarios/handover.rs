@@ -116,7 +116,9 @@ async fn a_drain_finishes_unstarted_messages_below_the_highest_started_and_no_ot
         Outcome::Done
     });
     let app = fixture.start(&seen, "group.order = 'key'").await;
-    fixture.publish((0..100).map(|n| Draft::from(n).order_key(if n == 5 { "b" } else { "a" }))).await;
+    fixture
+        .publish((0..100).map(|n| Draft::from(n).order_key(if n == 5 { "b" } else { "a" })))
+        .await;
     seen.done.find("the other key", |delivery| delivery.number() == 5).await;
 
     stop(app).await;
@@ -163,7 +165,8 @@ async fn drains_end_in_time_behind_a_hot_key() {
 async fn drains_end_in_time_with_a_slow_handler_beside_a_fast_one() {
     let settings = "group.handlers = ['record', 'record_other']\ngroup.concurrency = 4
         handlers = { record.tag = 'slow', record_other.tag = 'fast' }";
-    deploy_under_skew(settings, (0..1000).map(|n| Draft::from(n).tag(["slow", "fast"][n % 2]))).await;
+    deploy_under_skew(settings, (0..1000).map(|n| Draft::from(n).tag(["slow", "fast"][n % 2])))
+        .await;
 }
 
 #[tokio::test]
@@ -188,6 +191,7 @@ async fn a_key_that_fails_for_ever_delays_a_hand_over_only_by_the_drain_timeout(
     assert_eq!(fixture.committed().await, [Some(4)]);
     seen.assert_in_order(4);
     stop(old).await;
-    let error = harness::within("the drain", new.shutdown()).await.expect_err("the key still fails");
+    let error =
+        harness::within("the drain", new.shutdown()).await.expect_err("the key still fails");
     assert!(error.to_string().contains("messages will repeat"), "{error}");
 }

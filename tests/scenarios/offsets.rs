@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use futures::future::join_all;
 use harness::{BROKER_A, BROKER_B, Call, Fixture, Gate, Recorder, Request, code, numbers, stop};
+
+use crate::offset_file::OffsetFile;
 
 #[tokio::test]
 async fn a_new_group_that_starts_from_first_gets_the_whole_backlog() {
@@ -128,4 +131,94 @@ async fn last_means_the_moment_of_the_start_even_if_the_broker_answers_only_late
     relay.intercept(Call::forward);
     assert_eq!(numbers(&seen.done.count(4).await), [0, 1, 2, 3]);
     stop(app).await;
+}
+
+#[tokio::test]
+async fn three_members_that_start_at_once_get_none_of_the_old_messages() {
+    let fixture = Fixture::on(&[BROKER_A, BROKER_B], 2).await;
+    fixture.publish(0..100).await;
+    let seen = Recorder::default();
+    let apps = join_all((0..3).map(|_| fixture.start(&seen, ""))).await;
+
+    fixture.publish(100..120).await;
+    fixture.until_committed(120).await;
+    join_all(apps.into_iter().map(stop)).await;
+    assert_eq!(numbers(&seen.began.all()), Vec::from_iter(100..120));
+}
+
+#[tokio::test]
+async fn queues_that_were_added_while_the_group_was_down_are_read_from_their_beginning() {
+    let file = OffsetFile::new();
+    // A group that has only stored zeros is as established as any.
+    for (old, settings) in [(0, String::new()), (4, String::new()), (4, file.settings(""))] {
+        let (mut fixture, seen) = (Fixture::new(2).await, Recorder::default());
+        fixture.publish(0..old).await;
+        stop(fixture.start(&seen, &settings).await).await;
+
+        fixture.referee.create_topic(&fixture.topic, BROKER_A, 4).await;
+        fixture.referee.create_topic(&fixture.topic, BROKER_B, 2).await;
+        fixture.queues = fixture.referee.queues(&fixture.topic).await;
+        fixture.publish(100..118).await;
+        let app = fixture.start(&seen, &settings).await;
+        seen.done.count(18).await;
+        stop(app).await;
+        assert_eq!(numbers(&seen.began.all()), Vec::from_iter(100..118));
+    }
+}
+
+#[tokio::test]
+async fn a_new_group_starts_from_a_time_before_between_or_after_the_messages() {
+    let topic = Fixture::on(&[BROKER_A, BROKER_B], 1).await;
+    let before = topic.publish_then_mark(0..0).await;
+    let between = topic.publish_then_mark(0..10).await;
+    let after = topic.publish_then_mark(10..20).await;
+    for (time, first) in [(before, 0), (between, 10), (after, 20)] {
+        let (fixture, seen) = (topic.other_group(), Recorder::default());
+        let settings = format!("group.start_from = '{}'", humantime::format_rfc3339_millis(time));
+        let app = fixture.start(&seen, &settings).await;
+        fixture.until_committed(20).await;
+        stop(app).await;
+        assert_eq!(numbers(&seen.began.all()), Vec::from_iter(first..20));
+    }
+}
+
+#[tokio::test]
+async fn an_offset_past_the_end_moves_back_to_the_end_with_a_warning() {
+    let (fixture, seen) = (Fixture::new(1).await, Recorder::default());
+    fixture.publish(0..5).await;
+    stop(fixture.start(&seen, "").await).await;
+    fixture.referee.commit(&fixture.group, &fixture.queues[0], 1000).await;
+    let app = fixture.start(&seen, "").await;
+
+    let log = fixture.logs().find("the warning", |log| log.warns_of("past the queue's end")).await;
+    assert_eq!([log.field("offset"), log.field("back")], ["5", "995"]);
+    fixture.publish(5..8).await;
+    fixture.until_committed(8).await;
+    stop(app).await;
+    assert_eq!(numbers(&seen.began.all()), [5, 6, 7]);
+}
+
+#[tokio::test]
+async fn an_offset_whose_message_has_expired_moves_on_to_the_oldest_with_a_warning() {
+    let ((fixture, relay), seen) = (Fixture::new(1).await.relayed().await, Recorder::default());
+    fixture.publish(0..2).await;
+    stop(fixture.start(&seen, "").await).await;
+    fixture.publish(2..10).await;
+    // A broker deletes only whole files of its log, so the relay plays the expiry.
+    let topic = fixture.topic.clone();
+    relay.intercept(async move |call| {
+        let is_pull = call.frame.code == code::PULL && call.frame.field("topic") == topic;
+        if !is_pull || call.frame.number("queueOffset") >= 6 {
+            return call.forward().await;
+        }
+        let reply = call.answer(21, "OFFSET_TOO_SMALL")?.with("nextBeginOffset", 6);
+        Some(reply.with("minOffset", 6).with("maxOffset", 10).with("suggestWhichBrokerId", 0))
+    });
+    let app = fixture.start(&seen, "").await;
+
+    fixture.until_committed(10).await;
+    stop(app).await;
+    assert_eq!(numbers(&seen.began.all()), [6, 7, 8, 9]);
+    let log = fixture.logs().find("the warning", |log| log.warns_of("has deleted messages")).await;
+    assert_eq!(log.field("skipped"), "4");
 }

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use harness::{
-    BROKER_A, Delivery, Draft, Fixture, Gate, Recorder, code, keyed, numbers, stop,
-};
+use harness::{BROKER_A, Delivery, Draft, Fixture, Gate, Recorder, code, keyed, numbers, stop};
 use rocketmq_actors::Outcome;
 
 const QUICK_RETRY: &str = "handlers.record.retry.backoff = '10ms'";

@@ -103,13 +103,15 @@ async fn new_queues_and_a_new_broker_are_read_as_soon_as_the_route_shows_them() 
 
 #[tokio::test]
 async fn the_timer_makes_up_for_a_lost_notice() {
-    let (fixture, first, second) = (Fixture::new(1).await, Recorder::default(), Recorder::default());
+    let (fixture, first, second) =
+        (Fixture::new(1).await, Recorder::default(), Recorder::default());
     let (relayed, relay) = fixture.relayed().await;
     relay.intercept(async |call| match call.frame.code {
         code::MEMBERS_CHANGED => None,
         _ => call.forward().await,
     });
-    let deaf = relayed.start(&first, "client.instance = 'b'\ngroup.rebalance_interval = '1s'").await;
+    let deaf =
+        relayed.start(&first, "client.instance = 'b'\ngroup.rebalance_interval = '1s'").await;
     fixture.publish([0]).await;
     first.done.count(1).await;
 

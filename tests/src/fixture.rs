@@ -3,6 +3,7 @@
 use std::env;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, Once};
+use std::time::{Duration, SystemTime};
 
 use rocketmq_actors::embedded::Cluster;
 use rocketmq_actors::{Config, MessageQueue, Producer};
@@ -138,6 +139,16 @@ impl Fixture {
         for (queue, share) in self.queues.iter().zip(shares) {
             self.referee.send_all(queue, &share).await;
         }
+    }
+
+    /// Like [`Self::publish`], then waits for the clock to move on, and gives a time in between.
+    ///
+    /// These messages were stored before that time, and later ones will be stored after it.
+    pub async fn publish_then_mark(&self, numbers: std::ops::Range<usize>) -> SystemTime {
+        self.publish(numbers).await;
+        let mark = SystemTime::now() + Duration::from_millis(5);
+        eventually("the clock to move on", async || SystemTime::now(), |now| *now > mark).await;
+        mark
     }
 
     /// The framework's own producer.

@@ -28,6 +28,7 @@ pub mod code {
     pub const ROUTE: i16 = 105;
     pub const CLUSTER: i16 = 106;
     pub const CONNECTIONS: i16 = 203;
+    pub const RESET: i16 = 222;
     pub const RUNNING_INFO: i16 = 307;
     pub const SEND: i16 = 310;
     pub const SEND_BATCH: i16 = 320;

@@ -32,7 +32,7 @@ pub(crate) struct Group {
     pub(super) budget: GroupBudget,
     pub(super) router: Router,
     pub(super) strategy: Arc<dyn AllocationStrategy>,
-    pub(super) offsets: Offsets,
+    pub(crate) offsets: Offsets,
     pub(super) starts: StartPositions,
     pub(super) callbacks: Arc<Callbacks>,
     pub(super) peers: Peers,

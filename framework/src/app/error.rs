@@ -4,7 +4,7 @@
 
 use std::{fmt, io};
 
-use crate::{ConfigError, RequestError};
+use crate::{BoxError, ConfigError, RequestError};
 
 /// Why an app did not start.
 #[derive(thiserror::Error)]
@@ -16,6 +16,9 @@ pub enum StartError {
     /// The cluster cannot be reached, or refuses this client.
     #[error(transparent)]
     Cluster(#[from] RequestError),
+    /// A broadcasting group's offset file is in use or not understood, or its import failed.
+    #[error("{0}")]
+    OffsetFile(BoxError),
     /// A thread, a runtime or a signal handler could not be had.
     #[error("cannot start: {0}")]
     System(io::Error),

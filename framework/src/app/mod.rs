@@ -20,7 +20,8 @@ use crate::allocate::{self, AllocationStrategy};
 use crate::client::Environment;
 use crate::config::Problem;
 use crate::handler::{CallbackList, Callbacks, Pool, States};
-use crate::{Config, Handler, QueueChange};
+use crate::offsets::AnyStore;
+use crate::{Config, Handler, OffsetStore, QueueChange};
 
 /// Joins a [`Config`] with handlers and their state, and runs its groups.
 ///
@@ -44,14 +45,15 @@ pub struct App {
     strategies: BTreeMap<String, Arc<dyn AllocationStrategy>>,
     gained: CallbackList,
     lost: CallbackList,
+    stores: BTreeMap<String, Arc<dyn AnyStore>>,
     runtime: Option<Handle>,
 }
 
 impl App {
     /// An app for the groups of `config`.
     pub fn new(config: Config) -> Self {
-        let (states, handlers, strategies, gained, lost) = Default::default();
-        Self { config, states, handlers, strategies, gained, lost, runtime: None }
+        let (states, handlers, strategies, stores, gained, lost) = Default::default();
+        Self { config, states, handlers, strategies, stores, gained, lost, runtime: None }
     }
 
     /// Offers `value` to handlers as [`State<T>`](crate::State), in place of any other `T`.
@@ -102,6 +104,14 @@ impl App {
         self
     }
 
+    /// Keeps the offsets of `group` in `store`, rather than on the broker or in a file.
+    ///
+    /// Nothing is copied from there: while `store` is empty, the group begins at `start_from`.
+    pub fn offset_store(mut self, group: impl Into<String>, store: impl OffsetStore) -> Self {
+        self.stores.insert(group.into(), Arc::new(store));
+        self
+    }
+
     /// Runs the handlers on `runtime` rather than on the one that starts the app.
     ///
     /// That helps under `#[actix_web::main]`, whose runtime has a single thread.
@@ -143,7 +153,8 @@ impl App {
     ///
     /// # Errors
     ///
-    /// If the settings, handlers and state do not fit together, or no name server answers.
+    /// If the settings, handlers and state do not fit together, no name server answers, or an
+    /// offset file is in use or not understood.
     pub async fn start(self) -> Result<AppHandle, StartError> {
         let blueprint = self.blueprint()?;
         let (starting, control) = handle::channel();
@@ -165,7 +176,9 @@ impl App {
     fn blueprint(self) -> Result<Blueprint, StartError> {
         let declared: Vec<_> = self.handlers.iter().map(Handler::declared).collect();
         let strategies: Vec<_> = self.strategies.keys().map(String::as_str).collect();
-        let plan = self.config.resolve(&declared, &strategies, self.missing_states())?;
+        let mut problems = self.missing_states();
+        problems.extend(self.stores.keys().filter_map(|group| self.config.check_own_store(group)));
+        let plan = self.config.resolve(&declared, &strategies, problems)?;
         let runtime = self.runtime.map_or_else(Handle::try_current, Ok);
         let runtime = runtime.map_err(|error| StartError::System(std::io::Error::other(error)))?;
         let groups = plan.groups.into_iter().map(|plan| {
@@ -183,6 +196,7 @@ impl App {
                     runtime: runtime.clone(),
                     patience: plan.drain_timeout,
                 }),
+                store: self.stores.get(&plan.name).map(|store| (store.clone(), runtime.clone())),
                 plan,
             }
         });

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures::future::{join_all, try_join_all};
+use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 
 use super::handle::{Command, Control};
@@ -16,7 +17,7 @@ use crate::client::{Client, Environment};
 use crate::config::{ClientPlan, GroupPlan};
 use crate::flow::memory::Budget;
 use crate::handler::{Callbacks, Pool};
-use crate::offsets::{BrokerStore, Offsets};
+use crate::offsets::{AnyStore, Offsets};
 
 /// An app that has passed every check that needs no server.
 pub(super) struct Blueprint {
@@ -29,6 +30,8 @@ pub(super) struct GroupBlueprint {
     pub pool: Pool,
     pub strategy: Arc<dyn AllocationStrategy>,
     pub callbacks: Arc<Callbacks>,
+    /// The user's own store, and the runtime for its calls.
+    pub store: Option<(Arc<dyn AnyStore>, Handle)>,
 }
 
 pub(super) async fn run(blueprint: Blueprint, environment: Environment, control: Control) {
@@ -50,6 +53,7 @@ pub(super) async fn run(blueprint: Blueprint, environment: Environment, control:
     futures::future::select(running, serve).await;
 
     client.close();
+    join_all(groups.iter().map(|group| group.offsets.close(client.plan().request_timeout))).await;
     let shortfalls: Vec<_> = groups.iter().flat_map(|group| group.take_shortfalls()).collect();
     ended.send_replace(Some(if shortfalls.is_empty() {
         Ok(())
@@ -64,15 +68,12 @@ async fn connect(
 ) -> Result<(Client, Vec<Rc<Group>>), StartError> {
     let budget = Budget::new(blueprint.client.memory);
     let client = Client::connect(blueprint.client, environment).await?;
-    let groups =
-        blueprint.groups.into_iter().map(|GroupBlueprint { plan, pool, strategy, callbacks }| {
-            let offsets = Offsets { store: Arc::new(BrokerStore(client.clone())), on_broker: true };
-            Group::new(
-                GroupParts { plan, pool, strategy, offsets, callbacks },
-                client.clone(),
-                budget.add_group(),
-            )
-        });
+    let mut groups = Vec::new();
+    for GroupBlueprint { plan, pool, strategy, callbacks, store } in blueprint.groups {
+        let offsets = Offsets::open(&plan, store, &client).await.map_err(StartError::OffsetFile)?;
+        let parts = GroupParts { plan, pool, strategy, offsets, callbacks };
+        groups.push(Group::new(parts, client.clone(), budget.add_group()));
+    }
     let groups = try_join_all(groups).await?;
     Ok((client, groups.into_iter().map(Rc::new).collect()))
 }

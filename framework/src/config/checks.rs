@@ -6,7 +6,7 @@ use std::time::Duration;
 use humantime::format_duration;
 use rocketmq_actors_syntax::check_group;
 
-use super::error::{Problem, key_path};
+use super::error::{Problem, alternatives, key_path};
 use super::keys::{DEFAULT_ORDER_KEY, GroupSettings};
 use super::table::Table;
 use super::{ClientPlan, Config, Model, Order, RetryPlan, StrategyPlan};
@@ -100,6 +100,21 @@ pub(super) fn across_tables(config: &Config, problems: &mut Vec<Problem>) {
             problems.push(Problem::new(group_key(group, "offset_file"), text));
         }
     }
+}
+
+pub(super) fn own_store(config: &Config, group: &str) -> Option<Problem> {
+    let groups = &config.settings.groups;
+    let Some(GroupSettings { plan, .. }) = groups.get(group) else {
+        let names: Vec<_> = groups.keys().map(String::as_str).collect();
+        let text =
+            format!("no group is named {group:?}; {}", alternatives(group, "groups", &names));
+        return Some(Problem::new("App::offset_store", text));
+    };
+    let keys = [("offset_file", &plan.offset_file), ("import_offsets", &plan.import_offsets)];
+    let (key, _) = keys.into_iter().find(|(_, path)| path.is_some())?;
+    let text =
+        "has no effect, since the app gives the group an offset store; remove one of the two";
+    Some(Problem::new(group_key(group, key), text))
 }
 
 pub(super) fn group_key(group: &str, key: &str) -> String {

@@ -204,7 +204,7 @@ fn group(name: &str, table: &mut Table<'_>) -> GroupSettings {
         offset_file: table.optional(
             "offset_file",
             path(),
-            "chosen for the group",
+            "`~/.rocketmq-actors/<group>.json`",
             "Where a broadcasting member keeps its offsets. If the file is lost, as with a \
              container's disk, the member begins again at `start_from`.",
         ),

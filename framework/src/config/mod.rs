@@ -114,6 +114,11 @@ impl Config {
         self.origins.verdict(Plan { client, groups }, problems)
     }
 
+    /// What is wrong with giving `group` an offset store of the app's own.
+    pub(crate) fn check_own_store(&self, group: &str) -> Option<Problem> {
+        checks::own_store(self, group)
+    }
+
     fn load_in(path: &Path, environment: &Environment) -> Result<Self, ConfigError> {
         let origins = Origins { file: Some(path.to_owned()), ..Origins::default() };
         let text = std::fs::read_to_string(path).map_err(|error| {

@@ -215,9 +215,11 @@ impl Backlog {
                         Order::None => full,
                         // One lane: nothing can run ahead.
                         Order::Queue => false,
-                        Order::Key => self.lanes.pace(lane, now).is_some_and(|(length, turnaround)| {
-                            full || length >= scheduler.allowed_lane(handler, turnaround)
-                        }),
+                        Order::Key => {
+                            self.lanes.pace(lane, now).is_some_and(|(length, turnaround)| {
+                                full || length >= scheduler.allowed_lane(handler, turnaround)
+                            })
+                        }
                     };
                     if self.throttled {
                         return;

@@ -87,7 +87,9 @@ impl Lanes {
     /// The lane's length and turnaround, or `None` if it is blocked and so costs a drain nothing.
     pub fn pace(&self, id: LaneId, now: Instant) -> Option<(usize, Duration)> {
         match self.lanes.get(&id) {
-            Some(lane) => lane.is_runnable().then_some((lane.steps.len(), lane.expected_turnaround(now))),
+            Some(lane) => {
+                lane.is_runnable().then_some((lane.steps.len(), lane.expected_turnaround(now)))
+            }
             None => Some((0, Duration::ZERO)),
         }
     }

@@ -1,21 +1,35 @@
 //! Where a group's offsets are kept, and where a queue without one starts.
 
 mod broker;
+mod custom;
+mod file;
 mod start;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
+use tokio::runtime::Handle;
 
-pub(crate) use broker::BrokerStore;
 pub(crate) use start::StartPositions;
 
+use self::broker::BrokerStore;
+use self::custom::CustomStore;
+use self::file::FileStore;
+use crate::client::Client;
+use crate::config::{GroupPlan, Model};
 use crate::{BoxError, MessageQueue};
 
 /// Keeps, for each group and queue, the offset of the next message to handle.
 ///
-/// A call that fails is made again later. A queue has at most one call in progress.
+/// By default a clustering group's offsets are on the broker, and a broadcasting member's in a file.
+/// [`App::offset_store`](crate::App::offset_store) puts a store of your own in their place.
+///
+/// Calls run on the handlers' runtime, many at once, but a member makes one `save` at a time for a
+/// queue. A call that fails, panics or outlasts `client.request_timeout` is dropped, logged and
+/// made again later. All members of a clustering group must see the same offsets, and each member
+/// of a broadcasting group needs its own.
 pub trait OffsetStore: Send + Sync + 'static {
     /// The stored offset. `None` must mean that there is none, never that it could not be read.
     fn load(
@@ -87,4 +101,37 @@ pub(crate) struct Offsets {
     pub store: Arc<dyn AnyStore>,
     /// Operators reset offsets on the broker, so only there is another's write taken as a reset.
     pub on_broker: bool,
+    file: Option<Arc<FileStore>>,
+}
+
+impl Offsets {
+    /// Takes the `custom` store, to run on its runtime, or else the one for the group's model.
+    ///
+    /// Only an offset file can fail.
+    pub async fn open(
+        plan: &GroupPlan,
+        custom: Option<(Arc<dyn AnyStore>, Handle)>,
+        client: &Client,
+    ) -> Result<Self, BoxError> {
+        Ok(match (custom, plan.model) {
+            (Some((store, runtime)), _) => {
+                let store = CustomStore { store, runtime, deadline: client.plan().request_timeout };
+                Self { store: Arc::new(store), on_broker: false, file: None }
+            }
+            (None, Model::Clustering) => {
+                Self { store: Arc::new(BrokerStore(client.clone())), on_broker: true, file: None }
+            }
+            (None, Model::Broadcasting) => {
+                let file = Arc::new(FileStore::for_group(plan).await?);
+                Self { store: file.clone(), on_broker: false, file: Some(file) }
+            }
+        })
+    }
+
+    /// Lets the next app have the store, even before this one's actors are dropped.
+    pub async fn close(&self, patience: Duration) {
+        if let Some(file) = &self.file {
+            file.close(patience).await;
+        }
+    }
 }

@@ -24,17 +24,17 @@ async fn main() -> Result<(), BoxError> {
 async fn handle(mut delivery: Delivery, behaviour: Behaviour) -> Outcome {
     let began = Instant::now();
     if !behaviour.brief {
-    println!("{}", json!({"event": "began", "delivery": delivery}));
-}
+        println!("{}", json!({"event": "began", "delivery": delivery}));
+    }
     tokio::time::sleep(behaviour.work).await;
     let fails = delivery.attempt <= behaviour.failures
         && behaviour.failing_body.is_none_or(|body| body == delivery.body);
     let (event, outcome) = if fails { ("failed", Outcome::Retry) } else { ("done", Outcome::Done) };
     delivery.took = began.elapsed();
     if behaviour.brief {
-println!("{}", json!(Span::from(&delivery)));
-} else {
-    println!("{}", json!({"event": event, "delivery": delivery}));
-}
+        println!("{}", json!(Span::from(&delivery)));
+    } else {
+        println!("{}", json!({"event": event, "delivery": delivery}));
+    }
     outcome
 }

@@ -1,0 +1,172 @@
+//! An operator moves a running group's offsets, through its members or on the broker.
+
+use std::env;
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use harness::{BROKER_A, Fixture, Frame, Gate, Recorder, code, eventually, mqadmin, numbers, stop};
+use rocketmq_actors::embedded::Cluster;
+
+use crate::offset_file::OffsetFile;
+
+/// Timestamps that stand for a queue's two ends.
+const BEGINNING: i64 = 0;
+const END: i64 = -1;
+
+/// One queue on a broker that resets in one of the two forms.
+struct Scene {
+    fixture: Fixture,
+    server_side: bool,
+    _embedded: Option<Cluster>,
+}
+
+impl Scene {
+    /// On the real cluster if that has this form, and otherwise on an embedded one.
+    async fn new(server_side: bool) -> Self {
+        if env::var("RMQA_TEST_NAME_SERVER").is_ok() && real_is_server_side() == server_side {
+            return Self { fixture: Fixture::new(1).await, server_side, _embedded: None };
+        }
+        let cluster = Cluster::builder().server_side_reset(server_side).start().await.unwrap();
+        let fixture = Fixture::at(&cluster.name_server(), &[BROKER_A], 1).await;
+        Self { fixture, server_side, _embedded: Some(cluster) }
+    }
+
+    async fn in_both_forms(test: impl AsyncFn(Self)) {
+        join_all([false, true].map(async |server_side| test(Self::new(server_side).await).await))
+            .await;
+    }
+
+    async fn ask_for_reset(&self, timestamp: i64) -> Frame {
+        let Fixture { topic, group, referee, .. } = &self.fixture;
+        let request = Frame::new(code::RESET).with("topic", topic).with("group", group);
+        referee.ask(BROKER_A, request.with("timestamp", timestamp).with("isForce", true)).await
+    }
+
+    async fn reset(&self, timestamp: i64) {
+        let reply = self.ask_for_reset(timestamp).await;
+        assert_eq!(reply.code, 0, "{reply:?}");
+    }
+}
+
+fn real_is_server_side() -> bool {
+    !env::var("RMQA_TEST_VERSION").is_ok_and(|version| version.starts_with('4'))
+}
+
+/// Resets while message 3 of 0 to 9 is in a handler, and checks that the group goes on at `target`.
+async fn reset_in_flight(fixture: &Fixture, order: &str, target: usize, reset: impl AsyncFnOnce()) {
+    let gate = Gate::default();
+    let seen = Recorder::holding("3", &gate);
+    let app = fixture.start(&seen, &format!("group.order = '{order}'")).await;
+    fixture.publish(0..10).await;
+    let before = seen.began.count(if order == "none" { 10 } else { 4 }).await.len();
+    fixture.until_committed(3).await;
+
+    reset().await;
+    let began = Instant::now();
+    // A new message ends the pull that the broker holds.
+    fixture.publish([10]).await;
+    seen.failed.find("the cancelled call", |delivery| delivery.body == "3").await;
+    assert!(began.elapsed() < Duration::from_secs(8), "took {:?}", began.elapsed());
+    gate.open();
+    seen.done.find("the new message", |delivery| delivery.body == "10").await;
+    fixture.until_committed(11).await;
+    stop(app).await;
+    assert_eq!(numbers(&seen.began.all()[before..]), Vec::from_iter(target..11), "order {order}");
+    assert_eq!(fixture.committed().await, [Some(11)]);
+}
+
+#[tokio::test]
+async fn a_reset_in_either_direction_cancels_the_calls_in_flight() {
+    let cases = ["none", "queue"].map(|order| [(order, BEGINNING, 0), (order, END, 10)]);
+    join_all(cases.as_flattened().iter().map(|&(order, timestamp, target)| {
+        Scene::in_both_forms(async move |scene| {
+            reset_in_flight(&scene.fixture, order, target, async || scene.reset(timestamp).await)
+                .await;
+        })
+    }))
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs Java and Apache's broker: run tests/real-broker"]
+async fn mqadmin_resets_a_running_group_in_either_direction() {
+    for (time, target) in [("0", 0), ("-1", 10)] {
+        let fixture = Fixture::new(1).await;
+        let (group, topic) = (&fixture.group, &fixture.topic);
+        let reset = ["resetOffsetByTime", "-g", group, "-t", topic, "-s", time, "-f", "true"];
+        reset_in_flight(&fixture, "none", target, async || println!("{}", mqadmin(&reset).await))
+            .await;
+    }
+}
+
+/// It takes 15 s, since nothing tells an idle member of a reset on the broker.
+#[tokio::test]
+async fn an_idle_queue_follows_a_reset_once() {
+    Scene::in_both_forms(async |scene| {
+        let (fixture, seen) = (&scene.fixture, Recorder::default());
+        let app = fixture.start(&seen, "").await;
+        fixture.publish(0..3).await;
+        fixture.until_committed(3).await;
+
+        scene.reset(BEGINNING).await;
+        let began = Instant::now();
+        seen.done.count(6).await;
+        assert!(began.elapsed() < Duration::from_secs(25), "took {:?}", began.elapsed());
+        fixture.until_committed(3).await;
+        stop(app).await;
+        assert_eq!(numbers(&seen.began.all()), [0, 0, 1, 1, 2, 2]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_reset_whose_one_notice_is_swallowed_is_found_before_the_next_commit() {
+    let scene = Scene::new(true).await;
+    let ((fixture, relay), seen) = (scene.fixture.relayed().await, Recorder::default());
+    let swallowed = Gate::default();
+    let noted = swallowed.clone();
+    // To the member it is as if a former owner's pull had taken the notice.
+    relay.intercept(async move |call| {
+        let asked = call.frame.field("queueOffset").to_owned();
+        let mut reply = call.forward().await?;
+        if reply.remark == "OFFSET_RESET" {
+            noted.open();
+            (reply.code, reply.remark) = (19, String::new());
+            reply = reply.with("nextBeginOffset", asked);
+        }
+        Some(reply)
+    });
+    let app = fixture.start(&seen, "").await;
+    fixture.publish(0..3).await;
+    fixture.until_committed(3).await;
+
+    scene.reset(BEGINNING).await;
+    fixture.publish([3]).await;
+    fixture.until_committed(4).await;
+    stop(app).await;
+    assert!(swallowed.is_open());
+    assert_eq!(numbers(&seen.began.matching(|it| it.number() < 3)), [0, 0, 1, 1, 2, 2]);
+}
+
+#[tokio::test]
+async fn a_reset_of_a_broadcasting_group_reaches_one_member_at_most() {
+    Scene::in_both_forms(async |scene| {
+        let (fixture, seen) = (&scene.fixture, Recorder::default());
+        let files = [OffsetFile::new(), OffsetFile::new()];
+        let apps =
+            join_all(files.iter().map(async |file| fixture.start(&seen, &file.settings("")).await))
+                .await;
+        fixture.publish(0..3).await;
+        join_all(files.iter().map(|file| file.until_total(3))).await;
+
+        let reply = scene.ask_for_reset(BEGINNING).await;
+        assert_eq!(reply.code == 0, scene.server_side, "{reply:?}");
+        fixture.publish([3]).await;
+        let last = async || seen.done.matching(|delivery| delivery.body == "3").len();
+        eventually("both members to catch up", last, |count| *count == 2).await;
+        join_all(apps.into_iter().map(stop)).await;
+        let firsts = seen.began.matching(|delivery| delivery.body == "0").len();
+        assert_eq!(firsts, 2 + usize::from(scene.server_side));
+    })
+    .await;
+}
