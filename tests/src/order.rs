@@ -41,7 +41,7 @@ pub fn assert_in_order(mut spans: Vec<Span>, lanes: usize) {
 }
 
 impl Recorder {
-    /// [`assert_in_order`] for the calls that have ended, in whatever way.
+    /// Fails if, among the calls that have ended, a lane skips ahead or has two at once.
     pub fn assert_in_order(&self, lanes: usize) {
         let ended = [self.done.all(), self.failed.all()].concat();
         assert_in_order(ended.iter().map(Span::from).collect(), lanes);
