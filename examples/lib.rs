@@ -58,6 +58,9 @@ mod manual {
     #[doc = include_str!("../docs/handlers.md")]
     struct Handlers;
 
+    #[doc = include_str!("../docs/middleware.md")]
+    struct Middleware;
+
     #[doc = include_str!("../docs/offsets.md")]
     struct Offsets;
 

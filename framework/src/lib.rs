@@ -29,6 +29,7 @@
 //   app        the builder, the running handle, and the root future
 //   actors     Consumer, Rebalance and ProcessQueue, and their supervision
 //   handler    extractors, return values, the worker pool
+//   middleware users' code around handlers, and de-duplication
 //   filter     merges subscriptions, and routes messages to handlers
 //   flow       the decisions, without IO
 //   allocate   the strategies that share queues among members
@@ -47,6 +48,7 @@ mod filter;
 mod flow;
 mod handler;
 mod message;
+pub mod middleware;
 mod offsets;
 mod outcome;
 mod protocol;

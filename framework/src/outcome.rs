@@ -46,9 +46,22 @@ pub(crate) enum Verdict {
     Undecodable(String),
     /// The call was cancelled or never made, through no fault of the message.
     Interrupted,
+    /// The message was skipped without a call, as the handler's `shed` asks.
+    Shed,
 }
 
 impl Verdict {
+    /// Whether the delivery failed, and another might not.
+    pub(crate) fn asks_for_retry(&self) -> bool {
+        matches!(
+            self,
+            Self::Returned(Outcome::Retry | Outcome::RetryAfter(_))
+                | Self::Failed(_)
+                | Self::Panicked(_)
+                | Self::TimedOut(_)
+        )
+    }
+
     /// The verdict on a delivery that panicked with this payload.
     pub(crate) fn from_panic(payload: &(dyn Any + Send)) -> Self {
         Self::Panicked(panic_text(payload).to_owned())
@@ -69,4 +82,15 @@ pub(crate) enum Verdicts {
     All(Verdict),
     /// One for each message of the call, in order.
     Each(Vec<Verdict>),
+}
+
+impl Verdicts {
+    /// One verdict for each of `messages`.
+    pub(crate) fn for_each_of(self, messages: usize) -> impl Iterator<Item = Verdict> {
+        let (each, rest) = match self {
+            Self::All(verdict) => (Vec::new(), verdict),
+            Self::Each(each) => (each, Verdict::Interrupted),
+        };
+        each.into_iter().chain(std::iter::repeat_n(rest, messages)).take(messages)
+    }
 }

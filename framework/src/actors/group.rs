@@ -36,6 +36,8 @@ pub(crate) struct Group {
     pub(super) starts: StartPositions,
     pub(super) callbacks: Arc<Callbacks>,
     pub(super) peers: Peers,
+    /// How many queues of each of the router's topics are being pulled here.
+    pub(super) pulling: Vec<Cell<usize>>,
     pub(super) started_millis: i64,
     /// Cancelled when the group is to drain and leave.
     pub(super) leaving: CancellationToken,
@@ -61,6 +63,7 @@ impl Group {
         }
         Ok(Self {
             starts: StartPositions::new(client.clone(), offsets.clone(), &plan, existing),
+            pulling: vec![Cell::new(0); router.topics().len()],
             plan,
             client,
             pool,

@@ -19,7 +19,7 @@ fn running_info(group: &Group) -> RunningInfo {
         ("PROP_CONSUME_TYPE", "CONSUME_PASSIVELY".to_owned()),
         ("PROP_CONSUMER_START_TIMESTAMP", group.started_millis.to_string()),
         ("PROP_CONSUMEORDERLY", group.is_ordered().to_string()),
-        ("PROP_THREADPOOL_CORE_SIZE", group.plan.concurrency.to_string()),
+        ("PROP_THREADPOOL_CORE_SIZE", group.plan.concurrency.min.to_string()),
         ("PROP_NAMESERVER_ADDR", group.client.plan().name_servers.join(";")),
         ("PROP_CLIENT_VERSION", "V4_9_8".to_owned()),
     ];

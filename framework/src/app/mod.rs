@@ -20,6 +20,7 @@ use crate::allocate::{self, AllocationStrategy};
 use crate::client::Environment;
 use crate::config::Problem;
 use crate::handler::{CallbackList, Callbacks, Pool, States};
+use crate::middleware::{Layers, Middleware};
 use crate::offsets::AnyStore;
 use crate::{Config, Handler, OffsetStore, QueueChange};
 
@@ -45,6 +46,7 @@ pub struct App {
     strategies: BTreeMap<String, Arc<dyn AllocationStrategy>>,
     gained: CallbackList,
     lost: CallbackList,
+    layers: Layers,
     stores: BTreeMap<String, Arc<dyn AnyStore>>,
     runtime: Option<Handle>,
 }
@@ -52,8 +54,8 @@ pub struct App {
 impl App {
     /// An app for the groups of `config`.
     pub fn new(config: Config) -> Self {
-        let (states, handlers, strategies, stores, gained, lost) = Default::default();
-        Self { config, states, handlers, strategies, stores, gained, lost, runtime: None }
+        let (states, handlers, strategies, stores, gained, lost, layers) = Default::default();
+        Self { config, states, handlers, strategies, stores, gained, lost, layers, runtime: None }
     }
 
     /// Offers `value` to handlers as [`State<T>`](crate::State), in place of any other `T`.
@@ -65,6 +67,22 @@ impl App {
     /// Adds handlers, as [`handlers!`](crate::handlers) lists them. It may be called many times.
     pub fn handlers(mut self, handlers: impl IntoIterator<Item = Handler>) -> Self {
         self.handlers.extend(handlers);
+        self
+    }
+
+    /// Runs `middleware` around every handler. What is added first is outermost.
+    pub fn middleware(mut self, middleware: impl Middleware) -> Self {
+        self.layers.push(None, middleware);
+        self
+    }
+
+    /// Runs `middleware` around the handler of this name, in turn with the app's.
+    pub fn middleware_for(
+        mut self,
+        handler: impl Into<String>,
+        middleware: impl Middleware,
+    ) -> Self {
+        self.layers.push(Some(handler.into()), middleware);
         self
     }
 
@@ -178,6 +196,11 @@ impl App {
         let strategies: Vec<_> = self.strategies.keys().map(String::as_str).collect();
         let mut problems = self.missing_states();
         problems.extend(self.stores.keys().filter_map(|group| self.config.check_own_store(group)));
+        let names: Vec<_> = self.handlers.iter().map(Handler::name).collect();
+        let unknown = self.layers.named_handlers().filter(|name| !names.contains(name));
+        problems.extend(
+            unknown.map(|name| Problem::unknown_handler("App::middleware_for", name, &names)),
+        );
         let plan = self.config.resolve(&declared, &strategies, problems)?;
         let runtime = self.runtime.map_or_else(Handle::try_current, Ok);
         let runtime = runtime.map_err(|error| StartError::System(std::io::Error::other(error)))?;
@@ -187,7 +210,13 @@ impl App {
             let handlers =
                 plan.handlers.iter().filter_map(|handler| named(&handler.name)).collect();
             GroupBlueprint {
-                pool: Pool::new(&plan, handlers, self.states.clone(), runtime.clone()),
+                pool: Pool::new(
+                    &plan,
+                    handlers,
+                    &self.layers,
+                    self.states.clone(),
+                    runtime.clone(),
+                ),
                 strategy: allocate::from_plan(&plan.strategy, &self.strategies),
                 callbacks: Arc::new(Callbacks {
                     group: plan.name.as_str().into(),

@@ -27,6 +27,12 @@ impl Problem {
     pub fn new(key: impl Into<String>, text: impl Into<String>) -> Self {
         Self { key: key.into(), text: text.into() }
     }
+
+    /// `key` gives a `name` that none of the app's `handlers` has.
+    pub fn unknown_handler(key: &str, name: &str, handlers: &[&str]) -> Self {
+        let help = alternatives(name, "registered handlers", handlers);
+        Self::new(key, format!("{name:?} was not given to App::handlers; {help}"))
+    }
 }
 
 /// Where the settings came from, so that an error points at what has to be edited.

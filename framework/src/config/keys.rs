@@ -14,7 +14,9 @@ use super::kinds::{
     start_position, tags, text, topic,
 };
 use super::table::{Declaration, Findings, Layered, Table};
-use super::{ClientPlan, GroupPlan, Model, Order, RetryPlan, checks, strategy};
+use super::{
+    ClientPlan, GroupPlan, Model, Order, RetryPlan, ShedPlan, checks, flow_keys, strategy,
+};
 
 pub(super) const DEFAULT_ORDER_KEY: &str = "__SHARDINGKEY";
 
@@ -42,6 +44,9 @@ pub(super) struct HandlerSettings {
     pub timeout: Layered<Duration>,
     pub retry: RetryPlan,
     pub batch: BatchSettings,
+    pub concurrency: Option<usize>,
+    pub spacing: Option<Duration>,
+    pub shed: ShedPlan,
 }
 
 #[derive(Debug, Clone)]
@@ -215,13 +220,10 @@ fn group(name: &str, table: &mut Table<'_>) -> GroupSettings {
             "A Java client's `offsets.json`, for a broadcasting member with no offsets yet. An \
              old copy repeats all that was handled since.",
         ),
-        concurrency: table.or(
-            "concurrency",
-            integer(1..=1_000_000),
-            "64",
-            "The most handler calls at once in this process. Too low, and slow calls hold up the \
-             rest. Too high overloads what the handlers call, and a crash repeats more.",
-        ),
+        concurrency: flow_keys::concurrency(table),
+        pull: table.table("pull", flow_keys::pull),
+        queue_limits: table.table("queue_limits", flow_keys::queue_limits),
+        topic_limits: table.table("topic_limits", flow_keys::topic_limits),
         drain_timeout: table.or(
             "drain_timeout",
             duration(),
@@ -280,6 +282,20 @@ fn handler(table: &mut Table<'_>) -> HandlerSettings {
         ),
         retry: table.table("retry", retry),
         batch: table.table("batch", batch),
+        concurrency: table.optional(
+            "concurrency",
+            flow_keys::calls(),
+            "the group's",
+            "The most calls of this handler at once, in each group of this process.",
+        ),
+        spacing: table.optional(
+            "rate_limit",
+            flow_keys::rate(),
+            "no limit",
+            "The most messages that this handler is given, in each group of this process. Below \
+             the rate at which they come, the backlog grows without end.",
+        ),
+        shed: table.table("shed", flow_keys::shed),
     }
 }
 

@@ -7,6 +7,7 @@ mod checks;
 mod document;
 mod environment;
 mod error;
+mod flow_keys;
 mod keys;
 mod kinds;
 mod plan;

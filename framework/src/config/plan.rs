@@ -48,10 +48,47 @@ pub(crate) struct GroupPlan {
     pub offset_file: Option<PathBuf>,
     /// The Java client's `offsets.json`, for a broadcasting member to start from.
     pub import_offsets: Option<PathBuf>,
-    pub concurrency: usize,
+    pub concurrency: Concurrency,
+    pub pull: PullPlan,
+    pub queue_limits: Limits,
+    pub topic_limits: Limits,
     pub drain_timeout: Duration,
     pub commit_interval: Duration,
     pub rebalance_interval: Duration,
+}
+
+/// The range of a group's handler calls at once.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Concurrency {
+    pub min: usize,
+    pub max: usize,
+}
+
+impl Concurrency {
+    pub const fn fixed(calls: usize) -> Self {
+        Self { min: calls, max: calls }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct PullPlan {
+    pub batch_size: u32,
+    pub interval: Duration,
+}
+
+/// What may be buffered before pulling stops.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Limits {
+    pub messages: Option<u64>,
+    pub bytes: Option<u64>,
+    pub span: Option<u64>,
+}
+
+/// Beyond which a handler's messages are skipped.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct ShedPlan {
+    pub lag: Option<u64>,
+    pub age: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -103,6 +140,11 @@ pub(crate) struct HandlerPlan {
     pub retry: RetryPlan,
     /// Set exactly when the handler takes a `Batch`.
     pub batch: Option<BatchPlan>,
+    /// The most of the group's calls that this handler may have.
+    pub concurrency: Option<usize>,
+    /// The rate limit, as the time that each message takes of it.
+    pub spacing: Option<Duration>,
+    pub shed: ShedPlan,
 }
 
 /// What the attribute and the file say of retries. The defaults depend on the group's mode.

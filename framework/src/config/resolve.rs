@@ -62,18 +62,16 @@ impl Join<'_> {
         for table in self.config.settings.handlers.keys() {
             let mut meant = self.names.clone();
             meant.retain(|name| self.config.is_table_of(table, name));
-            let text = match meant[..] {
-                [] => self.unknown_handler(table),
-                [first, ..] if meant.iter().all(|name| *name == first) => continue,
-                _ => format!("it could mean any of {meant:?}; give each a table in the file"),
-            };
-            self.refuse(key_path("handlers", table), text);
+            let key = key_path("handlers", table);
+            match meant[..] {
+                [] => self.problems.push(Problem::unknown_handler(&key, table, &self.names)),
+                [first, ..] if meant.iter().all(|name| *name == first) => {}
+                _ => self.refuse(
+                    key,
+                    format!("it could mean any of {meant:?}; give each a table in the file"),
+                ),
+            }
         }
-    }
-
-    fn unknown_handler(&self, name: &str) -> String {
-        let help = alternatives(name, "registered handlers", &self.names);
-        format!("{name:?} was not given to App::handlers; {help}")
     }
 
     fn handler(&mut self, declared: &Declared) -> Option<HandlerPlan> {
@@ -111,6 +109,9 @@ impl Join<'_> {
             timeout: settings.timeout.over(declared.timeout),
             retry,
             batch,
+            concurrency: settings.concurrency,
+            spacing: settings.spacing,
+            shed: settings.shed,
         })
     }
 
@@ -139,7 +140,7 @@ impl Join<'_> {
         let key = group_key(&group.name, "handlers");
         for name in &settings.listed {
             if !self.names.contains(&name.as_str()) {
-                self.refuse(&key, self.unknown_handler(name));
+                self.problems.push(Problem::unknown_handler(&key, name, &self.names));
             }
             let Some(handler) = handlers.iter().find(|it| it.name == *name) else { continue };
             self.problems.extend(checks::own_retry_topic(&group.name, name, &handler.topic));

@@ -146,6 +146,26 @@ impl Table<'_> {
         None
     }
 
+    /// A key with a default, whose place a table may take.
+    pub fn or_table<T>(
+        &mut self,
+        name: &'static str,
+        kind: Kind<T>,
+        default: &str,
+        doc: &'static str,
+        read: impl FnOnce(&mut Table<'_>) -> T,
+    ) -> T {
+        if matches!(self.unread.get(name), Some(Value { kind: ValueKind::Table(_), .. })) {
+            return self.table(name, read);
+        }
+        let value = self.or(name, kind, default, doc);
+        // The table is read all the same, to declare its keys.
+        let before = self.findings.problems.len();
+        Table::read(key_path(&self.path, name), None, self.findings, read);
+        self.findings.problems.truncate(before);
+        value
+    }
+
     /// A table of tables whose names the user chooses.
     pub fn each<T>(
         &mut self,

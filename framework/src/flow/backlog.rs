@@ -263,7 +263,7 @@ impl Backlog {
             Progress::Leave
         };
         let progress = match decision {
-            Decision::Done => {
+            Decision::Done | Decision::Shed => {
                 self.window.finish(offset);
                 Progress::Done
             }

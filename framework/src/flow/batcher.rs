@@ -30,6 +30,13 @@ impl<T> Batcher<T> {
         Self { limits, line, open, open_count: 0, open_bytes: 0, due: None, sealed: 0 }
     }
 
+    /// The batches that have begun keep the limits under which they did.
+    pub fn set_limits(&mut self, limits: BatchPlan) {
+        if std::mem::replace(&mut self.limits, limits) != limits {
+            self.seal();
+        }
+    }
+
     pub fn size(&self) -> usize {
         self.limits.size
     }

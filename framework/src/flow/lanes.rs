@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::batcher::BatchId;
-use super::scheduler::ASSUMED_CALL_TIME;
+use super::line::ASSUMED_CALL_TIME;
 
 /// The hash of a key. Keys that collide share a lane, which costs speed but never order.
 pub type LaneId = u64;

@@ -4,16 +4,20 @@
 //! [`backlog`]. That keeps it in the offset [`window`], orders it in [`lanes`], and passes it to the
 //! group's [`scheduler`], where the [`batcher`] lines it up for a handler call. [`retry`] judges
 //! the result, and the [`ledger`] tracks what was committed. [`handover`] and [`departures`] decide
-//! which queues run here at all.
+//! which queues run here at all. [`limits`], [`pace`] and [`concurrency`] apply the flow control.
 
 pub mod backlog;
 pub mod backoff;
 pub mod batcher;
+pub mod concurrency;
 pub mod departures;
 pub mod handover;
 pub mod lanes;
 pub mod ledger;
+pub mod limits;
+pub mod line;
 pub mod memory;
+pub mod pace;
 pub mod planner;
 pub mod retry;
 pub mod scheduler;

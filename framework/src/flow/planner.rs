@@ -40,6 +40,10 @@ impl<T> Planner<T> {
         Self { next, end: 0, batch_size, stride, depth: 1, in_flight, early: BTreeMap::new() }
     }
 
+    pub fn set_batch_size(&mut self, batch_size: u32) {
+        self.batch_size = batch_size;
+    }
+
     pub fn next(&self) -> u64 {
         self.next
     }

@@ -22,6 +22,8 @@ const LONGEST_DELAY: Duration = Duration::from_secs(365 * 24 * 3600);
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Decision {
     Done,
+    /// Finished without a call.
+    Shed,
     /// The delivery does not count: make it again at once.
     Repeat,
     Retry {
@@ -56,6 +58,7 @@ impl RetryPolicy {
     pub fn decide(&self, verdict: Verdict, attempt: u32) -> Decision {
         let (asked, reason) = match verdict {
             Verdict::Returned(Outcome::Done) => return Decision::Done,
+            Verdict::Shed => return Decision::Shed,
             Verdict::Interrupted => return Decision::Repeat,
             Verdict::Returned(Outcome::DeadLetter(reason)) | Verdict::Undecodable(reason) => {
                 return Decision::GiveUp { reason };

@@ -3,21 +3,19 @@
 //! Queues push deliveries under an epoch, and workers take them as calls. A delivery starts only
 //! while its epoch lives and has a permit, so nothing runs for a queue that was lost or reset.
 
+use std::ops::Range;
 use std::task::Waker;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use slab::Slab;
 use tokio::time::Instant;
 
-use super::batcher::{BatchId, Batcher};
-use crate::config::{BatchPlan, GroupPlan};
+use super::batcher::BatchId;
+use super::concurrency::{Governor, Sample};
+use super::line::Line;
+use crate::config::GroupPlan;
 use crate::outcome::{Outcome, Verdict, Verdicts};
 use crate::{Message, MessageQueue};
-
-const SINGLE: BatchPlan = BatchPlan { size: 1, bytes: usize::MAX, wait: Duration::ZERO };
-
-/// Taken as a handler's call time until one call has been measured.
-pub const ASSUMED_CALL_TIME: Duration = Duration::from_secs(1);
 
 /// One unbroken spell of work on one queue.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,6 +47,7 @@ pub struct Completion {
 pub struct Call {
     pub handler: usize,
     pub messages: Vec<Message>,
+    pub timeout: Duration,
     epochs: Vec<EpochId>,
 }
 
@@ -59,6 +58,8 @@ struct Epoch {
     running: usize,
     /// One past the highest offset that has been started.
     started_until: u64,
+    /// One past the queue's last message, as last heard.
+    end: u64,
     /// Runnable messages for each handler, whether in line here or still in a lane.
     load: Vec<usize>,
     completions: Vec<Completion>,
@@ -68,46 +69,38 @@ struct Epoch {
     waker: Option<Waker>,
 }
 
-struct Line {
-    batcher: Batcher<(EpochId, Message)>,
-    running: usize,
-    call_time: Option<Duration>,
-    /// The sum of the epochs' loads, and how many of them have any.
-    load: usize,
-    loaded_epochs: usize,
-}
-
 pub struct Scheduler {
-    lines: Vec<Line>,
+    lines: Vec<Line<(EpochId, Message)>>,
     epochs: Slab<Epoch>,
-    concurrency: usize,
+    governor: Governor,
     running: usize,
     /// How much work may be admitted, as the time to finish it: half of what a drain may take.
     horizon: Duration,
     /// The handler that was served last, so that equals take turns.
     last_served: usize,
+    /// A reading of both clocks, by which a message's age is told.
+    clocks: Option<(Instant, SystemTime)>,
     /// For the caller to wake once it has released its lock.
     pub wakers: Vec<Waker>,
 }
 
 impl Scheduler {
     pub fn new(plan: &GroupPlan) -> Self {
-        let line = |batch: Option<BatchPlan>| Line {
-            batcher: Batcher::new(batch.unwrap_or(SINGLE)),
-            running: 0,
-            call_time: None,
-            load: 0,
-            loaded_epochs: 0,
-        };
         Self {
-            lines: plan.handlers.iter().map(|handler| line(handler.batch)).collect(),
+            lines: plan.handlers.iter().map(Line::new).collect(),
             epochs: Slab::new(),
-            concurrency: plan.concurrency,
+            governor: Governor::new(plan.concurrency),
             running: 0,
             horizon: plan.drain_timeout / 2,
             last_served: 0,
+            clocks: None,
             wakers: Vec::new(),
         }
+    }
+
+    /// The most calls at once, as it stands.
+    pub fn concurrency(&self) -> usize {
+        self.governor.limit()
     }
 }
 
@@ -120,6 +113,7 @@ impl Scheduler {
             ended: false,
             running: 0,
             started_until: 0,
+            end: 0,
             load: vec![0; self.lines.len()],
             completions: Vec::new(),
             failed: false,
@@ -130,6 +124,11 @@ impl Scheduler {
 
     pub fn set_permit(&mut self, epoch: EpochId, permit: Permit) {
         self.epochs[epoch.0].permit = permit;
+    }
+
+    /// Tells where the epoch's queue ends and what time it is, which shedding goes by.
+    pub fn set_present(&mut self, epoch: EpochId, end: u64, clocks: (Instant, SystemTime)) {
+        (self.epochs[epoch.0].end, self.clocks) = (end, Some(clocks));
     }
 
     /// Forgets the epoch's deliveries. True if it has calls running, which must now be cancelled.
@@ -218,7 +217,7 @@ impl Scheduler {
     pub fn allowed_load(&self, epoch: EpochId, handler: usize) -> usize {
         let (line, own) = (&self.lines[handler], self.epochs[epoch.0].load[handler]);
         let time = self.horizon.div_f64(self.lines.len() as f64);
-        let limit = line.finishes_within(time, Duration::ZERO).saturating_mul(self.concurrency);
+        let limit = line.finishes_within(time, Duration::ZERO, self.concurrency());
         let share = limit.div_ceil(line.loaded_epochs + usize::from(own == 0));
         share.min(limit.saturating_sub(line.load - own))
     }
@@ -226,51 +225,41 @@ impl Scheduler {
     /// Whether every count of load and of running calls is zero.
     #[cfg(test)]
     pub fn is_unloaded(&self) -> bool {
-        let idle = |line: &Line| line.load + line.loaded_epochs + line.running == 0;
+        let idle = |line: &Line<_>| line.load + line.loaded_epochs + line.running == 0;
         self.running == 0 && self.lines.iter().all(idle)
     }
 
     /// How long a lane may grow, given how long its own last call took to come back.
     pub fn allowed_lane(&self, handler: usize, turnaround: Duration) -> usize {
-        self.lines[handler].finishes_within(self.horizon, turnaround)
-    }
-}
-
-impl Line {
-    /// How many messages one call after another finishes in `time`, if each takes `at_least`.
-    fn finishes_within(&self, time: Duration, at_least: Duration) -> usize {
-        let call_time = self.call_time.unwrap_or(ASSUMED_CALL_TIME).max(at_least);
-        let calls = time.as_nanos() / call_time.as_nanos().max(1);
-        usize::try_from(calls).unwrap_or(usize::MAX).max(1).saturating_mul(self.batcher.size())
+        self.lines[handler].finishes_within(self.horizon, turnaround, 1)
     }
 }
 
 /// What the workers do.
 impl Scheduler {
+    /// How many more calls of `handler` the group's concurrency has room for.
+    fn room_for(&self, handler: usize) -> usize {
+        // A slot is kept for each idle handler, so that a slow one cannot shut the others out.
+        let others = self.lines.iter().enumerate().filter(|(other, _)| *other != handler);
+        let can_spare = self.concurrency() >= 2 * self.lines.len();
+        let kept = others.filter(|(_, line)| can_spare && line.running == 0).count();
+        self.concurrency().saturating_sub(self.running + kept)
+    }
+
     /// How many calls of `handler` could start now.
     fn startable_of(&self, handler: usize, now: Instant) -> usize {
-        // A slot is kept for each idle handler, so that a slow one cannot shut the others out.
-        let kept = if self.concurrency >= 2 * self.lines.len() {
-            let others = self.lines.iter().enumerate().filter(|(other, _)| *other != handler);
-            others.filter(|(_, line)| line.running == 0).count()
-        } else {
-            0
-        };
-        self.lines[handler]
-            .batcher
-            .ripe(now)
-            .min(self.concurrency.saturating_sub(self.running + kept))
+        self.lines[handler].ready(now).min(self.room_for(handler))
     }
 
     /// How many calls could start now.
     pub fn startable(&self, now: Instant) -> usize {
         let wanted: usize = (0..self.lines.len()).map(|line| self.startable_of(line, now)).sum();
-        wanted.min(self.concurrency.saturating_sub(self.running))
+        wanted.min(self.concurrency().saturating_sub(self.running))
     }
 
     /// When time alone next makes a call startable.
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
-        self.lines.iter().filter_map(|line| line.batcher.due()).filter(|due| *due > now).min()
+        self.lines.iter().filter_map(|line| line.next_due(now)).min()
     }
 
     /// Fills the empty `call` with the next to start. False if there is none.
@@ -285,22 +274,40 @@ impl Scheduler {
                 return false;
             };
             (call.handler, self.last_served) = (handler, handler);
-            for (id, message) in self.lines[handler].batcher.take() {
-                let epoch = &mut self.epochs[id.0];
-                if epoch.permit.allows(now) {
-                    epoch.running += 1;
-                    epoch.started_until =
-                        epoch.started_until.max(message.offset().saturating_add(1));
-                    call.epochs.push(id);
-                    call.messages.push(message);
-                } else {
-                    self.wakers.extend(epoch.complete(&message, Verdict::Interrupted));
-                }
+            self.fill(call, now);
+        }
+        let line = &mut self.lines[call.handler];
+        line.begin_call(call.messages.len(), now);
+        (call.timeout, self.running) = (line.timeout, self.running + 1);
+        true
+    }
+
+    /// Moves the handler's next batch into `call`, less the messages that may not or need not run.
+    fn fill(&mut self, call: &mut Call, now: Instant) {
+        let line = &mut self.lines[call.handler];
+        let shed = line.shed;
+        let oldest = shed.age.zip(self.clocks).and_then(|(age, (then, wall))| {
+            (wall + now.saturating_duration_since(then)).checked_sub(age)
+        });
+        for (id, message) in line.batcher.take() {
+            let epoch = &mut self.epochs[id.0];
+            if !epoch.permit.allows(now) {
+                self.wakers.extend(epoch.complete(&message, Verdict::Interrupted));
+                continue;
+            }
+            let next = message.offset().saturating_add(1);
+            epoch.started_until = epoch.started_until.max(next);
+            let is_stale = shed.lag.is_some_and(|lag| epoch.end.saturating_sub(next) > lag)
+                || oldest.is_some_and(|oldest| message.stored_at() < oldest);
+            // A lane's results must come in order, so none may overtake a message of this call.
+            if is_stale && !call.epochs.contains(&id) {
+                self.wakers.extend(epoch.complete(&message, Verdict::Shed));
+            } else {
+                epoch.running += 1;
+                call.epochs.push(id);
+                call.messages.push(message);
             }
         }
-        self.running += 1;
-        self.lines[call.handler].running += 1;
-        true
     }
 
     pub fn is_cancelled(&self, call: &Call) -> bool {
@@ -308,19 +315,17 @@ impl Scheduler {
     }
 
     /// Reports and empties `call`. True if that was the last call of an ended epoch.
-    pub fn finish(&mut self, call: &mut Call, verdicts: Verdicts, took: Duration) -> bool {
+    pub fn finish(&mut self, call: &mut Call, verdicts: Verdicts, time: Range<Instant>) -> bool {
+        let took = time.end - time.start;
+        if !self.governor.is_fixed() {
+            let (success, contended) = (success(&verdicts), self.room_for(call.handler) == 0);
+            self.governor.observe(&Sample { started: time.start, took, success, contended });
+        }
         self.running -= 1;
-        let line = &mut self.lines[call.handler];
-        line.running -= 1;
         // One call that hung until its timeout should not throttle the handler for long.
-        let sample = took.min(self.horizon * 2);
-        line.call_time = Some(line.call_time.map_or(sample, |mean| (mean * 7 + sample) / 8));
+        self.lines[call.handler].end_call(took.min(self.horizon * 2));
 
-        let (each, rest) = match verdicts {
-            Verdicts::All(verdict) => (Vec::new(), verdict),
-            Verdicts::Each(each) => (each, Verdict::Interrupted),
-        };
-        let verdicts = each.into_iter().chain(std::iter::repeat_n(rest, call.messages.len()));
+        let verdicts = verdicts.for_each_of(call.messages.len());
         let mut quieted = false;
         for ((id, message), verdict) in
             call.epochs.drain(..).zip(call.messages.drain(..)).zip(verdicts)
@@ -336,6 +341,16 @@ impl Scheduler {
         }
         quieted
     }
+}
+
+/// The share of a call's messages that did not fail in a way that load could cause.
+fn success(verdicts: &Verdicts) -> f64 {
+    let verdicts = match verdicts {
+        Verdicts::All(verdict) => std::slice::from_ref(verdict),
+        Verdicts::Each(each) => each,
+    };
+    let failures = verdicts.iter().filter(|verdict| verdict.asks_for_retry()).count();
+    1.0 - failures as f64 / verdicts.len().max(1) as f64
 }
 
 impl Epoch {

@@ -11,6 +11,7 @@ use crate::outcome::{Verdict, Verdicts};
 pub(crate) struct HandlerMeters {
     duration: Histogram,
     done: Counter,
+    shed: Counter,
     retried: Counter,
     dead_lettered: Counter,
     errors: Counter,
@@ -34,6 +35,7 @@ impl HandlerMeters {
         Self {
             duration: histogram!("rocketmq_consumer_handler_duration_seconds", &labels),
             done: outcome("done"),
+            shed: outcome("shed"),
             retried: outcome("retry"),
             dead_lettered: outcome("dead_letter"),
             errors: failure("error"),
@@ -57,13 +59,14 @@ impl HandlerMeters {
             Verdict::Panicked(_) => self.panics.increment(messages),
             Verdict::TimedOut(_) => self.timeouts.increment(messages),
             Verdict::Undecodable(_) => self.undecodable.increment(messages),
-            Verdict::Returned(_) | Verdict::Interrupted => {}
+            Verdict::Returned(_) | Verdict::Interrupted | Verdict::Shed => {}
         }
     }
 
     pub fn count_decision(&self, decision: &Decision) {
         match decision {
             Decision::Done => self.done.increment(1),
+            Decision::Shed => self.shed.increment(1),
             Decision::Retry { .. } => self.retried.increment(1),
             Decision::GiveUp { .. } => self.dead_lettered.increment(1),
             Decision::Repeat => {}

@@ -3,7 +3,6 @@
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -17,6 +16,7 @@ use super::{Handler, States};
 use crate::MessageQueue;
 use crate::config::{GroupPlan, Order};
 use crate::flow::scheduler::{EpochId, Scheduler};
+use crate::middleware::{Chain, Layers};
 
 /// Dropping the pool ends its workers.
 pub(crate) struct Pool(Arc<Shared>);
@@ -38,7 +38,8 @@ pub(super) struct Shared {
 /// A handler as one group runs it.
 pub(super) struct Bound {
     pub handler: Handler,
-    pub timeout: Duration,
+    /// `None` without middleware.
+    pub chain: Option<Arc<Chain>>,
     pub meters: HandlerMeters,
 }
 
@@ -56,10 +57,16 @@ pub(super) struct Floor {
 
 impl Pool {
     /// `handlers` are in the order of the plan's.
-    pub fn new(plan: &GroupPlan, handlers: Vec<Handler>, states: States, runtime: Handle) -> Self {
+    pub fn new(
+        plan: &GroupPlan,
+        handlers: Vec<Handler>,
+        layers: &Layers,
+        states: States,
+        runtime: Handle,
+    ) -> Self {
         let bound = handlers.into_iter().zip(&plan.handlers).map(|(handler, settings)| Bound {
+            chain: layers.chain(plan, handler.name()),
             handler,
-            timeout: settings.timeout,
             meters: HandlerMeters::new(&plan.name, settings),
         });
         let floor = Floor {

@@ -1,10 +1,10 @@
 //! One task that makes handler calls, one after another.
 
+use std::ops::Range;
 use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::poll_immediate;
@@ -14,6 +14,7 @@ use tracing::{Instrument, Span};
 
 use super::Handler;
 use super::pool::Shared;
+use crate::Message;
 use crate::flow::scheduler::Call;
 use crate::outcome::{Verdict, Verdicts};
 
@@ -51,12 +52,12 @@ impl Worker {
                 Next::Call { started } => {
                     // The panic is caught outside the timeout, which also catches one in a `Drop`.
                     let verdicts = AssertUnwindSafe(self.invoke(started)).catch_unwind().await;
-                    let took = started.elapsed();
+                    let ended = Instant::now();
                     let verdicts = verdicts
                         .unwrap_or_else(|panic| Verdicts::All(Verdict::from_panic(&*panic)));
                     let meters = &self.pool.handlers[self.call.handler].meters;
-                    meters.record_call(&verdicts, self.call.messages.len(), took);
-                    finished = Some((verdicts, took));
+                    meters.record_call(&verdicts, self.call.messages.len(), ended - started);
+                    finished = Some((verdicts, started..ended));
                     // A backlog of handlers that never wait must not starve the user's other tasks.
                     tokio::task::coop::consume_budget().await;
                 }
@@ -67,12 +68,12 @@ impl Worker {
     }
 
     /// Reports the call that has finished, if any, and takes the next, under one lock.
-    fn exchange(&mut self, finished: Option<(Verdicts, Duration)>) -> Next {
+    fn exchange(&mut self, finished: Option<(Verdicts, Range<Instant>)>) -> Next {
         let now = Instant::now();
         let mut floor = self.pool.floor.lock();
         match finished {
-            Some((verdicts, took)) => {
-                if floor.scheduler.finish(&mut self.call, verdicts, took) {
+            Some((verdicts, time)) => {
+                if floor.scheduler.finish(&mut self.call, verdicts, time) {
                     self.pool.quieted.notify_waiters();
                 }
             }
@@ -95,15 +96,18 @@ impl Worker {
     async fn invoke(&mut self, started: Instant) -> Verdicts {
         let bound = &self.pool.handlers[self.call.handler];
         let span = self.span();
-        let running = span.in_scope(|| {
-            let call = if self.pool.ordered { Handler::call_in_order } else { Handler::call };
-            call(&bound.handler, &self.call.messages, &self.pool.states)
-        });
+        let (pool, messages, timeout) = (&*self.pool, &self.call.messages[..], self.call.timeout);
+        let call = if pool.ordered { Handler::call_in_order } else { Handler::call };
+        let handle = move |messages: &[Message]| call(&bound.handler, messages, &pool.states);
+        let running = match &bound.chain {
+            Some(chain) => chain.call(messages, handle).boxed(),
+            None => span.in_scope(|| handle(messages)),
+        };
         let mut running = running.instrument(span);
         if let Some(verdicts) = poll_immediate(&mut running).await {
             return verdicts;
         }
-        let deadline = started + bound.timeout;
+        let deadline = started + timeout;
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
         timer.as_mut().reset(deadline);
         let cancelled = async {
@@ -119,7 +123,7 @@ impl Worker {
             () = cancelled => Verdicts::All(Verdict::Interrupted),
             verdicts = running => verdicts,
             // A handler that uses up the task's budget at every poll must time out all the same.
-            () = tokio::task::coop::unconstrained(timer) => Verdicts::All(Verdict::TimedOut(bound.timeout)),
+            () = tokio::task::coop::unconstrained(timer) => Verdicts::All(Verdict::TimedOut(timeout)),
         }
     }
 
@@ -145,7 +149,8 @@ impl Drop for Worker {
         self.pool.floor.lock().closed = true;
         self.pool.closed.cancel();
         if !self.call.messages.is_empty() {
-            self.exchange(Some((Verdicts::All(Verdict::Interrupted), Duration::ZERO)));
+            let now = Instant::now();
+            self.exchange(Some((Verdicts::All(Verdict::Interrupted), now..now)));
         }
     }
 }

@@ -13,15 +13,16 @@ use tokio::time::Instant;
 use super::{RETRY, Seat};
 use crate::Message;
 use crate::client::{PullReply, PullRequest, PullStatus, RequestError};
-use crate::flow::backlog::MESSAGE_OVERHEAD;
+use crate::flow::backlog::{Entry, MESSAGE_OVERHEAD};
 use crate::flow::backoff::Backoff;
+use crate::flow::limits::{self, Holdings};
 use crate::flow::memory::Charge;
 use crate::flow::planner::{Planner, Pull};
 use crate::flow::trouble::Trouble;
+use crate::flow::window::Window;
 use crate::protocol::response;
 use crate::protocol::stored::{self, DecodeOptions, Stop};
 
-const BATCH_SIZE: u32 = 32;
 const HOLD: Duration = Duration::from_secs(15);
 const FIRST_ESTIMATE: usize = 32 * 1024;
 /// A broker that has forgotten the subscription needs a heartbeat, not a rest.
@@ -66,7 +67,8 @@ pub struct Puller {
     probe_at: Instant,
     paused_until: Option<Instant>,
     backoff: Backoff,
-    starved: bool,
+    /// The key of the limit that the next pull waits for.
+    starved: Option<&'static str>,
     /// Since when the queue has held nothing and been refused memory, or was last reported so.
     hungry_since: Option<Instant>,
     trouble: Trouble,
@@ -74,9 +76,10 @@ pub struct Puller {
 
 impl Puller {
     pub fn new(seat: Rc<Seat>, offset: u64, now: Instant) -> Self {
+        seat.group.pulling[seat.topic].update(|queues| queues + 1);
         Self {
+            planner: Planner::new(offset, seat.group.plan.pull.batch_size),
             seat,
-            planner: Planner::new(offset, BATCH_SIZE),
             in_flight: FuturesUnordered::new(),
             estimate: FIRST_ESTIMATE,
             broker_id: 0,
@@ -84,7 +87,7 @@ impl Puller {
             probe_at: now + PROBE_INTERVAL,
             paused_until: None,
             backoff: RETRY,
-            starved: false,
+            starved: None,
             hungry_since: None,
             trouble: Trouble::default(),
         }
@@ -94,13 +97,14 @@ impl Puller {
         self.end
     }
 
-    /// Whether the next pull waits for memory.
+    /// Whether the next pull waits for room.
     pub fn is_starved(&self) -> bool {
-        self.starved
+        self.starved.is_some()
     }
 
     pub fn next_due(&self) -> Option<Instant> {
-        self.paused_until.or((self.starved && self.in_flight.is_empty()).then_some(self.probe_at))
+        self.paused_until
+            .or((self.is_starved() && self.in_flight.is_empty()).then_some(self.probe_at))
     }
 
     /// The next reply in order, with the offsets that it accounts for.
@@ -109,10 +113,20 @@ impl Puller {
     }
 
     /// Sends the pulls that are due. True if it is worth trying again at once.
-    pub fn send(&mut self, cx: &Context<'_>, now: Instant) -> bool {
+    pub fn send(&mut self, window: &Window<Entry>, cx: &Context<'_>, now: Instant) -> bool {
         self.paused_until = self.paused_until.filter(|until| now < *until);
-        self.starved = false;
+        self.starved = None;
+        let settings = self.seat.group.plan.pull;
+        self.planner.set_batch_size(settings.batch_size);
+        if !settings.interval.is_zero() {
+            self.planner.slow_down();
+        }
         while let Some(pull) = self.planner.propose().filter(|_| self.paused_until.is_none()) {
+            self.starved = self.limit_against(pull, window);
+            if self.is_starved() {
+                self.probe(now);
+                break;
+            }
             // A long poll may wait for hours, so it is charged only when its reply is here.
             let reserved =
                 if pull.long_poll { None } else { self.seat.account.reserve(self.estimate) };
@@ -120,7 +134,7 @@ impl Puller {
                 self.hungry_since = None;
                 self.start(pull, reserved, now);
             } else if !self.planner.evict_beyond(pull.offset) {
-                self.starved = true;
+                self.starved = Some("client.memory");
                 self.note_famine(now);
                 self.probe(now);
                 return self.seat.account.poll_turn(cx).is_ready();
@@ -128,6 +142,18 @@ impl Puller {
         }
         self.seat.account.leave_line();
         false
+    }
+
+    fn limit_against(&self, pull: Pull, window: &Window<Entry>) -> Option<&'static str> {
+        let Seat { group, account, topic, .. } = &*self.seat;
+        let held = Holdings {
+            messages: window.len() as u64 + (pull.offset - self.planner.next()),
+            bytes: account.used() as u64,
+            span: pull.offset.saturating_sub(window.committable()),
+        };
+        // Replies beyond a gap are freed only once the gap is filled.
+        let is_needed = held.messages == 0;
+        limits::reached(&group.plan, group.pulling[*topic].get(), held).filter(|_| !is_needed)
     }
 
     fn start(&mut self, pull: Pull, reserved: Option<Charge>, sent: Instant) {
@@ -214,6 +240,8 @@ impl Puller {
         match reply.status {
             PullStatus::Found => {
                 self.unpack(pull, reserved, reply, now);
+                let rest = self.seat.group.plan.pull.interval;
+                self.paused_until = self.paused_until.max((!rest.is_zero()).then(|| now + rest));
                 return Ok(());
             }
             PullStatus::OffsetIllegal if foremost && pull.offset < reply.min => {
@@ -336,6 +364,7 @@ impl Puller {
 
 impl Drop for Puller {
     fn drop(&mut self) {
+        self.seat.group.pulling[self.seat.topic].update(|queues| queues - 1);
         self.seat.account.leave_line();
     }
 }

@@ -24,6 +24,7 @@ const BUSY_TICK: Duration = Duration::from_millis(25);
 const IDLE_TICK: Duration = Duration::from_millis(500);
 /// A message that has waited this long is copied out of its reply, so that the rest can be freed.
 const UNPIN_AFTER: Duration = Duration::from_secs(2);
+const SHED_REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Why a run cannot go on.
 pub enum Interruption {
@@ -49,6 +50,9 @@ pub struct Run {
     /// When the broker stored the last message that was received.
     last_stored: Option<SystemTime>,
     end: u64,
+    /// Messages that were shed and are not in the log yet, and when they may be.
+    shed: u64,
+    report_shed_at: Instant,
     tick_at: Instant,
     unpin_at: Instant,
 }
@@ -64,6 +68,8 @@ impl Run {
             returns: Returns::default(),
             last_stored: None,
             end: offset,
+            shed: 0,
+            report_shed_at: now,
             tick_at: now,
             unpin_at: now + UNPIN_AFTER,
         }
@@ -102,7 +108,12 @@ impl Run {
         let pull =
             if let Source::Pulling(puller) = &self.source { puller.next_due() } else { None };
         let tick = (self.backlog.window().len() > 0).then_some(self.tick_at);
-        earliest([pull, tick, self.backlog.next_due()])
+        earliest([
+            pull,
+            tick,
+            (self.shed > 0).then_some(self.report_shed_at),
+            self.backlog.next_due(),
+        ])
     }
 
     /// Does what can be done now, and dispatches if `permitted`. True if anything happened.
@@ -113,6 +124,9 @@ impl Run {
         now: Instant,
     ) -> Result<bool, Interruption> {
         self.collect(now);
+        if now >= self.report_shed_at {
+            self.report_shed(now);
+        }
         let mut busy = self.pull(cx, now)?;
         self.backlog.tick(now);
         if now >= self.unpin_at {
@@ -122,7 +136,9 @@ impl Run {
 
         let group = &self.seat.group;
         let short_of_work = matches!(&self.source, Source::Pulling(puller) if !puller.is_starved());
+        let wall = group.client.environment().now();
         group.pool.feed(now, |scheduler| {
+            scheduler.set_present(self.epoch, self.end, (now, wall));
             if permitted {
                 self.backlog.dispatch(scheduler, now);
             }
@@ -144,6 +160,7 @@ impl Run {
         for completion in group.pool.with(|scheduler| scheduler.collect(self.epoch)) {
             self.backlog.complete(completion, now, |handler, message, decision| {
                 group.pool.meters(handler).count_decision(decision);
+                self.shed += u64::from(*decision == Decision::Shed);
                 if let Decision::Retry { delay, reason } = decision {
                     let (offset, attempt, reason) =
                         (message.offset(), message.attempt(), reason.as_str());
@@ -164,10 +181,26 @@ impl Run {
         }
     }
 
+    fn report_shed(&mut self, now: Instant) {
+        let skipped = std::mem::take(&mut self.shed);
+        if skipped > 0 {
+            let (Seat { group, queue, .. }, offset) = (&*self.seat, self.committable());
+            queue_event!(
+                warn,
+                group,
+                queue,
+                offset,
+                skipped,
+                "shed messages without handling them"
+            );
+            self.report_shed_at = now + SHED_REPORT_INTERVAL;
+        }
+    }
+
     fn pull(&mut self, cx: &mut Context<'_>, now: Instant) -> Result<bool, Interruption> {
         match &mut self.source {
             Source::Pulling(puller) => {
-                let again = puller.send(cx, now);
+                let again = puller.send(self.backlog.window(), cx, now);
                 let received = puller.receive(cx, now);
                 self.end = puller.end();
                 while let Source::Pulling(puller) = &mut self.source
@@ -218,6 +251,7 @@ impl Run {
 
 impl Drop for Run {
     fn drop(&mut self) {
+        self.report_shed(Instant::now());
         self.seat.group.pool.end(self.epoch);
     }
 }

@@ -17,7 +17,8 @@ fn a_variable_finds_its_group_whatever_the_case_or_punctuation() {
         let text = format!("[groups.'{group}']\nhandlers = ['bill']\nconcurrency = 1");
         let config = read_in(&text, &[(&format!("RMQA__GROUPS__{part}__CONCURRENCY"), "7")]);
         let groups = join(config, &[handler("bill")]).unwrap().groups;
-        let found: Vec<_> = groups.iter().map(|it| (it.name.as_str(), it.concurrency)).collect();
+        let found: Vec<_> =
+            groups.iter().map(|it| (it.name.as_str(), it.concurrency.max)).collect();
         assert_eq!(found, [(group, 7)]);
     }
 }
@@ -29,7 +30,7 @@ fn groups_that_differ_only_in_case_need_the_exact_name() {
     assert_mistakes(read_in(text, &[(variable, "7")]), &[(variable, r#"["Pay", "pay"]"#)]);
 
     let groups = read_in(text, &[("RMQA__GROUPS__Pay__CONCURRENCY", "7")]).unwrap().settings.groups;
-    assert_eq!([groups["Pay"].plan.concurrency, groups["pay"].plan.concurrency], [7, 64]);
+    assert_eq!([groups["Pay"].plan.concurrency.max, groups["pay"].plan.concurrency.max], [7, 64]);
 }
 
 #[test]

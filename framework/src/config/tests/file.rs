@@ -57,7 +57,7 @@ fn a_byte_order_mark_and_crlf_change_nothing() {
     let text = format!("# Équipe\n{BILLING}concurrency = 8\n");
     let saved = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let [clean, saved] = [text, saved].map(|text| load("bom", text.as_bytes()).unwrap());
-    assert_eq!(saved.settings.groups["billing"].plan.concurrency, 8);
+    assert_eq!(saved.settings.groups["billing"].plan.concurrency.max, 8);
     assert_eq!(format!("{clean:?}"), format!("{saved:?}"));
 }
 

@@ -19,7 +19,7 @@ fn what_is_left_out_has_its_default() {
 
     let group = billing("").unwrap();
     assert_eq!(
-        (group.start_from, group.model, group.order, group.strategy, group.concurrency),
+        (group.start_from, group.model, group.order, group.strategy, group.concurrency.max),
         (StartFrom::Last, Model::Clustering, Order::None, StrategyPlan::Average, 64)
     );
     assert_eq!(
@@ -60,6 +60,7 @@ fn a_doubtful_value_is_never_guessed() {
         ("concurrency", "0", "not a whole number"),
         ("concurrency", "-1", "not a whole number"),
         ("concurrency", "[1]", "is a list"),
+        ("concurrency.min", "9\nconcurrency.max = 8", "is above max (8)"),
         ("drain_timeout", "25", "has no unit"),
         ("drain_timeout", "'25'", "has no unit"),
         ("drain_timeout", "'1M'", "counts months"),

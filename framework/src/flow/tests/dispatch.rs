@@ -1,31 +1,5 @@
 use super::*;
 
-/// One queue that has received a message for each of `lanes`.
-fn filled(settings: &str, handler: usize, lanes: impl IntoIterator<Item = LaneId>) -> Rig {
-    let mut rig = Rig::new(settings, 1);
-    for (offset, lane) in (0..).zip(lanes) {
-        rig.receive(0, offset, to(handler, lane));
-    }
-    rig.step(0);
-    rig
-}
-
-fn offsets(call: &Call) -> Vec<u64> {
-    call.messages.iter().map(Message::offset).collect()
-}
-
-/// Finishes calls until none can start, and gives their offsets.
-fn work(rig: &mut Rig) -> Vec<u64> {
-    let mut handled = Vec::new();
-    rig.step(0);
-    while let Some(call) = rig.start() {
-        handled.extend(offsets(&call));
-        rig.finish(call, vec![DONE; 3]);
-        rig.step(0);
-    }
-    handled
-}
-
 #[test]
 fn a_waiting_retry_holds_up_only_its_lane() {
     let mut rig = filled("order = 'key'", SINGLE, [7, 8, 7, 8]);

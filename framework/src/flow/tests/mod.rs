@@ -1,5 +1,6 @@
 //! The backlog, its lanes and the scheduler together, with the test as workers, broker and clock.
 
+mod control;
 mod dispatch;
 mod random;
 
@@ -71,7 +72,11 @@ impl Rig {
     }
 
     fn finish(&mut self, mut call: Call, verdicts: Vec<Verdict>) -> bool {
-        self.scheduler.finish(&mut call, Verdicts::Each(verdicts), Duration::from_millis(1))
+        self.scheduler.finish(
+            &mut call,
+            Verdicts::Each(verdicts),
+            self.now..self.now + Duration::from_millis(1),
+        )
     }
 }
 
@@ -81,4 +86,30 @@ fn queue(id: usize) -> MessageQueue {
 
 fn to(handler: usize, lane: LaneId) -> Destination {
     Destination::Handler { handler, lane }
+}
+
+/// One queue that has received a message for each of `lanes`.
+fn filled(settings: &str, handler: usize, lanes: impl IntoIterator<Item = LaneId>) -> Rig {
+    let mut rig = Rig::new(settings, 1);
+    for (offset, lane) in (0..).zip(lanes) {
+        rig.receive(0, offset, to(handler, lane));
+    }
+    rig.step(0);
+    rig
+}
+
+fn offsets(call: &Call) -> Vec<u64> {
+    call.messages.iter().map(Message::offset).collect()
+}
+
+/// Finishes calls until none can start, and gives their offsets.
+fn work(rig: &mut Rig) -> Vec<u64> {
+    let mut handled = Vec::new();
+    rig.step(0);
+    while let Some(call) = rig.start() {
+        handled.extend(offsets(&call));
+        rig.finish(call, vec![DONE; 3]);
+        rig.step(0);
+    }
+    handled
 }

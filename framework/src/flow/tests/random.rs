@@ -68,7 +68,7 @@ impl World {
             }
         }
         self.calls.push(call);
-        assert!(self.calls.len() <= self.rig.plan.concurrency);
+        assert!(self.calls.len() <= self.rig.plan.concurrency.max);
     }
 
     fn finish(&mut self, faults: bool) {

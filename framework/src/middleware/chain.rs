@@ -1,0 +1,108 @@
+//! Takes each message of a call through the middleware, and those that come out to the handler.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Either, join, join_all, select};
+use tokio::sync::oneshot;
+
+use super::{AnyMiddleware, Middleware, Next};
+use crate::config::{GroupPlan, Order};
+use crate::outcome::{Verdict, Verdicts};
+use crate::{Message, Outcome};
+
+/// An app's middleware, outermost first, each with the one handler that it is for, if any.
+#[derive(Default)]
+pub(crate) struct Layers(Vec<(Option<String>, Arc<dyn AnyMiddleware>)>);
+
+impl Layers {
+    pub fn push(&mut self, handler: Option<String>, middleware: impl Middleware) {
+        self.0.push((handler, Arc::new(middleware)));
+    }
+
+    /// The handlers that have middleware of their own.
+    pub fn named_handlers(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().filter_map(|(handler, _)| handler.as_deref())
+    }
+
+    pub fn chain(&self, group: &GroupPlan, handler: &'static str) -> Option<Arc<Chain>> {
+        let applying =
+            self.0.iter().filter(|(only, _)| only.as_ref().is_none_or(|it| it == handler));
+        let layers: Vec<_> = applying.map(|(_, layer)| layer.clone()).collect();
+        let (group, ordered) = (group.name.clone(), group.order != Order::None);
+        (!layers.is_empty()).then(|| Arc::new(Chain { group, handler, ordered, layers }))
+    }
+}
+
+/// The middleware of one handler in one group, outermost first.
+pub(crate) struct Chain {
+    pub group: String,
+    pub handler: &'static str,
+    pub ordered: bool,
+    pub layers: Vec<Arc<dyn AnyMiddleware>>,
+}
+
+/// How far a message got before the handler's call.
+enum Way<'a> {
+    Answered(Outcome),
+    /// Its middleware waits for the handler's outcome.
+    Arrived(oneshot::Sender<Outcome>, BoxFuture<'a, Outcome>),
+}
+
+impl Chain {
+    pub async fn call(
+        self: &Arc<Self>,
+        messages: &[Message],
+        handle: impl FnOnce(&[Message]) -> BoxFuture<'static, Verdicts>,
+    ) -> Verdicts {
+        let ways = join_all(messages.iter().map(|message| self.enter(message))).await;
+        // In an ordered group, nothing may overtake a message that is to come again.
+        let comes_again =
+            |way: &Way<'_>| matches!(way, Way::Answered(Outcome::Retry | Outcome::RetryAfter(_)));
+        let cut = ways.iter().position(comes_again).filter(|_| self.ordered).unwrap_or(ways.len());
+        let passing = messages.iter().zip(&ways[..cut]);
+        let arrived = passing.filter(|(_, way)| matches!(way, Way::Arrived(..)));
+        let arrived: Vec<_> = arrived.map(|(message, _)| message.clone()).collect();
+
+        let verdicts = if arrived.is_empty() {
+            Verdicts::Each(Vec::new())
+        } else {
+            let result = AssertUnwindSafe(handle(&arrived)).catch_unwind().await;
+            result.unwrap_or_else(|panic| Verdicts::All(Verdict::from_panic(&*panic)))
+        };
+        let mut verdicts = verdicts.for_each_of(arrived.len());
+        let leaving = ways.into_iter().map(|way| {
+            let verdict = matches!(way, Way::Arrived(..)).then(|| verdicts.next()).flatten();
+            leave(way, verdict.unwrap_or(Verdict::Interrupted))
+        });
+        Verdicts::Each(join_all(leaving.collect::<Vec<_>>()).await)
+    }
+
+    async fn enter(self: &Arc<Self>, message: &Message) -> Way<'static> {
+        let (arrival, arrived) = oneshot::channel();
+        let next = Next { chain: self.clone(), depth: 0, message: message.clone(), arrival };
+        match select(next.run().boxed(), arrived).await {
+            Either::Left((outcome, _)) => Way::Answered(outcome),
+            Either::Right((Ok(answer), rest)) => Way::Arrived(answer, rest),
+            Either::Right((Err(_), rest)) => Way::Answered(rest.await),
+        }
+    }
+}
+
+/// Shows the middleware the handler's verdict. That stands, with its reason, unless it is changed.
+async fn leave(way: Way<'_>, verdict: Verdict) -> Verdict {
+    let (answer, rest) = match way {
+        Way::Answered(outcome) => return Verdict::Returned(outcome),
+        // The handler never saw the message, so there is no outcome to show.
+        Way::Arrived(..) if verdict == Verdict::Interrupted => return verdict,
+        Way::Arrived(answer, rest) => (answer, rest),
+    };
+    let shown = match &verdict {
+        Verdict::Returned(outcome) => outcome.clone(),
+        Verdict::Undecodable(reason) => Outcome::dead_letter(reason),
+        _ => Outcome::Retry,
+    };
+    let (_, outcome) = join(async { answer.send(shown.clone()) }, rest).await;
+    if outcome == shown { verdict } else { Verdict::Returned(outcome) }
+}

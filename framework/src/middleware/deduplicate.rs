@@ -1,0 +1,175 @@
+//! Skips messages that a handler has already finished.
+
+use std::collections::{HashSet, VecDeque};
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Middleware, Next};
+use crate::{BoxError, Message, Outcome};
+
+/// What a key takes in [`RecentKeys`] beside its text.
+const KEY_OVERHEAD: usize = 80;
+
+/// Remembers the keys of finished messages for [`Deduplicate`].
+pub trait SeenStore: Send + Sync + 'static {
+    /// Whether `key` was inserted. After an error the message is retried.
+    fn contains(&self, key: &str) -> impl Future<Output = Result<bool, BoxError>> + Send;
+
+    /// Notes that the message with `key` is done. An error is logged, and the message stays done.
+    fn insert(&self, key: &str) -> impl Future<Output = Result<(), BoxError>> + Send;
+}
+
+/// A [`SeenStore`] in this process's memory. When it is full, it forgets the oldest key.
+pub struct RecentKeys {
+    limit: usize,
+    keys: Mutex<Keys>,
+}
+
+#[derive(Default)]
+struct Keys {
+    set: HashSet<Arc<str>>,
+    oldest_first: VecDeque<Arc<str>>,
+    bytes: usize,
+}
+
+impl RecentKeys {
+    /// A store that takes about this many bytes at most. A message's id takes some 150.
+    pub fn with_memory(bytes: usize) -> Self {
+        Self { limit: bytes, keys: Mutex::default() }
+    }
+}
+
+impl SeenStore for RecentKeys {
+    async fn contains(&self, key: &str) -> Result<bool, BoxError> {
+        Ok(self.keys.lock().set.contains(key))
+    }
+
+    async fn insert(&self, key: &str) -> Result<(), BoxError> {
+        let (key, mut keys) = (Arc::<str>::from(key), self.keys.lock());
+        if keys.set.insert(key.clone()) {
+            keys.bytes += key.len() + KEY_OVERHEAD;
+            keys.oldest_first.push_back(key);
+        }
+        while keys.bytes > self.limit
+            && let Some(oldest) = keys.oldest_first.pop_front()
+        {
+            keys.bytes -= oldest.len() + KEY_OVERHEAD;
+            keys.set.remove(&oldest);
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for RecentKeys {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RecentKeys").field("limit", &self.limit).finish_non_exhaustive()
+    }
+}
+
+type KeyOf = Box<dyn Fn(&Message) -> Option<&str> + Send + Sync>;
+
+/// Middleware that finishes a message without a call if the same handler of the same group has
+/// already finished one of that topic and key.
+///
+/// A key is stored only after [`Outcome::Done`], so a crash can repeat a message but never lose
+/// one. A copy that comes while the first is still running in this process is retried later.
+///
+/// ```
+/// use rocketmq_actors::middleware::{Deduplicate, RecentKeys};
+///
+/// # fn add(app: rocketmq_actors::App) -> rocketmq_actors::App {
+/// app.middleware(Deduplicate::by_id(RecentKeys::with_memory(16 << 20)))
+/// # }
+/// ```
+pub struct Deduplicate<S> {
+    store: S,
+    key_of: KeyOf,
+    running: Mutex<HashSet<String>>,
+}
+
+impl<S: SeenStore> Deduplicate<S> {
+    /// By [`Message::id`], which a redelivery and a producer's own retry both keep.
+    pub fn by_id(store: S) -> Self {
+        Self::by(store, |message| Some(message.id()))
+    }
+
+    /// By the first of [`Message::keys`]. Use it only where that names one event, not one entity.
+    pub fn by_key(store: S) -> Self {
+        Self::by(store, |message| message.keys().next())
+    }
+
+    /// By any part of the message. One for which `key_of` gives `None` is always handled.
+    pub fn by(store: S, key_of: impl Fn(&Message) -> Option<&str> + Send + Sync + 'static) -> Self {
+        Self { store, key_of: Box::new(key_of), running: Mutex::default() }
+    }
+}
+
+impl<S: SeenStore> Middleware for Deduplicate<S> {
+    async fn call(&self, message: Message, next: Next) -> Outcome {
+        let Some(key) = (self.key_of)(&message) else { return next.run().await };
+        let group = next.group().to_owned();
+        // Only the last part can hold a slash.
+        let key = format!("{group}/{}/{}/{key}", next.handler(), message.topic());
+        if !self.running.lock().insert(key.clone()) {
+            return Outcome::Retry;
+        }
+        let _running = Running { all: &self.running, key: &key };
+        let warn = |error: BoxError, text| {
+            tracing::warn!(group, id = message.id(), reason = error.to_string(), "{text}");
+        };
+        match self.store.contains(&key).await {
+            Ok(false) => {}
+            Ok(true) => {
+                tracing::debug!(group, id = message.id(), "skipped a duplicate");
+                return Outcome::Done;
+            }
+            Err(error) => {
+                warn(error, "cannot tell whether a message is a duplicate");
+                return Outcome::Retry;
+            }
+        }
+        let outcome = next.run().await;
+        if outcome == Outcome::Done
+            && let Err(error) = self.store.insert(&key).await
+        {
+            warn(error, "cannot note a message as done, so a duplicate would be handled");
+        }
+        outcome
+    }
+}
+
+impl<S> fmt::Debug for Deduplicate<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Deduplicate").finish_non_exhaustive()
+    }
+}
+
+/// Frees the key however the call ends.
+struct Running<'a> {
+    all: &'a Mutex<HashSet<String>>,
+    key: &'a str,
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.all.lock().remove(self.key);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn recent_keys_forget_the_oldest_to_stay_within_their_memory() {
+        let store = RecentKeys::with_memory(3 * (KEY_OVERHEAD + 1));
+        for key in ["a", "b", "b", "c", "d"] {
+            store.insert(key).await.unwrap();
+        }
+        for (key, kept) in [("a", false), ("b", true), ("c", true), ("d", true)] {
+            assert_eq!(store.contains(key).await.unwrap(), kept, "{key}");
+        }
+    }
+}
