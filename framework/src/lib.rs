@@ -26,6 +26,8 @@
 
 // The map. Each module imports only from those below it, and from the plain data types.
 //
+//   cli        the `rmqa` command
+//   pull       single pulls, and streams: apps of one group without handlers
 //   app        the builder, the running handle, and the root future
 //   actors     Consumer, Rebalance and ProcessQueue, and their supervision
 //   handler    extractors, return values, the worker pool
@@ -40,6 +42,9 @@
 mod actors;
 pub mod allocate;
 mod app;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 mod client;
 mod config;
 #[cfg(feature = "embedded")]
@@ -47,15 +52,22 @@ pub mod embedded;
 mod filter;
 mod flow;
 mod handler;
+mod hook;
 mod message;
 pub mod middleware;
 mod offsets;
+mod otel;
 mod outcome;
 mod protocol;
+pub mod pull;
 mod queue;
+mod status;
+mod telemetry;
 
 pub use allocate::{AllocationStrategy, GroupView};
-pub use app::{App, AppHandle, DrainError, RunError, StartError};
+#[cfg(feature = "http")]
+pub use app::http;
+pub use app::{App, AppHandle, ControlError, DrainError, Position, Reloaded, RunError, StartError};
 pub use bytes::Bytes;
 pub use client::{
     Admin, AdminError, Compression, ConnectError, Outgoing, Producer, Receipt, RequestError,
@@ -65,11 +77,13 @@ pub use config::{Config, ConfigError};
 pub use handler::{
     Batch, FromMessage, Handler, Json, QueueChange, Rejection, RequiredStates, State, States,
 };
+pub use hook::{Request, RequestHook, Response};
 pub use message::{Message, MessageBuilder};
 pub use offsets::OffsetStore;
 pub use outcome::Outcome;
 pub use queue::MessageQueue;
 pub use rocketmq_actors_macros::{consumer, handlers};
+pub use status::{GroupState, GroupStatus, QueueStatus, Status};
 
 /// Any error that can cross threads.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -30,6 +30,7 @@ struct Reply {
     queue: MessageQueue,
     /// The queue belongs to the reading group's own retry topic.
     is_retry: bool,
+    namespace: Option<Box<str>>,
     frame: Bytes,
     records: Vec<Record>,
 }
@@ -63,14 +64,11 @@ impl Message {
         self.record().body.share(&self.reply.frame)
     }
 
-    /// The topic that the producer sent it to, also on a retry.
+    /// The topic that the producer sent it to, also on a retry, and without the namespace.
     pub fn topic(&self) -> &str {
-        if self.reply.is_retry
-            && let Some(original) = self.property(properties::RETRY_TOPIC)
-        {
-            return original;
-        }
-        self.stored_topic()
+        let whole = self.whole_topic();
+        let bare = |namespace: &str| whole.strip_prefix(namespace)?.strip_prefix('%');
+        self.reply.namespace.as_deref().and_then(bare).unwrap_or(whole)
     }
 
     /// The tag, if the producer set one.
@@ -140,11 +138,18 @@ impl Message {
     pub(crate) fn from_records(
         queue: MessageQueue,
         is_retry: bool,
+        namespace: Option<&str>,
         frame: Bytes,
         records: Vec<Record>,
     ) -> Vec<Self> {
         let count = u32::try_from(records.len()).unwrap_or(u32::MAX);
-        let reply = Arc::new(Reply { queue, is_retry, frame, records });
+        let reply = Arc::new(Reply {
+            queue,
+            is_retry,
+            namespace: namespace.map(Box::from),
+            frame,
+            records,
+        });
         (0..count).map(|index| Self { reply: Arc::clone(&reply), index, redeliveries: 0 }).collect()
     }
 
@@ -193,6 +198,16 @@ impl Message {
         !self.is_inner() && ids.count() <= 1
     }
 
+    /// The [`topic`](Self::topic) as brokers know it.
+    pub(crate) fn whole_topic(&self) -> &str {
+        if self.reply.is_retry
+            && let Some(original) = self.property(properties::RETRY_TOPIC)
+        {
+            return original;
+        }
+        self.stored_topic()
+    }
+
     /// The topic that this copy is in.
     pub(crate) fn stored_topic(&self) -> &str {
         self.reply.queue.topic()
@@ -221,6 +236,7 @@ impl Message {
         let reply = Reply {
             queue: self.reply.queue.clone(),
             is_retry: self.reply.is_retry,
+            namespace: self.reply.namespace.clone(),
             frame: Bytes::new(),
             records: vec![record],
         };

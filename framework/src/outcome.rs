@@ -85,6 +85,14 @@ pub(crate) enum Verdicts {
 }
 
 impl Verdicts {
+    /// The verdicts as they were given: one for all, or one for each.
+    pub(crate) fn as_slice(&self) -> &[Verdict] {
+        match self {
+            Self::All(verdict) => std::slice::from_ref(verdict),
+            Self::Each(each) => each,
+        }
+    }
+
     /// One verdict for each of `messages`.
     pub(crate) fn for_each_of(self, messages: usize) -> impl Iterator<Item = Verdict> {
         let (each, rest) = match self {

@@ -18,6 +18,7 @@ type Key = (&'static str, &'static str);
 const KEYS: &[Key] = &[
     ("topic", r#"topic = "orders""#),
     ("tag", r#"tag = "created || paid""#),
+    ("sql", r#"sql = "region = 'eu' AND total > 100""#),
     ("timeout", r#"timeout = "30s""#),
     ("retry", r#"retry(attempts = 5, backoff = "1s")"#),
     ("batch", r#"batch(size = 500, wait = "200ms")"#),
@@ -33,6 +34,7 @@ const BATCH_KEYS: &[Key] =
 pub struct Attribute {
     pub topic: String,
     pub tag: Option<String>,
+    pub sql: Option<String>,
     pub timeout: Option<Duration>,
     pub retry: Option<Retry>,
     pub batch: Option<Batch>,
@@ -62,6 +64,7 @@ impl Attribute {
         Ok(Self {
             topic,
             tag: entries.read("tag", Entry::tags)?,
+            sql: entries.read("sql", Entry::condition)?,
             timeout: entries.read("timeout", Entry::positive_duration)?,
             retry: entries.read("retry", Retry::parse)?,
             batch: entries.read("batch", Batch::parse)?,
@@ -167,6 +170,10 @@ impl Entry {
 
     fn tags(&self) -> Result<String> {
         Ok(self.text(syntax::TagExpression::parse)?.to_string())
+    }
+
+    fn condition(&self) -> Result<String> {
+        Ok(self.text(syntax::Condition::parse)?.to_string())
     }
 
     fn positive_duration(&self) -> Result<Duration> {

@@ -133,6 +133,7 @@ fn declare(name: &Ident, attribute: &Attribute) -> TokenStream {
     let name = name.unraw().to_string();
     let topic = &attribute.topic;
     let (tag, timeout) = (option(attribute.tag.as_ref()), duration(attribute.timeout));
+    let sql = attribute.sql.as_ref().map(|sql| quote!(.sql(#sql)));
     let retry = attribute.retry.as_ref().map(|retry| {
         let attempts = option(retry.attempts);
         let (backoff, max_backoff) = (duration(retry.backoff), duration(retry.max_backoff));
@@ -142,7 +143,7 @@ fn declare(name: &Ident, attribute: &Attribute) -> TokenStream {
         let (size, bytes, wait) = (option(batch.size), option(batch.bytes), duration(batch.wait));
         quote!(.batch_limits(#size, #bytes, #wait))
     });
-    quote!(::rocketmq_actors::__private::Declaration::new(#name, #topic, #tag, #timeout) #retry #batch)
+    quote!(::rocketmq_actors::__private::Declaration::new(#name, #topic, #tag, #timeout) #sql #retry #batch)
 }
 
 fn duration(value: Option<Duration>) -> TokenStream {

@@ -14,6 +14,7 @@ use proc_macro::TokenStream;
 /// |---|---|
 /// | `topic = "orders"` | The topic to consume. Required. |
 /// | `tag = "created \|\| paid"` | The tags to take. The default, `"*"`, takes every message. |
+/// | `sql = "region = 'eu' AND total > 100"` | An SQL92 condition on the properties, which a message must meet too. |
 /// | `timeout = "30s"` | How long a call may run before it is cancelled and retried. |
 /// | `retry(attempts = 5, backoff = "1s", max_backoff = "1m")` | How many deliveries a message gets, and the delay that doubles between them. |
 /// | `batch(size = 500, bytes = "4MiB", wait = "200ms")` | When a `Batch` argument is full. |

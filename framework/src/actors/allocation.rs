@@ -9,7 +9,7 @@ use super::Group;
 use crate::MessageQueue;
 use crate::allocate::{GroupView, share};
 use crate::client::is_own_kind;
-use crate::config::Model;
+use crate::config::{Model, Reader};
 use crate::flow::trouble::Trouble;
 use crate::queue::java_order;
 
@@ -123,7 +123,10 @@ impl Allocation {
         }
         let queues: Vec<_> =
             self.queues.iter().filter(|queue| queue.topic() == topic).cloned().collect();
-        if queues.is_empty() || group.plan.model == Model::Broadcasting {
+        if let Reader::Assignee(assigned) = &group.plan().reader {
+            return Ok(Some(queues.into_iter().filter(|queue| assigned.contains(queue)).collect()));
+        }
+        if queues.is_empty() || group.plan().model == Model::Broadcasting {
             return Ok(Some(queues.into_iter().collect()));
         }
         // Every member prefers the same broker's list, so they agree even while the lists differ.
@@ -144,6 +147,16 @@ impl Allocation {
             })?);
         }
         Ok(Some(mine))
+    }
+
+    pub fn warnings(&self, now: Instant) -> impl Iterator<Item = String> {
+        let topics = self.group.router.topics().iter().zip(&self.topics);
+        let troubles = topics.filter_map(move |(topic, share)| {
+            Some(format!("topic {:?}: {}", topic.name(), share.trouble.summary(now)?))
+        });
+        let idle =
+            self.idle.then(|| "this member is idle: the strategy gives it no queue".to_owned());
+        troubles.chain(self.duplicate.summary(now)).chain(idle)
     }
 
     /// Logs what an operator would otherwise have to guess.

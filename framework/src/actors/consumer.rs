@@ -1,6 +1,5 @@
 //! The actor of one group: it joins, keeps a [`Rebalance`] running, and leaves.
 
-use std::collections::BTreeSet;
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
@@ -11,22 +10,49 @@ use futures::future::join_all;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::control::{Presence, Wish};
 use super::rebalance::Rebalance;
 use super::supervise::{Child, Exit, Restarts, spawn};
 use super::{Group, peers, report};
-use crate::BoxError;
 use crate::flow::backoff::Backoff;
-use crate::flow::trouble::Trouble;
+use crate::{BoxError, RequestError};
 
 const JOIN_RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
 
-/// Keeps the group's [`Consumer`] running until it has left. `joined` fires once it has joined.
-pub(crate) async fn run_group(group: Rc<Group>, joined: oneshot::Sender<()>) {
-    let (mut joined, mut restarts) = (Some(joined), Restarts::new());
+/// Takes the refusal of a broker that does not let this client in.
+type Joined = oneshot::Sender<Result<(), RequestError>>;
+
+/// Keeps the group a member whenever it should be one, until it is ended.
+///
+/// `joined` fires once it has joined, or is dropped if it begins paused.
+pub(crate) async fn run_group(group: Rc<Group>, joined: Joined) {
+    let (mut joined, mut wishes) = (Some(joined), group.wish.subscribe());
+    loop {
+        if *wishes.borrow() != Wish::In {
+            group.starts.fall_behind();
+            joined = None;
+        }
+        let wish = wishes.wait_for(|wish| *wish != Wish::Out).await.map_or(Wish::End, |wish| *wish);
+        if wish == Wish::End {
+            return;
+        }
+        group.leaving.take();
+        group.rebalanced_at.set(Instant::now());
+        group.presence.send_modify(|presence| presence.is_in = true);
+        stay(&group, joined.take()).await;
+        group.presence.send_modify(|presence| {
+            *presence = Presence { departures: presence.departures + 1, ..Presence::default() };
+        });
+    }
+}
+
+/// Keeps a [`Consumer`] running until it has left.
+async fn stay(group: &Rc<Group>, mut joined: Option<Joined>) {
+    let mut restarts = Restarts::new();
     loop {
         let (_child, exit) = spawn(Consumer::new(group.clone(), joined.take()));
         let exit = exit.await;
-        if group.leaving.is_cancelled() && matches!(exit, Exit::Stopped) {
+        if group.is_leaving() && matches!(exit, Exit::Stopped) {
             return;
         }
         tracing::error!(
@@ -34,8 +60,9 @@ pub(crate) async fn run_group(group: Rc<Group>, joined: oneshot::Sender<()>) {
             reason = exit.reason(),
             "the consumer failed and restarts"
         );
+        group.meters.restarts.increment(1);
         group.fall_short(format_args!("the consumer failed: {}", exit.reason()));
-        if group.leaving.run_until_cancelled(sleep(restarts.pause())).await.is_none() {
+        if group.leaving().run_until_cancelled(sleep(restarts.pause())).await.is_none() {
             return group.client.unregister(group.name()).await;
         }
     }
@@ -43,14 +70,14 @@ pub(crate) async fn run_group(group: Rc<Group>, joined: oneshot::Sender<()>) {
 
 pub struct Consumer {
     group: Rc<Group>,
-    joined: Option<oneshot::Sender<()>>,
+    joined: Option<Joined>,
     rebalance: Option<Child<Rebalance>>,
     restarts: Restarts,
     unregistering: bool,
 }
 
 impl Consumer {
-    fn new(group: Rc<Group>, joined: Option<oneshot::Sender<()>>) -> Self {
+    fn new(group: Rc<Group>, joined: Option<Joined>) -> Self {
         Self { group, joined, rebalance: None, restarts: Restarts::new(), unregistering: false }
     }
 
@@ -61,10 +88,11 @@ impl Consumer {
     }
 
     fn start_rebalance(&mut self, ctx: &mut Context<Self>) {
-        if self.group.leaving.is_cancelled() {
+        if self.group.is_leaving() {
             return self.unregister(ctx);
         }
         let (child, exit) = spawn(Rebalance::new(self.group.clone()));
+        self.group.rebalance.replace(Some(child.address.clone()));
         self.rebalance = Some(child);
         ctx.spawn(
             wrap_future(exit).map(|exit, this: &mut Self, ctx| this.rebalance_ended(&exit, ctx)),
@@ -73,13 +101,14 @@ impl Consumer {
 
     fn rebalance_ended(&mut self, exit: &Exit, ctx: &mut Context<Self>) {
         self.rebalance = None;
-        let (group, leaving) = (&self.group, self.group.leaving.is_cancelled());
+        let (group, leaving) = (&self.group, self.group.is_leaving());
         if !leaving || matches!(exit, Exit::Panicked(_)) {
             tracing::error!(
                 group = group.name(),
                 reason = exit.reason(),
                 "the rebalance failed and restarts"
             );
+            group.meters.restarts.increment(1);
             group.fall_short(format_args!("the rebalance failed: {}", exit.reason()));
         }
         if leaving {
@@ -95,7 +124,7 @@ impl Consumer {
             return self.unregister(ctx);
         }
         let margin = self.group.client.plan().request_timeout * 3;
-        ctx.run_later(self.group.plan.drain_timeout + self.group.callbacks.longest_loss() + margin, |this, _| {
+        ctx.run_later(self.group.plan().drain_timeout + self.group.callbacks.longest_loss() + margin, |this, _| {
             if this.rebalance.take().is_some() {
                 this.group.fall_short(
                     "some queues were not handed over: a handler blocks its thread, or a broker does not answer",
@@ -129,7 +158,7 @@ impl Actor for Consumer {
         self.keep(ctx, async |group| group.pool.keep_time().await);
         self.keep(ctx, leave_with_runtime);
         self.keep(ctx, peers::compare_subscriptions);
-        let leaving = self.group.leaving.clone().cancelled_owned();
+        let leaving = self.group.leaving().cancelled_owned();
         ctx.spawn(wrap_future(leaving).map(|(), this: &mut Self, ctx| this.leave(ctx)));
         self.start_rebalance(ctx);
     }
@@ -138,20 +167,25 @@ impl Actor for Consumer {
 /// Without workers a member would keep its queues from the others, and handle nothing.
 async fn leave_with_runtime(group: &Group) {
     group.pool.closed().await;
-    if !group.leaving.is_cancelled() {
+    if !group.is_leaving() {
         let reason = "the handlers' runtime has shut down; await `shutdown` before it ends";
         tracing::error!(group = group.name(), reason, "leaving the group");
-        group.leave();
+        group.end();
         group.fall_short(reason);
     }
 }
 
 /// Fixes where the group starts. `joined` fires when that is done, or has to go on in the background.
-async fn join(group: &Group, joined: Option<oneshot::Sender<()>>) {
+async fn join(group: &Group, joined: Option<Joined>) {
     let mut attempt = pin!(try_to_join(group));
     let first = timeout(group.client.plan().request_timeout * 2, &mut attempt).await;
     group.starts.fall_behind();
-    joined.map(|joined| joined.send(()));
+    let denial = first
+        .as_ref()
+        .ok()
+        .and_then(|result| result.as_ref().err()?.downcast_ref::<RequestError>());
+    let denial = denial.filter(|error| error.is_denied()).cloned();
+    joined.map(|joined| joined.send(denial.map_or(Ok(()), Err)));
     let mut result = match first {
         Ok(result) => result,
         Err(_) => {
@@ -159,23 +193,29 @@ async fn join(group: &Group, joined: Option<oneshot::Sender<()>>) {
             attempt.await
         }
     };
-    let (mut trouble, mut backoff) = (Trouble::default(), JOIN_RETRY);
+    let mut backoff = JOIN_RETRY;
     while let Err(error) = result {
-        if let Some(reason) = trouble.fail(error, Instant::now()) {
+        if let Some(reason) = group.join_trouble.borrow_mut().fail(error, Instant::now()) {
             tracing::warn!(group = group.name(), reason, "cannot join the group yet; trying again");
         }
         sleep(backoff.fail()).await;
         result = try_to_join(group).await;
     }
+    group.join_trouble.take();
+    group.presence.send_modify(|presence| presence.has_joined = true);
     tracing::info!(group = group.name(), member = group.client.id(), "joined the group");
 }
 
 async fn try_to_join(group: &Group) -> Result<(), BoxError> {
-    let topics = || group.router.topics().iter().map(|topic| topic.name());
-    let routes = topics().filter_map(|name| Some(group.client.route(name)?.readable_queues(name)));
-    let brokers: BTreeSet<_> = routes.flatten().map(|queue| queue.broker().to_owned()).collect();
+    let brokers = group.brokers();
     let heartbeats = join_all(brokers.iter().map(|broker| group.client.heartbeat(broker))).await;
-    let starts = join_all(topics().map(|topic| group.starts.settle(topic))).await;
-    heartbeats.into_iter().collect::<Result<(), _>>()?;
-    starts.into_iter().collect()
+    let topics = group.router.topics().iter();
+    let starts = join_all(topics.map(|topic| group.starts.settle(topic.name()))).await;
+    // One broker that is down holds up only its own queues.
+    let is_heard = heartbeats.iter().any(Result::is_ok);
+    let mut failures = heartbeats.into_iter().filter_map(Result::err);
+    match failures.find(|error| !is_heard || error.is_denied()) {
+        Some(error) => Err(error.into()),
+        None => starts.into_iter().collect(),
+    }
 }

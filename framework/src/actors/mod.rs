@@ -17,8 +17,10 @@ macro_rules! queue_event {
 
 mod allocation;
 mod consumer;
+mod control;
 mod drive;
 mod group;
+mod health;
 mod peers;
 mod process_queue;
 mod rebalance;
@@ -26,4 +28,5 @@ mod report;
 mod supervise;
 
 pub(crate) use consumer::run_group;
+pub(crate) use control::Scope;
 pub(crate) use group::{Group, GroupParts};

@@ -29,6 +29,16 @@ impl Peers {
         self.changed.notify_one();
     }
 
+    pub fn disagreements(&self) -> Vec<String> {
+        let describe = |(member, difference): (&String, &Option<String>)| {
+            Some(format!(
+                "member {member:?} subscribes differently, so messages may be skipped: {}",
+                difference.as_ref()?
+            ))
+        };
+        self.compared.borrow().iter().filter_map(describe).collect()
+    }
+
     /// A member that has not been asked, and a broker that lists it.
     fn next_stranger(&self, me: &str) -> Option<(String, String)> {
         let (listed, compared) = (self.listed.borrow(), self.compared.borrow());

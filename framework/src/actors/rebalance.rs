@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::task::{self, Poll};
 use std::time::Duration;
 
-use actix::{Actor, ActorContext, AsyncContext, Context, StreamHandler};
+use actix::{Actor, ActorContext, AsyncContext, Context, Handler, MessageResult, StreamHandler};
 use futures::future::LocalBoxFuture;
 use futures::stream::{FuturesUnordered, poll_fn};
 use futures::{FutureExt, StreamExt};
@@ -23,6 +23,7 @@ use crate::flow::handover::{Action, Handover, Locking};
 use crate::flow::scheduler::Permit;
 use crate::flow::trouble::Trouble;
 use crate::handler::Tenure;
+use crate::status::{QueueStatus, rough};
 
 /// The least time between two rounds of asking for members, so that a burst of notices makes few.
 const ASK_GAP: Duration = Duration::from_millis(200);
@@ -59,11 +60,11 @@ struct BrokerWatch {
 
 impl Rebalance {
     pub fn new(group: Rc<Group>) -> Self {
-        let (locking, now) = (Locking::of(&group.plan), Instant::now());
+        let (locking, now) = (Locking::of(&group.plan()), Instant::now());
         Self {
             locking,
             allocation: Allocation::new(group.clone()),
-            handover: Handover::new(locking, group.plan.drain_timeout),
+            handover: Handover::new(locking, group.plan().drain_timeout),
             group,
             children: BTreeMap::new(),
             brokers: BTreeMap::new(),
@@ -94,15 +95,16 @@ impl Rebalance {
     }
 
     fn reallocate(&mut self, now: Instant) {
-        let leaving = self.group.leaving.is_cancelled();
+        let leaving = self.group.is_leaving();
         let queues = if leaving { Default::default() } else { self.allocation.decide(now) };
         self.handover.allocate(&queues, now);
     }
 
     fn ask_for_members(&mut self, now: Instant) {
-        (self.asked, self.ask_at) = (Some(now), now + self.group.plan.rebalance_interval);
+        (self.asked, self.ask_at) = (Some(now), now + self.group.plan().rebalance_interval);
         self.allocation.follow_routes();
         self.reallocate(now);
+        self.group.rebalanced_at.set(now);
         if self.locking == Locking::None {
             return;
         }
@@ -228,7 +230,7 @@ impl Rebalance {
 
     /// `refused` tells whether another member holds any of the locks.
     fn note_lock_reply(&mut self, broker: &str, refused: Result<bool, RequestError>, now: Instant) {
-        let overdue = |since: Instant| now - since > self.group.plan.drain_timeout;
+        let overdue = |since: Instant| now - since > self.group.plan().drain_timeout;
         let stuck = self
             .handover
             .waiting()
@@ -287,6 +289,7 @@ impl Rebalance {
                     reason,
                     "the queue's actor failed and restarts from the stored offset"
                 );
+                group.meters.restarts.increment(1);
                 group.fall_short(format_args!("{queue}: its actor failed"));
             }
             if group.is_ordered() {
@@ -326,7 +329,7 @@ impl Actor for Rebalance {
         let mut events = self.group.client.listen(self.group.name());
         ctx.add_stream(poll_fn(move |cx| events.poll_recv(cx)));
         self.then(
-            async |group| group.leaving.cancelled().await,
+            async |group| group.leaving().cancelled_owned().await,
             |this, (), now| this.reallocate(now),
         );
         ctx.spawn(Driver);
@@ -351,6 +354,41 @@ impl StreamHandler<GroupEvent> for Rebalance {
     }
 }
 
+/// Asks for the group's warnings, and for the queues that are allocated here but do not run.
+pub struct Survey;
+
+impl actix::Message for Survey {
+    type Result = (Vec<String>, Vec<QueueStatus>);
+}
+
+impl Handler<Survey> for Rebalance {
+    type Result = MessageResult<Survey>;
+
+    fn handle(&mut self, _: Survey, _: &mut Context<Self>) -> Self::Result {
+        let (now, in_use) = (Instant::now(), self.allocation.brokers());
+        let mut warnings: Vec<_> = self.allocation.warnings(now).collect();
+        for (broker, watch) in
+            self.brokers.iter().filter(|(name, _)| in_use.contains(name.as_str()))
+        {
+            warnings
+                .extend(self.group.outage(broker).or_else(|| watch.members_trouble.summary(now)));
+        }
+        let waiting = self.handover.waiting().map(|(queue, refused_since)| {
+            let failure =
+                self.brokers.get(queue.broker()).and_then(|it| it.lock_trouble.summary(now));
+            let cause = match (self.group.outage(queue.broker()), refused_since) {
+                (Some(outage), _) => outage,
+                (None, Some(since)) => {
+                    format!("another member has held it for {}", rough(now - since))
+                }
+                (None, None) => failure.unwrap_or_else(|| "the queue is about to start".to_owned()),
+            };
+            QueueStatus::new(queue.clone(), Some(format!("waiting for its lock: {cause}")))
+        });
+        MessageResult((warnings, waiting.collect()))
+    }
+}
+
 impl Driven for Rebalance {
     fn step(&mut self, ctx: &mut Context<Self>, cx: &mut task::Context<'_>) -> bool {
         while let Poll::Ready(Some(react)) = self.pending.poll_next_unpin(cx) {
@@ -360,10 +398,11 @@ impl Driven for Rebalance {
         if self.ask_at <= now {
             self.ask_for_members(now);
         }
+        self.handover.set_drain_timeout(self.group.plan().drain_timeout);
         for action in self.handover.poll(now) {
             self.carry_out(action, now);
         }
-        if self.group.leaving.is_cancelled() && self.handover.is_empty() {
+        if self.group.is_leaving() && self.handover.is_empty() {
             ctx.stop();
         }
         let due = earliest([Some(self.ask_at), self.handover.next_due(now)]);

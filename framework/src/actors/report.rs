@@ -1,30 +1,104 @@
 //! Answers what operators and other members ask about a group, in the form of Apache's client.
 
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::StreamExt;
+use futures::stream::poll_fn;
+use tokio::time::Instant;
+
 use super::Group;
-use crate::client::Inquiry;
-use crate::protocol::RunningInfo;
+use crate::client::{Inquiry, Question, Responder, epoch_millis};
+use crate::outcome::{Outcome, Verdict};
+use crate::protocol::{
+    DirectResult, MemberOffsets, MemberStatus, QueueInfo, RunningInfo, STATUS_PROPERTY, stored,
+};
+use crate::status::QueueStatus;
+
+const AT_ONCE: usize = 16;
 
 pub async fn answer_inquiries(group: &Group) {
     let mut inquiries = group.client.inquiries(group.name());
-    while let Some(inquiry) = inquiries.recv().await {
-        match inquiry {
-            Inquiry::RunningInfo(responder) => responder.answer(&running_info(group)),
-        }
+    let answer = async |Inquiry { question, responder }| match question {
+        Question::RunningInfo => responder.answer(&running_info(group).await),
+        Question::Offsets(topic) => responder.answer(&offsets(group, &topic).await),
+        Question::Deliver { broker, stored } => deliver(group, &broker, stored, responder).await,
+    };
+    poll_fn(|cx| inquiries.poll_recv(cx)).for_each_concurrent(AT_ONCE, answer).await;
+}
+
+async fn running_info(group: &Group) -> RunningInfo {
+    let (status, registration) = (group.health().await.status, group.registration());
+    let text = |value| serde_json::to_value(value).unwrap_or_default();
+    // `mqadmin consumerStatus` throws without the first two.
+    let properties = [
+        ("PROP_CONSUME_TYPE", text(registration.consume_type)),
+        ("PROP_CONSUMER_START_TIMESTAMP", group.started_millis.to_string().into()),
+        ("PROP_CONSUMEORDERLY", group.is_ordered().to_string().into()),
+        ("PROP_THREADPOOL_CORE_SIZE", status.concurrency.to_string().into()),
+        ("PROP_NAMESERVER_ADDR", group.client.name_servers().join(";").into()),
+        ("PROP_CLIENT_VERSION", "V4_9_8".into()),
+        (STATUS_PROPERTY, serde_json::to_string(&status).unwrap_or_default().into()),
+    ];
+    let info = |queue: &QueueStatus| (queue.queue.clone(), queue_info(group, queue));
+    RunningInfo {
+        properties: properties.map(|(name, value)| (name.to_owned(), value)).into(),
+        subscriptions: registration.subscriptions,
+        queues: status.queues.iter().map(info).collect(),
     }
 }
 
-fn running_info(group: &Group) -> RunningInfo {
-    // `mqadmin consumerStatus` throws without the first two.
-    let properties = [
-        ("PROP_CONSUME_TYPE", "CONSUME_PASSIVELY".to_owned()),
-        ("PROP_CONSUMER_START_TIMESTAMP", group.started_millis.to_string()),
-        ("PROP_CONSUMEORDERLY", group.is_ordered().to_string()),
-        ("PROP_THREADPOOL_CORE_SIZE", group.plan.concurrency.min.to_string()),
-        ("PROP_NAMESERVER_ADDR", group.client.plan().name_servers.join(";")),
-        ("PROP_CLIENT_VERSION", "V4_9_8".to_owned()),
-    ];
-    RunningInfo {
-        properties: properties.map(|(name, value)| (name.to_owned(), value.into())).into(),
-        subscriptions: group.registration().subscriptions,
+/// `mqadmin` reports a queue as stuck if it is unlocked, or its last call is a minute old.
+fn queue_info(group: &Group, status: &QueueStatus) -> QueueInfo {
+    let now = epoch_millis(group.client.environment().now());
+    let offset = status.position.map_or(-1, u64::cast_signed);
+    let stuck_for = if status.reason.is_some() { status.lag_seconds } else { 0.0 };
+    let count = status.buffered_messages as i64;
+    QueueInfo {
+        commit_offset: offset,
+        cached_msg_min_offset: if count > 0 { offset } else { 0 },
+        cached_msg_max_offset: if count > 0 { offset.saturating_add(count - 1) } else { 0 },
+        cached_msg_count: count,
+        cached_mebibytes: (status.buffered_bytes >> 20) as i64,
+        locked: group.is_ordered() && status.position.is_some(),
+        dropped: false,
+        last_lock_timestamp: now,
+        last_pull_timestamp: now,
+        last_consume_timestamp: now - Duration::from_secs_f64(stuck_for).as_millis() as i64,
     }
+}
+
+async fn offsets(group: &Group, topic: &str) -> MemberStatus {
+    let queues =
+        group.health().await.status.queues.into_iter().filter(|it| it.queue.topic() == topic);
+    let positions = queues.filter_map(|it| Some((it.queue, it.position?.cast_signed())));
+    MemberStatus { offsets: MemberOffsets(positions.collect()) }
+}
+
+/// Runs the handler once. No offset moves and nothing is retried, whatever it returns.
+async fn deliver(group: &Group, broker: &str, stored: Bytes, responder: Responder) {
+    let options = group.client.decoding(group.name());
+    let queue = stored::queue_of(&stored, broker).ok();
+    let message = queue.and_then(|queue| stored::decode(stored, &queue, &options).messages.pop());
+    let Some(message) = message.filter(|it| it.defect().is_none() && !it.is_inner()) else {
+        return responder.refuse("the message is damaged, or is a whole batch");
+    };
+    let Some(handler) = group.router.handler_for(&message) else {
+        return responder.refuse("no handler of the group takes the message");
+    };
+    tracing::info!(
+        group = group.name(),
+        id = message.id(),
+        "delivering a message, as an operator asks"
+    );
+    let (began, timeout) = (Instant::now(), group.plan().handlers[handler].timeout);
+    let (consume_result, remark) = match group.pool.call_directly(handler, message, timeout).await {
+        Verdict::Returned(Outcome::Done) => ("CR_SUCCESS", None),
+        Verdict::Panicked(text) | Verdict::Failed(text) => {
+            ("CR_THROW_EXCEPTION", Some(format!("{text:?}")))
+        }
+        other => ("CR_LATER", Some(format!("{other:?}"))),
+    };
+    let (order, millis) = (group.is_ordered(), began.elapsed().as_millis());
+    responder.answer(&DirectResult { consume_result, order, auto_commit: true, remark, millis });
 }

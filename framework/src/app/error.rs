@@ -1,10 +1,10 @@
-//! Why an app did not start, or did not stop cleanly.
+//! Why an app did not start, did not obey, or did not stop cleanly.
 //!
 //! `main` prints a returned error with `Debug`, so that gives the same text as `Display`.
 
 use std::{fmt, io};
 
-use crate::{BoxError, ConfigError, RequestError};
+use crate::{BoxError, ConfigError, MessageQueue, RequestError};
 
 /// Why an app did not start.
 #[derive(thiserror::Error)]
@@ -19,7 +19,7 @@ pub enum StartError {
     /// A broadcasting group's offset file is in use or not understood, or its import failed.
     #[error("{0}")]
     OffsetFile(BoxError),
-    /// A thread, a runtime or a signal handler could not be had.
+    /// A thread, a runtime, a port or a signal handler could not be had.
     #[error("cannot start: {0}")]
     System(io::Error),
 }
@@ -41,6 +41,39 @@ pub enum RunError {
     Drain(#[from] DrainError),
 }
 
+/// Why a running app or stream did not do what it was asked.
+#[derive(thiserror::Error)]
+#[non_exhaustive]
+pub enum ControlError {
+    /// It has stopped.
+    #[error("the consumer has stopped")]
+    Stopped,
+    /// There is no such group, topic, queue or offset here. Nothing was changed.
+    #[error("{0}")]
+    Invalid(String),
+    /// The new settings have a mistake. Nothing was changed.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// A server failed or refused.
+    #[error(transparent)]
+    Request(#[from] RequestError),
+    /// The group has left, but some messages will come again.
+    #[error(transparent)]
+    Drain(#[from] DrainError),
+    /// These queues were lost, or their store failed. Commits of those that remain are tried again.
+    #[error(
+"the offsets of {} are not stored, so their messages may come again; the status says why",
+.0.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+)]
+    NotCommitted(Vec<MessageQueue>),
+}
+
+impl DrainError {
+    pub(super) fn unless_empty(shortfalls: Vec<String>) -> Result<(), Self> {
+        if shortfalls.is_empty() { Ok(()) } else { Err(Self(shortfalls)) }
+    }
+}
+
 macro_rules! debug_as_display {
     ($($error:ty),+) => {$(
         impl fmt::Debug for $error {
@@ -51,4 +84,4 @@ macro_rules! debug_as_display {
     )+};
 }
 
-debug_as_display!(StartError, DrainError, RunError);
+debug_as_display!(StartError, DrainError, RunError, ControlError);

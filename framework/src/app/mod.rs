@@ -2,27 +2,36 @@
 
 mod error;
 mod handle;
+#[cfg(feature = "http")]
+pub mod http;
+mod reload;
 mod root;
+mod running;
 mod signals;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use tokio::runtime::{self, Handle};
-use tokio::task::LocalSet;
+use futures::FutureExt;
+use tokio::runtime::Handle;
 
-pub use self::error::{DrainError, RunError, StartError};
+pub use self::error::{ControlError, DrainError, RunError, StartError};
 pub use self::handle::AppHandle;
-use self::root::{Blueprint, GroupBlueprint};
+pub use self::reload::Reloaded;
+use self::reload::Settings;
+pub(crate) use self::root::{Blueprint, GroupBlueprint, Root};
+pub use self::running::Position;
 use self::signals::{Signal, Signals};
+use crate::actors::GroupParts;
 use crate::allocate::{self, AllocationStrategy};
-use crate::client::Environment;
-use crate::config::Problem;
+use crate::client::{Client, Environment};
+use crate::config::{GroupPlan, Problem};
+use crate::filter::FilterHooks;
 use crate::handler::{CallbackList, Callbacks, Pool, States};
 use crate::middleware::{Layers, Middleware};
 use crate::offsets::AnyStore;
-use crate::{Config, Handler, OffsetStore, QueueChange};
+use crate::{Config, Handler, Message, OffsetStore, QueueChange};
 
 /// Joins a [`Config`] with handlers and their state, and runs its groups.
 ///
@@ -47,6 +56,7 @@ pub struct App {
     gained: CallbackList,
     lost: CallbackList,
     layers: Layers,
+    filters: FilterHooks,
     stores: BTreeMap<String, Arc<dyn AnyStore>>,
     runtime: Option<Handle>,
 }
@@ -54,8 +64,20 @@ pub struct App {
 impl App {
     /// An app for the groups of `config`.
     pub fn new(config: Config) -> Self {
-        let (states, handlers, strategies, stores, gained, lost, layers) = Default::default();
-        Self { config, states, handlers, strategies, stores, gained, lost, layers, runtime: None }
+        let (states, handlers, strategies, stores, gained, lost, layers, filters) =
+            Default::default();
+        Self {
+            config,
+            states,
+            handlers,
+            strategies,
+            stores,
+            gained,
+            lost,
+            layers,
+            filters,
+            runtime: None,
+        }
     }
 
     /// Offers `value` to handlers as [`State<T>`](crate::State), in place of any other `T`.
@@ -83,6 +105,25 @@ impl App {
         middleware: impl Middleware,
     ) -> Self {
         self.layers.push(Some(handler.into()), middleware);
+        self
+    }
+
+    /// Drops every message for which `keep` is false, before it takes a place in a batch or a rate.
+    ///
+    /// A dropped message is finished, and counted as `filtered`. `keep` runs on the actors' thread, so
+    /// it must be quick. If it panics, the message is kept.
+    pub fn filter(mut self, keep: impl Fn(&Message) -> bool + Send + Sync + 'static) -> Self {
+        self.filters.push(None, keep);
+        self
+    }
+
+    /// Like [`filter`](Self::filter), for the messages of the handler of this name.
+    pub fn filter_for(
+        mut self,
+        handler: impl Into<String>,
+        keep: impl Fn(&Message) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.filters.push(Some(handler.into()), keep);
         self
     }
 
@@ -171,65 +212,80 @@ impl App {
     ///
     /// # Errors
     ///
-    /// If the settings, handlers and state do not fit together, no name server answers, or an
-    /// offset file is in use or not understood.
+    /// If the settings, handlers and state do not fit together, no name server answers, a broker
+    /// denies access, or an offset file is in use or not understood.
     pub async fn start(self) -> Result<AppHandle, StartError> {
-        let blueprint = self.blueprint()?;
-        let (starting, control) = handle::channel();
-        let actors = runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .map_err(StartError::System)?;
-        std::thread::Builder::new()
-            .name("rocketmq-actors".into())
-            .spawn(move || {
-                LocalSet::new()
-                    .block_on(&actors, root::run(blueprint, Environment::system(), control))
-            })
-            .map_err(StartError::System)?;
-        starting.await
+        self.start_in(Environment::system(), Root::run_on_own_thread).await
+    }
+
+    pub(crate) async fn start_in(
+        self,
+        environment: Environment,
+        launch: impl FnOnce(Root) -> std::io::Result<()>,
+    ) -> Result<AppHandle, StartError> {
+        let settings = self.settings()?;
+        #[cfg(feature = "http")]
+        let server = settings.plan.operation.http_address.map(http::Server::bind).transpose()?;
+        crate::telemetry::describe();
+        let runtime = self.runtime.clone().map_or_else(Handle::try_current, Ok);
+        let runtime = runtime.map_err(|error| StartError::System(std::io::Error::other(error)))?;
+        let blueprint = Blueprint {
+            connect: Client::connect(settings.plan.client.clone(), environment).boxed(),
+            groups: settings
+                .plan
+                .groups
+                .iter()
+                .map(|plan| self.group(plan, &settings, &runtime))
+                .collect(),
+            settings: Some(settings),
+            keepsake: Box::new(()),
+        };
+        let handle = blueprint.start(launch).await?;
+        #[cfg(feature = "http")]
+        let handle = server.into_iter().fold(handle, http::Server::serve_for);
+        Ok(handle)
     }
 
     /// Checks everything that needs no server.
-    fn blueprint(self) -> Result<Blueprint, StartError> {
+    fn settings(&self) -> Result<Settings, StartError> {
         let declared: Vec<_> = self.handlers.iter().map(Handler::declared).collect();
         let strategies: Vec<_> = self.strategies.keys().map(String::as_str).collect();
         let mut problems = self.missing_states();
         problems.extend(self.stores.keys().filter_map(|group| self.config.check_own_store(group)));
         let names: Vec<_> = self.handlers.iter().map(Handler::name).collect();
-        let unknown = self.layers.named_handlers().filter(|name| !names.contains(name));
-        problems.extend(
-            unknown.map(|name| Problem::unknown_handler("App::middleware_for", name, &names)),
-        );
-        let plan = self.config.resolve(&declared, &strategies, problems)?;
-        let runtime = self.runtime.map_or_else(Handle::try_current, Ok);
-        let runtime = runtime.map_err(|error| StartError::System(std::io::Error::other(error)))?;
-        let groups = plan.groups.into_iter().map(|plan| {
-            let named =
-                |name: &str| self.handlers.iter().find(|handler| handler.name() == name).cloned();
-            let handlers =
-                plan.handlers.iter().filter_map(|handler| named(&handler.name)).collect();
-            GroupBlueprint {
-                pool: Pool::new(
-                    &plan,
-                    handlers,
-                    &self.layers,
-                    self.states.clone(),
-                    runtime.clone(),
-                ),
-                strategy: allocate::from_plan(&plan.strategy, &self.strategies),
-                callbacks: Arc::new(Callbacks {
-                    group: plan.name.as_str().into(),
-                    gained: self.gained.clone(),
-                    lost: self.lost.clone(),
-                    runtime: runtime.clone(),
-                    patience: plan.drain_timeout,
-                }),
-                store: self.stores.get(&plan.name).map(|store| (store.clone(), runtime.clone())),
+        let named = (self.layers.named_handlers().map(|name| ("App::middleware_for", name)))
+            .chain(self.filters.named_handlers().map(|name| ("App::filter_for", name)));
+        let unknown = named.filter(|(_, name)| !names.contains(name));
+        problems.extend(unknown.map(|(key, name)| Problem::unknown_handler(key, name, &names)));
+        Ok(Settings {
+            plan: self.config.resolve(&declared, &strategies, problems)?,
+            started_with: self.config.clone(),
+            handlers: declared.into_iter().cloned().collect(),
+            strategies: self.strategies.keys().cloned().collect(),
+        })
+    }
+
+    fn group(&self, plan: &GroupPlan, settings: &Settings, runtime: &Handle) -> GroupBlueprint {
+        let named =
+            |name: &str| self.handlers.iter().find(|handler| handler.name() == name).cloned();
+        let handlers = plan.handlers.iter().filter_map(|handler| named(&handler.name)).collect();
+        let is_ours =
+            |(group, _): &(&String, _)| settings.plan.client.namespace.wrap(group) == plan.name;
+        let parts = GroupParts {
+            plan: plan.clone(),
+            pool: Pool::new(plan, handlers, &self.layers, self.states.clone(), runtime.clone()),
+            strategy: allocate::from_plan(&plan.strategy, &self.strategies),
+            filters: self.filters.clone(),
+            callbacks: Callbacks::new(
                 plan,
-            }
-        });
-        Ok(Blueprint { client: plan.client, groups: groups.collect() })
+                self.gained.clone(),
+                self.lost.clone(),
+                runtime.clone(),
+            ),
+        };
+        let store =
+            self.stores.iter().find(is_ours).map(|(_, store)| (store.clone(), runtime.clone()));
+        GroupBlueprint { parts, store }
     }
 
     fn missing_states(&self) -> Vec<Problem> {

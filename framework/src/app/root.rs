@@ -1,90 +1,147 @@
 //! The one future that runs an app's client and actors. It needs a `LocalSet`, and takes its
 //! network, clock and seed from the [`Environment`], so a test can run it on a paused clock.
 
+use std::io;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use futures::future::{join_all, try_join_all};
-use tokio::runtime::Handle;
-use tokio::sync::{mpsc, oneshot};
+use futures::future::{BoxFuture, OptionFuture, join_all, select, try_join_all};
+use futures::{FutureExt, StreamExt};
+use tokio::runtime::{self, Handle};
+use tokio::sync::oneshot;
+use tokio::task::LocalSet;
 
-use super::handle::{Command, Control};
-use super::{DrainError, StartError};
+use super::handle::{self, Control};
+use super::reload::Settings;
+use super::running::Running;
+use super::{AppHandle, DrainError, StartError};
 use crate::actors::{Group, GroupParts, run_group};
-use crate::allocate::AllocationStrategy;
-use crate::client::{Client, Environment};
-use crate::config::{ClientPlan, GroupPlan};
+use crate::client::{Client, RequestError, Tracer};
 use crate::flow::memory::Budget;
-use crate::handler::{Callbacks, Pool};
 use crate::offsets::{AnyStore, Offsets};
+use crate::telemetry::AppMeters;
 
-/// An app that has passed every check that needs no server.
-pub(super) struct Blueprint {
-    pub client: ClientPlan,
+/// An app or a stream that has passed every check that needs no server.
+pub(crate) struct Blueprint {
+    /// It is polled on the actors' thread, so a client that it makes runs there.
+    pub connect: BoxFuture<'static, Result<Client, RequestError>>,
     pub groups: Vec<GroupBlueprint>,
+    /// `None` for a stream, which shares its client and is not reloaded.
+    pub settings: Option<Settings>,
+    /// It is dropped once the groups have left.
+    pub keepsake: Box<dyn Send>,
 }
 
-pub(super) struct GroupBlueprint {
-    pub plan: GroupPlan,
-    pub pool: Pool,
-    pub strategy: Arc<dyn AllocationStrategy>,
-    pub callbacks: Arc<Callbacks>,
+pub(crate) struct GroupBlueprint {
+    pub parts: GroupParts,
     /// The user's own store, and the runtime for its calls.
     pub store: Option<(Arc<dyn AnyStore>, Handle)>,
 }
 
-pub(super) async fn run(blueprint: Blueprint, environment: Environment, control: Control) {
-    let Control { started, mut commands, ended } = control;
-    let (client, groups) = match connect(blueprint, environment).await {
-        Ok(connected) => connected,
-        Err(error) => return drop(started.send(Err(error))),
-    };
-    let (joined, joining): (Vec<_>, Vec<_>) = groups.iter().map(|_| oneshot::channel()).unzip();
-    let running =
-        join_all(groups.iter().zip(joined).map(|(group, joined)| run_group(group.clone(), joined)));
-    let serve = pin!(async {
-        join_all(joining).await;
-        // If nobody waits for this, the commands end too, and that drains.
-        let _ = started.send(Ok(client.id().into()));
-        obey(&mut commands, &groups).await;
-        std::future::pending::<()>().await;
-    });
-    futures::future::select(running, serve).await;
-
-    client.close();
-    join_all(groups.iter().map(|group| group.offsets.close(client.plan().request_timeout))).await;
-    let shortfalls: Vec<_> = groups.iter().flat_map(|group| group.take_shortfalls()).collect();
-    ended.send_replace(Some(if shortfalls.is_empty() {
-        Ok(())
-    } else {
-        Err(DrainError(shortfalls))
-    }));
-}
-
-async fn connect(
+/// An app that is ready to run, on whichever thread calls [`Self::run`].
+pub(crate) struct Root {
     blueprint: Blueprint,
-    environment: Environment,
-) -> Result<(Client, Vec<Rc<Group>>), StartError> {
-    let budget = Budget::new(blueprint.client.memory);
-    let client = Client::connect(blueprint.client, environment).await?;
-    let mut groups = Vec::new();
-    for GroupBlueprint { plan, pool, strategy, callbacks, store } in blueprint.groups {
-        let offsets = Offsets::open(&plan, store, &client).await.map_err(StartError::OffsetFile)?;
-        let parts = GroupParts { plan, pool, strategy, offsets, callbacks };
-        groups.push(Group::new(parts, client.clone(), budget.add_group()));
-    }
-    let groups = try_join_all(groups).await?;
-    Ok((client, groups.into_iter().map(Rc::new).collect()))
+    control: Control,
 }
 
-/// Carries out the handles' commands until the last handle is dropped.
-async fn obey(commands: &mut mpsc::UnboundedReceiver<Command>, groups: &[Rc<Group>]) {
-    while let Some(command) = commands.recv().await {
-        match command {
-            Command::Drain => groups.iter().for_each(|group| group.leave()),
-            Command::Hurry => groups.iter().for_each(|group| group.hurry()),
-        }
+impl Blueprint {
+    /// Gives the root to `launch`, and waits until its groups have joined.
+    pub async fn start(
+        self,
+        launch: impl FnOnce(Root) -> io::Result<()>,
+    ) -> Result<AppHandle, StartError> {
+        let (starting, control) = handle::channel();
+        launch(Root { blueprint: self, control }).map_err(StartError::System)?;
+        starting.await
     }
-    groups.iter().for_each(|group| group.leave());
+}
+
+impl Root {
+    pub fn run_on_own_thread(self) -> io::Result<()> {
+        let actors = runtime::Builder::new_current_thread().enable_all().build()?;
+        let thread = std::thread::Builder::new().name("rocketmq-actors".into());
+        thread.spawn(move || LocalSet::new().block_on(&actors, self.run())).map(drop)
+    }
+
+    pub async fn run(self) {
+        let Blueprint { connect, groups, settings, keepsake } = self.blueprint;
+        let Control { started, mut jobs, ending, ended } = self.control;
+        let watched = settings.as_ref().and_then(|settings| {
+            Some((
+                settings.started_with.file()?.to_owned(),
+                settings.plan.operation.watch_interval?,
+            ))
+        });
+        let (app, tracer) = match assemble(connect, groups, settings).await {
+            Ok((app, tracer)) => (Rc::new(app), tracer),
+            Err(error) => {
+                drop(keepsake);
+                return drop(started.send(Err(error)));
+            }
+        };
+        let (joined, joining): (Vec<_>, Vec<_>) =
+            app.groups.iter().map(|_| oneshot::channel()).unzip();
+        let groups =
+            app.groups.iter().zip(joined).map(|(group, joined)| run_group(group.clone(), joined));
+        let mut refused = None;
+        let serve = async {
+            match join_all(joining).await.into_iter().flatten().find_map(Result::err) {
+                // The caller hears of it once the other groups have left again.
+                Some(denial) => {
+                    refused = Some((started, denial));
+                    ending.cancel();
+                }
+                None => drop(started.send(Ok(app.client.id().into()))),
+            }
+            let jobs = futures::stream::poll_fn(|cx| jobs.poll_recv(cx));
+            tokio::join!(
+                biased;
+                jobs.for_each_concurrent(None, |job| job(app.clone())),
+                ending.cancelled().map(|()| app.groups.iter().for_each(|group| group.end())),
+                app.watch_health(),
+                OptionFuture::from(watched.map(|(file, interval)| app.watch_file(file, interval))),
+            );
+        };
+        select(join_all(groups), pin!(serve)).await;
+
+        OptionFuture::from(tracer.as_ref().map(Tracer::flush)).await;
+        if app.settings.is_some() {
+            app.client.close();
+            app.meters.ready.set(0);
+        }
+        let patience = app.client.plan().request_timeout;
+        join_all(app.groups.iter().map(|group| group.offsets.close(patience))).await;
+        drop(keepsake);
+        if let Some((started, denial)) = refused {
+            let _ = started.send(Err(denial.into()));
+        }
+        let shortfalls = app.groups.iter().flat_map(|group| group.take_shortfalls()).collect();
+        ended.send_replace(Some(DrainError::unless_empty(shortfalls)));
+    }
+}
+
+async fn assemble(
+    connect: BoxFuture<'static, Result<Client, RequestError>>,
+    blueprints: Vec<GroupBlueprint>,
+    settings: Option<Settings>,
+) -> Result<(Running, Option<Tracer>), StartError> {
+    let client = connect.await?;
+    let (budget, tracer) = (Budget::new(client.plan().memory), Tracer::start(&client));
+    let mut groups = Vec::new();
+    for GroupBlueprint { parts, store } in blueprints {
+        let offsets =
+            Offsets::open(&parts.plan, store, &client).await.map_err(StartError::OffsetFile)?;
+        tracer.iter().for_each(|tracer| parts.pool.trace_with(tracer.clone()));
+        groups.push(Group::new(parts, offsets, client.clone(), budget.add_group()));
+    }
+    let app = Running {
+        groups: try_join_all(groups).await?.into_iter().map(Rc::new).collect(),
+        client,
+        budget,
+        settings: settings.map(Into::into),
+        reload_warning: Default::default(),
+        meters: AppMeters::new(),
+    };
+    Ok((app, tracer))
 }

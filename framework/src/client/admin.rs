@@ -66,6 +66,7 @@ impl Admin {
     /// It can be called again, also to add queues. It refuses to remove any, since that would hide
     /// the messages in them.
     pub async fn create_topic(&self, name: &str, queues: u32) -> Result<(), AdminError> {
+        let name = &self.client.plan().namespace.wrap(name);
         check_topic(name).map_err(|error| AdminError::Invalid(error.to_string()))?;
         if !(1..=MOST_QUEUES).contains(&queues) {
             return Err(AdminError::Invalid(format!(

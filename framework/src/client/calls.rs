@@ -6,14 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::Client;
 use super::connection::{Connection, connect_timed_out};
+use super::environment::Io;
 use super::error::{Cause, Failure, RequestError};
 use super::inquiry::Responder;
 use super::routes::Role;
-use crate::protocol::{Frame, json, response};
+use crate::config::Secret;
+use crate::hook::{Request, Response};
+use crate::protocol::{Frame, json, response, signature};
 
 impl Client {
     /// Every request leaves through here. Any reply is `Ok`, whatever its code.
@@ -24,9 +27,36 @@ impl Client {
         patience: Duration,
     ) -> Result<Reply, RequestError> {
         let (server, code) = (connection.address.clone(), request.code);
-        match connection.exchange(request, patience).await {
+        let hooks = &self.plan().hooks;
+        let reply = if hooks.is_empty() {
+            connection.exchange(self.signed(request), patience).await
+        } else {
+            let mut request = Request { server: &server, frame: request };
+            hooks.each(|hook| hook.before(&mut request));
+            let sent = Instant::now();
+            let reply = connection.exchange(self.signed(request.frame.clone()), patience).await;
+            let seen = reply.as_ref().map_err(ToString::to_string);
+            let response = Response { reply: seen, took: sent.elapsed() };
+            hooks.each(|hook| hook.after(&request, &response));
+            reply
+        };
+        match reply {
             Ok(frame) => Ok(Reply { frame, server, request: code }),
             Err(cause) => Err(RequestError::new(Failure::Request { server, code, cause })),
+        }
+    }
+
+    fn signed(&self, request: Frame) -> Frame {
+        let Some(keys) = &self.plan().credentials else { return request };
+        let token = keys.security_token.as_ref().map(Secret::expose);
+        signature::sign(request, keys.access_key.expose(), keys.secret_key.expose(), token)
+    }
+
+    async fn open(&self, address: &str) -> std::io::Result<Box<dyn Io>> {
+        let stream = self.environment().connect(address).await?;
+        match &self.plan().tls {
+            Some(tls) => Ok(Box::new(tls.secure(address, stream).await?)),
+            None => Ok(stream),
         }
     }
 
@@ -52,19 +82,21 @@ impl Client {
     /// Starts with the name server that answered last, and moves on while they fail.
     /// "No such topic" is an answer.
     pub(super) async fn call_name_server(&self, request: Frame) -> Result<Reply, RequestError> {
-        let servers = &self.plan().name_servers;
-        let first = self.state().name_server;
+        let servers = self.name_servers();
+        let first = self.state().name_server.min(servers.len());
         let mut failures = Vec::new();
         for index in (first..servers.len()).chain(0..first) {
             let reply = self.call_on(&self.connection(&servers[index]), request.clone()).await;
             match reply.and_then(|reply| reply.accept(&[response::TOPIC_NOT_EXIST])) {
                 Ok(reply) => {
-                    self.state().name_server = index;
+                    let mut state = self.state();
+                    (state.name_server, state.name_servers_lost) = (index, None);
                     return Ok(reply);
                 }
                 Err(error) => failures.push(error),
             }
         }
+        self.state().name_servers_lost.get_or_insert_with(Instant::now);
         Err(RequestError::new(Failure::NoNameServer(failures)))
     }
 
@@ -96,8 +128,7 @@ impl Driver {
     async fn run(&mut self) {
         let Self { client, connection, .. } = &*self;
         let patience = client.plan().request_timeout;
-        self.end = match timeout(patience, client.environment().connect(&connection.address)).await
-        {
+        self.end = match timeout(patience, client.open(&connection.address)).await {
             Ok(Ok(stream)) => {
                 client.state().connection_opened(&connection.address);
                 let responder = |request: &Frame| Responder::new(connection.clone(), request);
@@ -155,7 +186,7 @@ impl Reply {
         json::parse(&self.frame.body).map_err(|error| self.malformed(error))
     }
 
-    fn malformed(&self, problem: impl Display) -> RequestError {
+    pub fn malformed(&self, problem: impl Display) -> RequestError {
         self.error(Cause::Malformed(problem.to_string()))
     }
 

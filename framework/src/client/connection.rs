@@ -44,6 +44,7 @@ struct State {
     waiting: BTreeMap<i32, oneshot::Sender<Result<Frame, Cause>>>,
     last_opaque: i32,
     is_open: bool,
+    has_heard: bool,
     end: Option<Cause>,
     /// The first timeout since the last frame arrived.
     silent_since: Option<Instant>,
@@ -106,14 +107,17 @@ impl Connection {
         self.state.lock().is_open = true;
         let (input, output) = tokio::io::split(stream);
         let error = tokio::select! {
-            biased;
-            Err(error) = self.write_all(output) => error.to_string(),
-            result = self.read_all(input, serve) => match result {
-                Ok(()) => "the server closed it".to_owned(),
-                Err(error) => error.to_string(),
-            },
-            () = self.fall_silent() => format!("it was silent for {SILENCE:?} after a timeout"),
-        };
+                    biased;
+                    Err(error) = self.write_all(output) => error.to_string(),
+                    result = self.read_all(input, serve) => match result {
+                        Ok(()) if !self.state.lock().has_heard => {
+        "the server closed it without a word, as one that requires `client.tls` does".to_owned()
+        }
+        Ok(()) => "the server closed it".to_owned(),
+                        Err(error) => error.to_string(),
+                    },
+                    () = self.fall_silent() => format!("it was silent for {SILENCE:?} after a timeout"),
+                };
         Cause::Lost(error)
     }
 
@@ -151,7 +155,7 @@ impl Connection {
 
     fn receive(&self, frame: Frame, serve: impl Fn(&Frame)) {
         let mut state = self.state.lock();
-        state.silent_since = None;
+        (state.silent_since, state.has_heard) = (None, true);
         if frame.is_response() {
             state.is_version_4 = frame.is_from_version_4();
             if let Some(caller) = state.waiting.remove(&frame.opaque) {

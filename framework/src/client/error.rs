@@ -32,7 +32,7 @@ pub enum ConnectError {
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Failure {
-    #[error("{} to {} failed: {cause}", Described(*.code), .server.escape_debug())]
+    #[error("{} to {} failed: {cause}{}", Described(*.code), .server.escape_debug(), .cause.permission(*.code))]
     Request { server: Arc<str>, code: i32, cause: Cause },
     #[error(
         "no name server answered; check `client.name_servers` or NAMESRV_ADDR: {}",
@@ -55,6 +55,9 @@ pub(super) enum Failure {
     NoRetryQueue { group: String, broker: String },
     #[error("the client has been closed")]
     Closed,
+    #[cfg(feature = "discovery")]
+    #[error("cannot get the name servers from `client.discovery.url`: {0}")]
+    Discovery(String),
 }
 
 /// What went wrong between this client and one server.
@@ -79,6 +82,38 @@ pub(super) enum Cause {
 }
 
 impl Cause {
+    /// ACL 1 refuses with the code of any exception.
+    fn is_denial(&self) -> bool {
+        matches!(self, Self::Refused { code, remark }
+if *code == response::NO_PERMISSION || remark.contains("AclException"))
+    }
+
+    /// What a request that was denied would have needed.
+    fn permission(&self, code: i32) -> String {
+        let needed = match code {
+            _ if !self.is_denial() => return String::new(),
+            request::SEND_BACK => "Sub on the group, and write permission on its retry topic",
+            request::SEND | request::SEND_BATCH => {
+                "Pub on the topic, or for a retry or a dead letter Sub on the group"
+            }
+            request::MIN_OFFSET | request::MAX_OFFSET | request::SEARCH_OFFSET => {
+                "Get on the topic"
+            }
+            request::HEARTBEAT
+            | request::PULL
+            | request::QUERY_OFFSET
+            | request::UPDATE_OFFSET
+            | request::LOCK
+            | request::UNLOCK
+            | request::CONSUMER_LIST => "Sub on the group and its topics, which must be readable",
+            request::CREATE_TOPIC | request::INVOKE_RESET_OFFSET => "an administrator's account",
+            _ => "Get on the topic or group",
+        };
+        format!(
+            "; it needs valid `client.credentials` where the broker asks for them, and {needed}"
+        )
+    }
+
     pub fn refusal(reply: &Frame) -> Self {
         let remark = reply.remark.as_deref().unwrap_or_default();
         Self::Refused { code: reply.code, remark: remark.chars().take(LONGEST_REMARK).collect() }
@@ -92,6 +127,16 @@ impl RequestError {
             Some(Cause::Refused { code, .. }) => Some(*code),
             _ => None,
         }
+    }
+
+    /// Whether the server refused it for want of valid keys or of a permission.
+    pub fn is_denied(&self) -> bool {
+        self.cause().is_some_and(Cause::is_denial)
+    }
+
+    /// Whether a broker says that it has `enablePropertyFilter` off.
+    pub(crate) fn is_sql_off(&self) -> bool {
+        self.says("not support consumer to filter message")
     }
 
     /// Brokers give code 1 for many things, which only the remark tells apart.
@@ -122,9 +167,6 @@ impl RequestError {
 fn advice(code: i32) -> &'static str {
     match code {
         response::SYSTEM_BUSY => "; it is overloaded",
-        response::NO_PERMISSION => {
-            "; check the permissions of the topic, the group and the account"
-        }
         response::MESSAGE_ILLEGAL => "; by default a broker takes bodies of up to 4 MiB",
         response::TOPIC_NOT_EXIST => "; create the topic with `mqadmin updateTopic`",
         response::SUBSCRIPTION_GROUP_NOT_EXIST => {
@@ -155,6 +197,10 @@ impl fmt::Display for Described {
             request::SEND_BACK => "send-back",
             request::GROUP_CONFIG | request::ALL_GROUP_CONFIGS => "group settings",
             request::CREATE_TOPIC => "create topic",
+            request::CHECK_CONFIG => "filter check",
+            request::RUNNING_INFO => "member status",
+            request::CONSUMER_CONNECTIONS => "member list",
+            request::INVOKE_RESET_OFFSET => "reset",
             code => return write!(f, "request {code}"),
         };
         write!(f, "the {name} request")

@@ -2,7 +2,7 @@
 
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
-use super::inquiry::{Inquiry, Responder};
+use super::inquiry::{Inquiry, Question, Responder};
 use super::{Client, State};
 use crate::MessageQueue;
 use crate::protocol::{Frame, OffsetTable, json, request, response};
@@ -35,11 +35,17 @@ impl Client {
 
     /// Acts on a broker's request.
     pub(super) fn serve(&self, frame: &Frame, responder: Responder) {
-        let group = frame.field("consumerGroup").unwrap_or_default();
-        match frame.code {
-            request::RUNNING_INFO => self.pass_on(group, Inquiry::RunningInfo(responder)),
-            _ => responder.send(self.take_notice(frame)),
-        }
+        let field = |name| frame.field(name).unwrap_or_default();
+        let (group, question) = match frame.code {
+            request::RUNNING_INFO => (field("consumerGroup"), Question::RunningInfo),
+            request::CONSUMER_STATUS => (field("group"), Question::Offsets(field("topic").into())),
+            request::CONSUME_DIRECTLY => {
+                let (broker, stored) = (field("brokerName").to_owned(), frame.body.clone());
+                (field("consumerGroup"), Question::Deliver { broker, stored })
+            }
+            _ => return responder.send(self.take_notice(frame)),
+        };
+        self.pass_on(group, Inquiry { question, responder });
     }
 
     fn take_notice(&self, frame: &Frame) -> Frame {

@@ -21,7 +21,7 @@ use crate::protocol::{
 use crate::{Message, MessageQueue};
 
 /// The property of a dead letter that says why it was given up.
-const DEAD_LETTER_REASON: &str = "DEAD_LETTER_REASON";
+pub(crate) const DEAD_LETTER_REASON: &str = "DEAD_LETTER_REASON";
 const LONGEST_REASON: usize = 2048;
 
 /// Properties that a resent copy sets anew, or that would have the broker hold it back or misroute it.
@@ -45,7 +45,7 @@ const NOT_RESENT: [&str; 14] = [
 /// As a delay level or as a limit on retries, it means the dead-letter topic.
 const GIVE_UP: i32 = -1;
 /// As a limit on retries. Our own policy decides when to give up, not the broker's.
-const NO_LIMIT: i32 = i32::MAX;
+pub(super) const NO_LIMIT: i32 = i32::MAX;
 /// How long a failed check stands, so that the messages that wait for it share one answer.
 const FAILED_CHECK_LIFE: Duration = Duration::from_secs(1);
 
@@ -74,7 +74,7 @@ impl Client {
                 result => return result,
             }
         }
-        let mut copy = copy_of(message, NO_LIMIT);
+        let mut copy = copy_of(message, message.whole_topic(), NO_LIMIT);
         copy.properties += &properties::encode([(properties::DELAY, level.to_string())]);
         self.resend(group, message, &copy).await
     }
@@ -94,7 +94,7 @@ impl Client {
                 result => return result,
             }
         }
-        let mut copy = copy_of(message, GIVE_UP);
+        let mut copy = copy_of(message, message.whole_topic(), GIVE_UP);
         let room = properties::MAX_LENGTH.saturating_sub(copy.properties.len() + BROKER_PROPERTIES);
         copy.properties += &properties::encode([(DEAD_LETTER_REASON, fitted(reason, room))]);
         match self.resend(group, message, &copy).await {
@@ -113,14 +113,7 @@ impl Client {
         message: &Message,
         level: i32,
     ) -> Result<(), RequestError> {
-        let request = Frame::request(request::SEND_BACK)
-            .with("group", group)
-            .with("offset", message.commit_log_offset())
-            .with("delayLevel", level)
-            .with("maxReconsumeTimes", NO_LIMIT)
-            .with("originMsgId", message.id())
-            .with("originTopic", message.topic())
-            .with("unitMode", false);
+        let request = send_back_request(group, message, level);
         self.call_broker(message.queue().broker(), Role::Master, request).await?.success().map(drop)
     }
 
@@ -135,7 +128,11 @@ impl Client {
     }
 
     /// A broker answers a send-back with success, and drops it, if the group has no retry queue.
-    async fn check_retry_queue(&self, group: &str, broker: &str) -> Result<(), RequestError> {
+    pub(super) async fn check_retry_queue(
+        &self,
+        group: &str,
+        broker: &str,
+    ) -> Result<(), RequestError> {
         let key = (group.to_owned(), broker.to_owned());
         let check = self.state().retry_checks.entry(key).or_default().clone();
         let mut check = check.lock().await;
@@ -180,21 +177,34 @@ impl Client {
     }
 }
 
+pub(super) fn send_back_request(group: &str, message: &Message, level: i32) -> Frame {
+    Frame::request(request::SEND_BACK)
+        .with("group", group)
+        .with("offset", message.commit_log_offset())
+        .with("delayLevel", level)
+        .with("maxReconsumeTimes", NO_LIMIT)
+        .with("originMsgId", message.id())
+        .with("originTopic", message.whole_topic())
+        .with("unitMode", false)
+}
+
 /// A send-back can mix up the messages of a batch. It would also keep an original topic that
 /// the message brought from an earlier life, as a dead letter does, and no handler would match that.
 fn can_be_sent_back(message: &Message) -> bool {
     message.survives_send_back()
-        && message.property(properties::RETRY_TOPIC).is_none_or(|topic| topic == message.topic())
+        && message
+            .property(properties::RETRY_TOPIC)
+            .is_none_or(|topic| topic == message.whole_topic())
 }
 
-/// The message as a plain send to the retry topic.
-fn copy_of(message: &Message, retry_limit: i32) -> Payload {
+/// The message, which was first sent to `topic`, as a plain send to the retry topic.
+pub(super) fn copy_of(message: &Message, topic: &str, retry_limit: i32) -> Payload {
     let origin = message.property(properties::ORIGIN_MESSAGE_ID).unwrap_or(message.offset_id());
     let kept = message.properties().filter(|(name, _)| !NOT_RESENT.contains(name));
     let properties = properties::encode(kept.chain([
         (properties::UNIQ_KEY, message.id()),
         (properties::ORIGIN_MESSAGE_ID, origin),
-        (properties::RETRY_TOPIC, message.topic()),
+        (properties::RETRY_TOPIC, topic),
     ]));
     let mut copy = Payload {
         body: message.body_bytes(),

@@ -11,9 +11,20 @@ use super::error::RequestError;
 use super::routes::Role;
 use crate::protocol::{ConsumerConnections, Frame, RunningInfo, json, request, response};
 
-pub(crate) enum Inquiry {
-    /// Answer with a [`RunningInfo`].
-    RunningInfo(Responder),
+pub(crate) struct Inquiry {
+    pub question: Question,
+    pub responder: Responder,
+}
+
+pub(crate) enum Question {
+    RunningInfo,
+    /// The member's offsets in this topic.
+    Offsets(String),
+    /// Hand this stored message to its handler, once.
+    Deliver {
+        broker: String,
+        stored: bytes::Bytes,
+    },
 }
 
 /// The way back to whoever asked. Without an answer, their request times out.
@@ -44,13 +55,6 @@ impl Responder {
     }
 }
 
-impl Inquiry {
-    fn into_responder(self) -> Responder {
-        let Self::RunningInfo(responder) = self;
-        responder
-    }
-}
-
 impl Client {
     /// The questions about `group`, from now on. It replaces the former receiver.
     pub fn inquiries(&self, group: &str) -> UnboundedReceiver<Inquiry> {
@@ -65,7 +69,7 @@ impl Client {
             None => Some(inquiry),
         };
         if let Some(inquiry) = unheard {
-            inquiry.into_responder().refuse(format_args!("group {group:?} does not run here"));
+            inquiry.responder.refuse(format_args!("group {group:?} does not run here"));
         }
     }
 

@@ -40,7 +40,7 @@ type Waiter = oneshot::Sender<Result<(), RequestError>>;
 pub(super) struct KeeperHandle {
     /// A waiter asks for a round of its own. `None` asks for one only if something has changed.
     nudges: mpsc::UnboundedSender<Option<Waiter>>,
-    unreachable: bool,
+    unreachable_since: Option<Instant>,
 }
 
 impl KeeperHandle {
@@ -113,7 +113,7 @@ impl Client {
             state.keepers.entry(address.clone()).or_insert_with(|| {
                 let (nudges, inbox) = mpsc::unbounded_channel();
                 started.push(Keeper::new(self.weak(), address, inbox));
-                KeeperHandle { nudges, unreachable: false }
+                KeeperHandle { nudges, unreachable_since: None }
             });
         }
         drop(state);
@@ -123,7 +123,11 @@ impl Client {
 
 impl State {
     pub(super) fn is_unreachable(&self, address: &str) -> bool {
-        self.keepers.get(address).is_some_and(|keeper| keeper.unreachable)
+        self.unreachable_since(address).is_some()
+    }
+
+    pub(super) fn unreachable_since(&self, address: &str) -> Option<Instant> {
+        self.keepers.get(address)?.unreachable_since
     }
 
     fn addresses_of(&self, group: &Group) -> impl Iterator<Item = &Arc<str>> {
@@ -288,10 +292,12 @@ impl Keeper {
 
     fn set_unreachable(&self, unreachable: bool) {
         if let Some(handle) = self.client.state().keepers.get_mut(&self.address)
-            && !mem::replace(&mut handle.unreachable, unreachable)
-            && unreachable
+            && handle.unreachable_since.is_some() != unreachable
         {
-            self.client.shared.unsettled.notify_one();
+            handle.unreachable_since = unreachable.then(Instant::now);
+            if unreachable {
+                self.client.shared.unsettled.notify_one();
+            }
         }
     }
 

@@ -8,6 +8,8 @@
 mod admin;
 mod calls;
 mod connection;
+#[cfg(feature = "discovery")]
+mod discovery;
 mod environment;
 mod error;
 mod events;
@@ -21,6 +23,9 @@ mod routes;
 mod send;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "cli")]
+mod tools;
+mod trace;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -38,13 +43,21 @@ pub(crate) use environment::Io;
 pub(crate) use environment::{Environment, epoch_millis};
 pub use error::{ConnectError, RequestError};
 pub(crate) use events::GroupEvent;
-pub(crate) use inquiry::Inquiry;
+pub(crate) use inquiry::{Inquiry, Question, Responder};
 pub use producer::{Compression, Outgoing, Producer, Receipt, SendError};
 pub(crate) use requests::{PullReply, PullRequest, PullStatus};
+pub(crate) use trace::Tracer;
 #[cfg(feature = "embedded")]
 pub(crate) use wire::read_frame;
+#[cfg(feature = "cli")]
+pub(crate) use {
+    hand_back::DEAD_LETTER_REASON,
+    requests::TOOLS_GROUP,
+    tools::{QueueOffsets, REPLAY_OF},
+};
 
 use crate::config::ClientPlan;
+use crate::protocol::stored::DecodeOptions;
 
 /// Ends a generated id, so that members can tell who takes part in the hand-over.
 const ID_SUFFIX: &str = "@rmqa";
@@ -78,6 +91,9 @@ struct Shared {
 struct State {
     /// By address.
     connections: BTreeMap<Arc<str>, Arc<connection::Connection>>,
+    name_servers: Arc<[String]>,
+    /// Since when none of them answers.
+    name_servers_lost: Option<tokio::time::Instant>,
     /// The index of the name server to ask first.
     name_server: usize,
     topics: BTreeMap<String, routes::Topic>,
@@ -96,6 +112,7 @@ impl Client {
     /// Fails unless a name server answers. The client's tasks run on the caller's runtime.
     pub async fn connect(plan: ClientPlan, environment: Environment) -> Result<Self, RequestError> {
         let closed = CancellationToken::new();
+        let state = State { name_servers: plan.name_servers.clone().into(), ..State::default() };
         let client = Self {
             _keep_open: Some(Arc::new(closed.clone().drop_guard())),
             shared: Arc::new(Shared {
@@ -105,9 +122,11 @@ impl Client {
                 runtime: Handle::current(),
                 closed,
                 unsettled: Notify::new(),
-                state: Mutex::default(),
+                state: Mutex::new(state),
             }),
         };
+        #[cfg(feature = "discovery")]
+        client.start_discovery().await?;
         client.fetch_masters().await?;
         client.spawn(client.weak().poll_routes());
         Ok(client)
@@ -120,6 +139,16 @@ impl Client {
 
     pub fn plan(&self) -> &ClientPlan {
         &self.shared.plan
+    }
+
+    pub fn name_servers(&self) -> Arc<[String]> {
+        self.state().name_servers.clone()
+    }
+
+    /// How to decode what `group` has pulled.
+    pub fn decoding<'a>(&'a self, group: &'a str) -> DecodeOptions<'a> {
+        let plan = self.plan();
+        DecodeOptions { group, max_body_size: plan.max_body_size, namespace: plan.namespace.name() }
     }
 
     pub fn environment(&self) -> &Environment {

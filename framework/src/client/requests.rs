@@ -13,15 +13,16 @@ use super::error::RequestError;
 use super::routes::Role;
 use crate::protocol::stored::{self, DecodeOptions};
 use crate::protocol::{
-    AllOffsets, ConsumerList, Frame, LockReply, LockRequest, Subscription, json, pull_flag,
-    request, response,
+    AllOffsets, CheckRequest, ConsumerList, Frame, LockReply, LockRequest, Subscription, json,
+    pull_flag, request, response,
 };
 use crate::{Message, MessageQueue};
 
 /// A broker looks for expired holds this often.
 const HOLD_SLACK: Duration = Duration::from_secs(5);
 /// Exists on every broker, for tools that read without consuming.
-const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
+pub(crate) const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
+const FAR_PAST_THE_END: u64 = 1 << 62;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct PullRequest<'a> {
@@ -150,14 +151,67 @@ impl Client {
         self.call_broker(queue.broker(), Role::Any, request).await?.success().map(drop)
     }
 
-    #[cfg(test)]
     pub async fn min_offset(&self, queue: &MessageQueue) -> Result<u64, RequestError> {
-        self.offset(queue, about(request::MIN_OFFSET, queue)).await
+        self.bound(queue, request::MIN_OFFSET, |reply| reply.min).await
     }
 
     /// One past the last message.
     pub async fn max_offset(&self, queue: &MessageQueue) -> Result<u64, RequestError> {
-        self.offset(queue, about(request::MAX_OFFSET, queue)).await
+        self.bound(queue, request::MAX_OFFSET, |reply| reply.max).await
+    }
+
+    /// An account that may only subscribe still learns a queue's bounds from any pull.
+    async fn bound(
+        &self,
+        queue: &MessageQueue,
+        code: i32,
+        of_pull: fn(PullReply) -> u64,
+    ) -> Result<u64, RequestError> {
+        match self.offset(queue, about(code, queue)).await {
+            Err(error) if error.is_denied() => {
+                self.peek(queue, FAR_PAST_THE_END, 1).await.map(of_pull).map_err(|_| error)
+            }
+            result => result,
+        }
+    }
+
+    /// Pulls whatever is at `offset`, without waiting.
+    pub async fn peek(
+        &self,
+        queue: &MessageQueue,
+        offset: u64,
+        count: u32,
+    ) -> Result<PullReply, RequestError> {
+        // A group of ours has the right to read the topic, where the broker checks that.
+        let ours =
+            self.state().groups.iter().find_map(|(name, group)| {
+                group.topics.contains(queue.topic()).then(|| name.clone())
+            });
+        let group = ours.as_deref().unwrap_or(TOOLS_GROUP);
+        let subscription = &Subscription::tags(queue.topic(), &TagExpression::All, 0);
+        self.pull(PullRequest {
+            group,
+            queue,
+            offset,
+            count,
+            hold: None,
+            subscription,
+            broker_id: 0,
+        })
+        .await
+    }
+
+    /// Fails with the broker's reason if it cannot filter by `subscription`.
+    pub async fn check_subscription(
+        &self,
+        group: &str,
+        broker: &str,
+        subscription: &Subscription,
+    ) -> Result<(), RequestError> {
+        let (client_id, group) = (self.id().to_owned(), group.to_owned());
+        let body = CheckRequest { client_id, group, subscription_data: subscription.clone() };
+        let request = Frame::request(request::CHECK_CONFIG).with_body(json::write(&body));
+        self.call_broker(broker, Role::Any, request).await?.success().map(drop)
     }
 
     /// The first message that was stored at or after `time`, or else the end of the queue.
@@ -184,26 +238,10 @@ impl Client {
         mut offset: u64,
         millis: i64,
     ) -> Result<u64, RequestError> {
-        // A group of ours has the right to read the topic, where the broker checks that.
-        let ours =
-            self.state().groups.iter().find_map(|(name, group)| {
-                group.topics.contains(queue.topic()).then(|| name.clone())
-            });
-        let group = ours.as_deref().unwrap_or(TOOLS_GROUP);
-        let subscription = &Subscription::tags(queue.topic(), &TagExpression::All, 0);
         // Only the times are needed, so no body is inflated.
-        let options = DecodeOptions { group, max_body_size: 0 };
+        let options = DecodeOptions { max_body_size: 0, ..self.decoding("") };
         loop {
-            let pull = PullRequest {
-                group,
-                queue,
-                offset,
-                count: 32,
-                hold: None,
-                subscription,
-                broker_id: 0,
-            };
-            let reply = self.pull(pull).await?;
+            let reply = self.peek(queue, offset, 32).await?;
             let decoded = stored::decode(reply.body, queue, &options);
             let is_late_enough = |message: &&Message| epoch_millis(message.stored_at()) >= millis;
             if let Some(first) = decoded.messages.iter().find(is_late_enough) {

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use super::error::{Failure, RequestError};
 use super::events::GroupEvent;
 use super::{Client, State};
@@ -49,7 +51,7 @@ pub(super) enum Role {
     Master,
     /// The master, or else a replica.
     Any,
-    /// The one with this broker id, or else any.
+    /// The one with this broker id, or else any that can be reached.
     Prefer(i64),
 }
 
@@ -62,6 +64,23 @@ impl Client {
     /// The last route seen, even if later fetches failed or found no topic.
     pub fn route(&self, topic: &str) -> Option<Arc<TopicRoute>> {
         self.state().topics.get(topic)?.route.clone()
+    }
+
+    pub fn has_master(&self, broker: &str) -> bool {
+        self.state().brokers.get(broker).is_some_and(|broker| broker.master().is_some())
+    }
+
+    /// Since when neither the master nor a replica of `broker` has answered a heartbeat.
+    pub fn broker_lost(&self, broker: &str) -> Option<Instant> {
+        let state = self.state();
+        let addresses = state.brokers.get(broker)?.addresses();
+        let times: Option<Vec<_>> = addresses.map(|at| state.unreachable_since(at)).collect();
+        times?.into_iter().max()
+    }
+
+    /// Since when no name server has answered.
+    pub fn name_servers_lost(&self) -> Option<Instant> {
+        self.state().name_servers_lost
     }
 
     /// Asks a name server. `None` means that the topic does not exist.
@@ -86,14 +105,20 @@ impl Client {
     }
 
     /// Learns every broker that the name server knows, and names those that have a master.
-    pub(super) async fn fetch_masters(&self) -> Result<Vec<String>, RequestError> {
+    pub async fn fetch_masters(&self) -> Result<Vec<String>, RequestError> {
+        let brokers = self.fetch_brokers().await?.into_iter();
+        Ok(brokers.filter_map(|(name, has_master)| has_master.then_some(name)).collect())
+    }
+
+    /// Each broker's name, and whether it has a master.
+    pub async fn fetch_brokers(&self) -> Result<Vec<(String, bool)>, RequestError> {
         let reply = self.call_name_server(Frame::request(request::CLUSTER_INFO)).await?;
         let cluster: ClusterInfo = reply.success()?.body()?;
         if self.state().learn_brokers(cluster.broker_addr_table.values()) {
             self.wake_keepers();
         }
-        let brokers = cluster.broker_addr_table.into_values();
-        Ok(brokers.filter(|data| data.master().is_some()).map(|data| data.broker_name).collect())
+        let brokers = cluster.broker_addr_table.values();
+        Ok(brokers.map(|data| (data.broker_name.clone(), data.master().is_some())).collect())
     }
 
     pub(super) async fn locate(&self, broker: &str, role: Role) -> Result<Target, RequestError> {
@@ -107,7 +132,8 @@ impl Client {
             Role::Master => known.master(),
             Role::Any => known.serving(),
             Role::Prefer(id) => {
-                known.addresses.get(&id).filter(|at| !state.is_unreachable(at)).or(known.serving())
+                let mut choices = known.addresses.get(&id).into_iter().chain(known.addresses());
+                choices.find(|at| !state.is_unreachable(at)).or(known.serving())
             }
         };
         let address = address.ok_or_else(|| RequestError::new(Failure::NoMaster(broker.into())))?;

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::Client;
+use super::calls::Reply;
 use super::environment::epoch_millis;
 use super::error::RequestError;
 use super::routes::Role;
@@ -63,6 +64,16 @@ impl Client {
         queue: &MessageQueue,
         payload: &Payload,
     ) -> Result<Stored, RequestError> {
+        let reply = self.send_for_reply(sender, queue, payload).await?;
+        Ok(Stored { offset: reply.field("queueOffset")?, code: reply.frame.code })
+    }
+
+    pub(super) async fn send_for_reply(
+        &self,
+        sender: Sender<'_>,
+        queue: &MessageQueue,
+        payload: &Payload,
+    ) -> Result<Reply, RequestError> {
         let code = if payload.is_batch { request::SEND_BATCH } else { request::SEND };
         let mut request = Frame::request(code)
             .with("a", sender.group)
@@ -80,11 +91,10 @@ impl Client {
         if let Some((_, limit)) = payload.reconsume {
             request = request.with("l", limit);
         }
-        let reply = self.call_broker(queue.broker(), Role::Master, request).await?.accept(&[
+        self.call_broker(queue.broker(), Role::Master, request).await?.accept(&[
             response::FLUSH_DISK_TIMEOUT,
             response::SLAVE_NOT_AVAILABLE,
             response::FLUSH_SLAVE_TIMEOUT,
-        ])?;
-        Ok(Stored { offset: reply.field("queueOffset")?, code: reply.frame.code })
+        ])
     }
 }

@@ -9,13 +9,24 @@ use rocketmq_actors_syntax::check_group;
 use super::error::{Problem, alternatives, key_path};
 use super::keys::{DEFAULT_ORDER_KEY, GroupSettings};
 use super::table::Table;
-use super::{ClientPlan, Config, Model, Order, RetryPlan, StrategyPlan};
+use super::{ClientPlan, Config, GroupPlan, Model, Order, RetryPlan, StrategyPlan};
 
 pub(super) fn client(plan: &ClientPlan, table: &mut Table<'_>) {
     if plan.id.is_some() && plan.instance.is_some() {
         table
             .refuse("instance", "has no effect, since `id` is the whole id; remove one of the two");
     }
+    if plan.discovery.is_some() && !cfg!(feature = "discovery") {
+        table.refuse("discovery", super::needs_feature("discovery"));
+    }
+}
+
+pub(super) fn namespace(name: String) -> Result<String, String> {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_-|".contains(c);
+    if name.chars().all(is_allowed) {
+        return Ok(name);
+    }
+    Err(format!("{name:?} cannot begin a topic's name; use ASCII letters, digits, `_` and `-`"))
 }
 
 pub(super) fn rising(levels: Vec<Duration>) -> Result<Vec<Duration>, String> {
@@ -30,13 +41,17 @@ pub(super) fn rising(levels: Vec<Duration>) -> Result<Vec<Duration>, String> {
 }
 
 pub(super) fn group(GroupSettings { listed, plan }: &GroupSettings, table: &mut Table<'_>) {
-    if let Err(error) = check_group(&plan.name) {
-        table.refuse_table(error.to_string());
-    }
     for name in repeated(listed.iter().map(String::as_str)) {
         table.refuse("handlers", format!("lists {name:?} more than once; keep one"));
     }
 
+    membership(plan, table);
+}
+
+pub(super) fn membership(plan: &GroupPlan, table: &mut Table<'_>) {
+    if let Err(error) = check_group(&plan.name) {
+        table.refuse_table(error.to_string());
+    }
     // A key that spells out its default is harmless anywhere.
     let mut needs = |key, is_set: bool, other, value, holds: bool| {
         if is_set && !holds && table.is_sound(other) {
@@ -80,6 +95,18 @@ pub(super) fn own_retry_topic(group: &str, handler: &str, topic: &str) -> Option
 
 /// Checks the groups against each other, and against the handlers' tables.
 pub(super) fn across_tables(config: &Config, problems: &mut Vec<Problem>) {
+    let Config { settings, .. } = config;
+    for name in settings.streams.keys().filter(|name| settings.groups.contains_key(*name)) {
+        let text = "is also a group of handlers, and the two would share its messages; rename one";
+        problems.push(Problem::new(key_path("streams", name), text));
+    }
+    if settings.operation.http_address.is_some() && !cfg!(feature = "http") {
+        problems.push(Problem::new("app.http", super::needs_feature("http")));
+    }
+    if settings.operation.watch_interval.is_some() && config.origins.file.is_none() {
+        let text = "there is no file to watch; read the settings with `Config::load`";
+        problems.push(Problem::new("app.watch", text));
+    }
     let mut offset_files = BTreeMap::new();
     for (group, GroupSettings { listed, plan }) in &config.settings.groups {
         for name in listed {

@@ -84,7 +84,9 @@ impl Override<'_> {
         let (name, rest) = match find(table, parts)? {
             Some(found) => found,
             // Offsets are stored under a group's exact name, so it is never guessed from capitals.
-            None if path == "groups" => return Err(no_such_group(table, parts[0])),
+            None if path == "groups" || path == "streams" => {
+                return Err(no_such_group(table, parts[0]));
+            }
             None => (parts[0].to_lowercase(), &parts[1..]),
         };
         let path = key_path(path, &name);
@@ -100,6 +102,12 @@ impl Override<'_> {
             // `strategy = "fixed"` is short for `strategy = { name = "fixed" }`.
             Some(value) if name == "strategy" || name == "inner" => {
                 Entries::from([("name".to_owned(), value)])
+            }
+            // So is `tls = true` for an empty table.
+            Some(Value { kind: ValueKind::Boolean(true), .. })
+                if name == "tls" || name == "trace" =>
+            {
+                Entries::new()
             }
             Some(_) => return Err(format!("{path} is not a table, so it has no keys to set")),
             None => Entries::new(),

@@ -7,24 +7,30 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rocketmq_actors_syntax::{ATTEMPTS, BATCH_SIZE, TagExpression};
+use rocketmq_actors_syntax::{ATTEMPTS, BATCH_SIZE, Condition, TagExpression};
 
+use super::client_keys::{ClientSettings, client, operation};
 use super::kinds::{
-    boolean, choice, duration, duration_in, integer, list, name_servers, path, size,
-    start_position, tags, text, topic,
+    boolean, choice, condition, duration, integer, list, path, size, start_position, tags, text,
+    topic,
 };
 use super::table::{Declaration, Findings, Layered, Table};
 use super::{
-    ClientPlan, GroupPlan, Model, Order, RetryPlan, ShedPlan, checks, flow_keys, strategy,
+    Concurrency, GroupPlan, Model, OperationPlan, Order, Reader, RetryPlan, ShedPlan, checks,
+    flow_keys, strategy,
 };
+
+/// A stream's messages count as calls until they are committed, and only memory bounds them.
+const UNCOMMITTED: Concurrency = Concurrency::fixed(1_000_000);
 
 pub(super) const DEFAULT_ORDER_KEY: &str = "__SHARDINGKEY";
 
 /// All that the file and the environment say.
 #[derive(Debug, Clone)]
 pub(super) struct Settings {
-    /// Its `name_servers` may still be empty.
-    pub client: ClientPlan,
+    pub client: ClientSettings,
+    pub operation: OperationPlan,
+    pub streams: BTreeMap<String, GroupPlan>,
     pub groups: BTreeMap<String, GroupSettings>,
     pub handlers: BTreeMap<String, HandlerSettings>,
 }
@@ -41,6 +47,7 @@ pub(super) struct HandlerSettings {
     pub enabled: bool,
     pub topic: Option<String>,
     pub tags: Option<TagExpression>,
+    pub sql: Option<Condition>,
     pub timeout: Layered<Duration>,
     pub retry: RetryPlan,
     pub batch: BatchSettings,
@@ -59,7 +66,9 @@ pub(super) struct BatchSettings {
 pub(super) fn root(table: &mut Table<'_>) -> Settings {
     Settings {
         client: table.table("client", client),
+        operation: table.table("app", operation),
         groups: table.each("groups", group),
+        streams: table.each("streams", stream),
         handlers: table.each("handlers", |_, table| handler(table)),
     }
 }
@@ -68,6 +77,7 @@ pub(super) fn root(table: &mut Table<'_>) -> Settings {
 pub(super) fn declarations() -> Vec<Declaration> {
     let mut findings = Findings::default();
     Table::read("client".into(), None, &mut findings, client);
+    Table::read("app".into(), None, &mut findings, operation);
     Table::read("groups.NAME".into(), None, &mut findings, |table| group("NAME", table));
     Table::read("handlers.NAME".into(), None, &mut findings, handler);
     findings.declared
@@ -79,80 +89,6 @@ impl Default for HandlerSettings {
     }
 }
 
-fn client(table: &mut Table<'_>) -> ClientPlan {
-    let plan = ClientPlan {
-        name_servers: table
-            .optional(
-                "name_servers",
-                name_servers(),
-                "the `NAMESRV_ADDR` variable",
-                "The cluster's name servers. With only one, nothing starts and no route changes \
-                 while it is down.",
-            )
-            .unwrap_or_default(),
-        instance: table.optional(
-            "instance",
-            text("a name"),
-            "the host's name",
-            "The first part of the generated client id, which `mqadmin` shows and by which \
-             members are sorted. Processes may share it.",
-        ),
-        id: table.optional(
-            "id",
-            text("a name"),
-            "generated",
-            "The whole client id. Two live members with one id take the same queues and leave \
-             others unread.",
-        ),
-        memory: table.or(
-            "memory",
-            size(64 << 10),
-            "64MiB",
-            "The budget for buffered messages, for all groups of the app. Too small, and queues \
-             take turns to pull, so a backlog drains slowly. Too large, and a backlog can take \
-             the process past its memory limit.",
-        ),
-        max_body_size: table.or(
-            "max_body_size",
-            size(1 << 10),
-            "32MiB",
-            "The largest body, after decompression, that reaches a handler. Too small, and good \
-             messages are dead-lettered. Too large, and one compressed message can take that \
-             much memory.",
-        ),
-        request_timeout: table.or(
-            "request_timeout",
-            duration(),
-            "5s",
-            "How long to wait for a server's reply. Too short, and a busy broker counts as \
-             failed and requests repeat. Too long, and a dead one is noticed late.",
-        ),
-        heartbeat_interval: table.or(
-            "heartbeat_interval",
-            duration_in(Duration::from_millis(1)..=Duration::from_secs(60)),
-            "10s",
-            "How often brokers are told that this member lives. Too short loads the brokers. Too \
-             long, and one lost heartbeat nears the 2 minutes after which a broker drops it.",
-        ),
-        route_interval: table.or(
-            "route_interval",
-            duration(),
-            "10s",
-            "How often the name servers are asked for each topic's queues. Too short loads them. \
-             Too long, and new queues and a new master are found late.",
-        ),
-        delay_levels: table.or(
-            "delay_levels",
-            list("a list of rising durations", duration()).then(checks::rising),
-            "1s 5s 10s 30s 1m 2m 3m 4m 5m 6m 7m 8m 9m 10m 20m 30m 1h 2h",
-            "The brokers' `messageDelayLevel`. If it differs from theirs, retries come earlier \
-             or later than asked.",
-        ),
-    };
-    checks::client(&plan, table);
-    plan
-}
-
 fn group(name: &str, table: &mut Table<'_>) -> GroupSettings {
     let listed = table.required(
         "handlers",
@@ -161,6 +97,49 @@ fn group(name: &str, table: &mut Table<'_>) -> GroupSettings {
          a message that its queue's owner does not subscribe to is skipped for good.",
     );
     let plan = GroupPlan {
+        order: table.or(
+            "order",
+            choice(&[
+                (Order::None, &["none", "CONCURRENTLY"]),
+                (Order::Key, &["key"]),
+                (Order::Queue, &["queue", "ORDERLY"]),
+            ]),
+            "none",
+            "Which messages are handled one after another. Under `key` a failing message holds \
+             up its key, and under `queue` its whole queue.",
+        ),
+        order_key: table.or(
+            "order_key",
+            text("a property's name"),
+            DEFAULT_ORDER_KEY,
+            "The property that holds the key under `order = \"key\"`, such as `KEYS`. If it is \
+             unique to each message, nothing is ordered. Messages that lack it run one at a time.",
+        ),
+        concurrency: flow_keys::concurrency(table),
+        paused: table.or(
+            "paused",
+            boolean(),
+            "false",
+            "`true` keeps the group out until the code [resumes](operations.md#control) it. If \
+             nothing does, it never runs.",
+        ),
+        reader: Reader::Handlers,
+        ..membership(name, table)
+    };
+    let group = GroupSettings { listed, plan };
+    checks::group(&group, table);
+    group
+}
+
+pub(super) fn stream(name: &str, table: &mut Table<'_>) -> GroupPlan {
+    let plan = membership(name, table);
+    checks::membership(&plan, table);
+    plan
+}
+
+/// The keys that groups and streams share.
+fn membership(name: &str, table: &mut Table<'_>) -> GroupPlan {
+    GroupPlan {
         name: name.to_owned(),
         handlers: Vec::new(),
         start_from: table.or(
@@ -179,24 +158,6 @@ fn group(name: &str, table: &mut Table<'_>) -> GroupSettings {
             "clustering",
             "`clustering` gives each message to one member. `broadcasting` gives it to every \
              member, keeps offsets in a local file and has no dead-letter topic.",
-        ),
-        order: table.or(
-            "order",
-            choice(&[
-                (Order::None, &["none", "CONCURRENTLY"]),
-                (Order::Key, &["key"]),
-                (Order::Queue, &["queue", "ORDERLY"]),
-            ]),
-            "none",
-            "Which messages are handled one after another. Under `key` a failing message holds \
-             up its key, and under `queue` its whole queue.",
-        ),
-        order_key: table.or(
-            "order_key",
-            text("a property's name"),
-            DEFAULT_ORDER_KEY,
-            "The property that holds the key under `order = \"key\"`, such as `KEYS`. If it is \
-             unique to each message, nothing is ordered. Messages that lack it run one at a time.",
         ),
         strategy: table.parameterised(
             "strategy",
@@ -220,7 +181,6 @@ fn group(name: &str, table: &mut Table<'_>) -> GroupSettings {
             "A Java client's `offsets.json`, for a broadcasting member with no offsets yet. An \
              old copy repeats all that was handled since.",
         ),
-        concurrency: flow_keys::concurrency(table),
         pull: table.table("pull", flow_keys::pull),
         queue_limits: table.table("queue_limits", flow_keys::queue_limits),
         topic_limits: table.table("topic_limits", flow_keys::topic_limits),
@@ -246,10 +206,12 @@ fn group(name: &str, table: &mut Table<'_>) -> GroupSettings {
             "How often the allocation is checked without a broker's notice. Too short loads the \
              brokers. Too long, and queues sit unread after a lost notice.",
         ),
-    };
-    let group = GroupSettings { listed, plan };
-    checks::group(&group, table);
-    group
+        order: Order::None,
+        order_key: DEFAULT_ORDER_KEY.to_owned(),
+        concurrency: UNCOMMITTED,
+        paused: false,
+        reader: Reader::Subscriber,
+    }
 }
 
 fn handler(table: &mut Table<'_>) -> HandlerSettings {
@@ -272,6 +234,13 @@ fn handler(table: &mut Table<'_>) -> HandlerSettings {
             "`*`",
             "The tags to take, such as `created || paid`. A message that no handler of the group \
              takes is skipped, and widening this later does not bring it back.",
+        ),
+        sql: table.optional(
+            "sql",
+            condition(),
+            "the attribute's",
+            "A [condition](filters.md#sql) that a message's properties must meet too. What no \
+             handler of the group takes is skipped. `TRUE` lifts the attribute's.",
         ),
         timeout: table.layered(
             "timeout",

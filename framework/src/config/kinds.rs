@@ -14,13 +14,13 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use config::ValueKind;
 use rocketmq_actors_syntax::{
-    MAX_DURATION, TagExpression, check_topic, parse_duration, parse_size,
+    Condition, MAX_DURATION, TagExpression, check_topic, parse_duration, parse_size,
 };
 
-pub(super) use self::address::name_servers;
+pub(super) use self::address::{listening_address, name_servers, url};
 pub(super) use self::time::start_position;
-use super::document;
 use super::error::alternatives;
+use super::{Secret, document};
 
 type Parsed<T> = Result<T, String>;
 type Parser<T> = Box<dyn Fn(&ValueKind) -> Parsed<T>>;
@@ -111,28 +111,8 @@ pub(super) fn text(expects: &str) -> Kind<String> {
     })
 }
 
-/// Text that neither errors nor `Debug` show.
-#[cfg(test)]
-#[derive(Clone, Default, PartialEq, Eq)]
-pub(crate) struct Secret(String);
-
-#[cfg(test)]
-impl Secret {
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-#[cfg(test)]
-impl std::fmt::Debug for Secret {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("<secret>")
-    }
-}
-
-#[cfg(test)]
 pub(super) fn secret() -> Kind<Secret> {
-    text("secret text").then(|text| Ok(Secret(text)))
+    text("secret text").then(|text| Ok(Secret::new(text)))
 }
 
 pub(super) fn path() -> Kind<PathBuf> {
@@ -147,6 +127,10 @@ pub(super) fn topic() -> Kind<String> {
 
 pub(super) fn tags() -> Kind<TagExpression> {
     text("a tag expression").then(|text| TagExpression::parse(&text).map_err(|it| it.to_string()))
+}
+
+pub(super) fn condition() -> Kind<Condition> {
+    Kind::quoted("an SQL92 condition", |text| Condition::parse(text).map_err(|it| it.to_string()))
 }
 
 pub(super) fn boolean() -> Kind<bool> {

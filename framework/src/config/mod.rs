@@ -3,34 +3,48 @@
 //! `document` parses the text, `environment` lays variables over it, and `keys` reads the result.
 //! `resolve` then joins that with the app's handlers into a `plan`.
 
+mod changes;
 mod checks;
+mod client_keys;
+mod credentials;
 mod document;
 mod environment;
 mod error;
 mod flow_keys;
 mod keys;
 mod kinds;
+#[cfg(feature = "cli")]
+mod outline;
 mod plan;
 #[cfg(test)]
 mod reference;
 mod resolve;
 mod strategy;
+mod stream;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 use std::io::ErrorKind;
 use std::path::Path;
 
 use config::{Value, ValueKind};
 
+pub(crate) use self::changes::Changes;
+use self::credentials::CredentialSettings;
+pub(crate) use self::credentials::{Credentials, Secret};
 use self::environment::{Environment, NAMESRV_ADDR};
 pub use self::error::ConfigError;
 pub(crate) use self::error::Problem;
 use self::error::{Origins, key_path};
 use self::keys::{HandlerSettings, Settings};
+#[cfg(feature = "cli")]
+pub(crate) use self::outline::{Outline, parse_start};
 pub(crate) use self::plan::*;
 use self::table::{Findings, Table};
+pub(crate) use self::tls::Tls;
+use crate::RequestHook;
 
 /// An operator's settings: the cluster, the consumer groups, and overrides for handlers.
 ///
@@ -54,10 +68,23 @@ use self::table::{Findings, Table};
 #[derive(Debug, Clone)]
 pub struct Config {
     settings: Settings,
-    /// Name servers from outside the file, and who gave them. They are checked only when used,
-    /// so that a stray `NAMESRV_ADDR` does no harm where code names others.
-    other_name_servers: Option<(&'static str, ValueKind)>,
+    /// `NAMESRV_ADDR`, where the file names no server. It is checked only when used, so that a
+    /// stray one does no harm where code names others.
+    default_name_servers: Option<String>,
     origins: Origins,
+    /// What code has set, to be set again on a reloaded file.
+    from_code: FromCode,
+}
+
+#[derive(Debug, Clone, Default)]
+struct FromCode {
+    name_servers: Option<Vec<String>>,
+    credentials: Option<CredentialSettings>,
+    hooks: crate::hook::Hooks,
+}
+
+fn needs_feature(name: &str) -> String {
+    format!("needs the feature `{name}`; add it to rocketmq-actors in Cargo.toml")
 }
 
 impl Config {
@@ -88,9 +115,42 @@ impl Config {
         mut self,
         addresses: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
-        let addresses: Vec<String> = addresses.into_iter().map(Into::into).collect();
-        self.other_name_servers = Some(("Config::with_name_servers", addresses.into()));
+        self.from_code.name_servers = Some(addresses.into_iter().map(Into::into).collect());
         self
+    }
+
+    /// Signs requests with these keys, whatever the file and the environment say.
+    #[must_use]
+    pub fn with_credentials(
+        mut self,
+        access_key: impl Into<String>,
+        secret_key: impl Into<String>,
+    ) -> Self {
+        let keys = CredentialSettings::new(Secret::new(access_key), Secret::new(secret_key));
+        self.from_code.credentials = Some(keys);
+        self
+    }
+
+    /// Shows `hook` each request of whatever connects with these settings.
+    #[must_use]
+    pub fn with_request_hook(mut self, hook: impl RequestHook) -> Self {
+        self.from_code.hooks.push(hook);
+        self
+    }
+
+    /// The file that the settings were loaded from.
+    pub(crate) fn file(&self) -> Option<&Path> {
+        self.origins.file.as_deref()
+    }
+
+    /// Reads the file again.
+    pub(crate) fn reloaded(&self) -> Result<Self, ConfigError> {
+        let file = self.file().ok_or_else(|| {
+            let text =
+                "there is none; use `Config::load`, or give the new settings to `reconfigure`";
+            self.origins.error(vec![Problem::new("the file", text)])
+        })?;
+        Ok(Self { from_code: self.from_code.clone(), ..Self::load(file)? })
     }
 
     /// The settings of the connection alone, as a producer needs them.
@@ -112,7 +172,7 @@ impl Config {
         let client = self.client_plan(&mut problems);
         let groups = resolve::groups(self, handlers, strategies, &mut problems);
         problems.extend(more);
-        self.origins.verdict(Plan { client, groups }, problems)
+        self.origins.verdict(Plan { client, groups, operation: self.settings.operation }, problems)
     }
 
     /// What is wrong with giving `group` an offset store of the app's own.
@@ -146,29 +206,43 @@ impl Config {
         let root = Some(Value::new(None, root));
         let settings = Table::read(String::new(), root, &mut findings, keys::root);
 
-        let other_name_servers = (environment.name_servers.as_deref())
-            .filter(|addresses| {
-                settings.client.name_servers.is_empty() && !addresses.trim().is_empty()
-            })
-            .map(|addresses| (NAMESRV_ADDR, addresses.into()));
-        let config = Self { settings, other_name_servers, origins: origins.clone() };
+        let client = &settings.client.plan;
+        let is_needed = client.name_servers.is_empty() && client.discovery.is_none();
+        let default_name_servers = environment
+            .name_servers
+            .clone()
+            .filter(|addresses| is_needed && !addresses.trim().is_empty());
+        let from_code = FromCode::default();
+        let config = Self { settings, default_name_servers, origins: origins.clone(), from_code };
         checks::across_tables(&config, &mut findings.problems);
         origins.verdict(config, findings.problems)
     }
 
     fn client_plan(&self, problems: &mut Vec<Problem>) -> ClientPlan {
-        let mut client = self.settings.client.clone();
-        match &self.other_name_servers {
-            Some((origin, addresses)) => match kinds::name_servers().parse(addresses) {
-                Ok(addresses) => client.name_servers = addresses,
-                Err(text) => problems.push(Problem::new(*origin, text)),
+        let (settings, from_code) = (&self.settings.client, &self.from_code);
+        let mut client = ClientPlan { hooks: from_code.hooks.clone(), ..settings.plan.clone() };
+        let given = match (&from_code.name_servers, &self.default_name_servers) {
+            (Some(addresses), _) => Some(("Config::with_name_servers", addresses.clone().into())),
+            (None, addresses) => addresses.clone().map(|it| (NAMESRV_ADDR, ValueKind::from(it))),
+        };
+        match given {
+            Some((origin, addresses)) => match kinds::name_servers().parse(&addresses) {
+                Ok(addresses) => (client.name_servers, client.discovery) = (addresses, None),
+                Err(text) => problems.push(Problem::new(origin, text)),
             },
-            None if client.name_servers.is_empty() => problems.push(Problem::new(
-                "client.name_servers",
-                "is missing; give a list such as [\"127.0.0.1:9876\"], or set NAMESRV_ADDR",
-            )),
+            None if client.name_servers.is_empty() && client.discovery.is_none() => {
+                problems.push(Problem::new(
+                    "client.name_servers",
+                    "is missing; give a list such as [\"127.0.0.1:9876\"], or set NAMESRV_ADDR",
+                ))
+            }
             None => {}
         }
+        let credentials = from_code.credentials.as_ref().or(settings.credentials.as_ref());
+        client.credentials =
+            credentials.and_then(|it| it.load().map_err(|it| problems.push(it)).ok());
+        client.tls =
+            settings.tls.as_ref().and_then(|it| Tls::load(it).map_err(|it| problems.push(it)).ok());
         client
     }
 
@@ -186,4 +260,10 @@ impl Config {
             || (kinds::loose(table) == kinds::loose(handler)
                 && self.origins.variables.contains_key(&key_path("handlers", table)))
     }
+}
+
+/// Reads a list of name servers, as `NAMESRV_ADDR` holds it.
+#[cfg(feature = "discovery")]
+pub(crate) fn parse_name_servers(text: &str) -> Result<Vec<String>, String> {
+    kinds::name_servers().parse(&text.into())
 }

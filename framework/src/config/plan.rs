@@ -4,20 +4,33 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use rocketmq_actors_syntax::TagExpression;
+use rocketmq_actors_syntax::{Condition, TagExpression};
 
+use super::tls::Tls;
+use super::{Credentials, Secret};
 use crate::MessageQueue;
+use crate::hook::Hooks;
+use crate::protocol::Namespace;
 
 /// A validated configuration, joined with the app's handlers.
 #[derive(Debug, Clone)]
 pub(crate) struct Plan {
     pub client: ClientPlan,
     pub groups: Vec<GroupPlan>,
+    pub operation: OperationPlan,
+}
+
+/// How the app is watched and changed while it runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct OperationPlan {
+    pub http_address: Option<std::net::SocketAddr>,
+    /// How often the file is read for changes.
+    pub watch_interval: Option<Duration>,
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct ClientPlan {
-    /// Each is `host:port`. Never empty.
+    /// Each is `host:port`. Empty only with `discovery`.
     pub name_servers: Vec<String>,
     /// The first part of the generated client id. `None` means the host's name.
     pub instance: Option<String>,
@@ -31,9 +44,23 @@ pub(crate) struct ClientPlan {
     pub route_interval: Duration,
     /// The broker's `messageDelayLevel`, which no request reveals to an ordinary account.
     pub delay_levels: Vec<Duration>,
+    pub namespace: Namespace,
+    pub discovery: Option<Discovery>,
+    pub credentials: Option<Credentials>,
+    pub tls: Option<Tls>,
+    /// The topic for message traces, if they are on.
+    pub trace_topic: Option<String>,
+    pub hooks: Hooks,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Discovery {
+    /// It may hold a password or a token.
+    pub url: Secret,
+    pub interval: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct GroupPlan {
     pub name: String,
     /// In the order in which the group lists them.
@@ -55,6 +82,19 @@ pub(crate) struct GroupPlan {
     pub drain_timeout: Duration,
     pub commit_interval: Duration,
     pub rebalance_interval: Duration,
+    /// It joins only once it is resumed.
+    pub paused: bool,
+    pub reader: Reader,
+}
+
+/// What takes a group's messages.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Reader {
+    Handlers,
+    /// A stream that shares the queues with the group's other members.
+    Subscriber,
+    /// A stream that reads these queues, whoever else does.
+    Assignee(Vec<MessageQueue>),
 }
 
 /// The range of a group's handler calls at once.
@@ -131,11 +171,12 @@ pub(crate) enum StrategyPlan {
     Custom(String),
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct HandlerPlan {
     pub name: String,
     pub topic: String,
     pub tags: TagExpression,
+    pub sql: Option<Condition>,
     pub timeout: Duration,
     pub retry: RetryPlan,
     /// Set exactly when the handler takes a `Batch`.
@@ -168,6 +209,7 @@ pub(crate) struct Declared {
     pub name: &'static str,
     pub topic: &'static str,
     pub tag: Option<&'static str>,
+    pub sql: Option<&'static str>,
     pub timeout: Option<Duration>,
     pub retry: RetryPlan,
     pub takes_batch: bool,

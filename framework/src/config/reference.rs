@@ -34,6 +34,15 @@ fn reference() -> String {
     for (title, keys) in &tables {
         section(&mut page, title, keys);
     }
+    let mut findings = Findings::default();
+    Table::read(String::new(), None, &mut findings, |table| keys::stream("NAME", table));
+    let mut names: Vec<_> = findings
+        .declared
+        .iter()
+        .map(|key| if key.table.is_empty() { key.name } else { &key.table })
+        .collect();
+    names.dedup();
+    writeln!(page, "\n### `[streams.NAME]`\n\nA [stream](pull-mode.md#streams) takes these keys of a group: `{}`.", names.join("`, `")).unwrap();
     for (read, names) in strategy::BUILT_IN {
         let mut findings = Findings::default();
         Table::read(String::new(), None, &mut findings, read);

@@ -1,6 +1,6 @@
 //! Joins the settings with the app's handlers and strategies.
 
-use rocketmq_actors_syntax::TagExpression;
+use rocketmq_actors_syntax::{Condition, TagExpression, check_group, check_topic};
 
 use super::checks::{self, group_key, repeated};
 use super::error::{Problem, alternatives, key_path};
@@ -8,6 +8,8 @@ use super::keys::{BatchSettings, GroupSettings, HandlerSettings};
 use super::{
     BatchPlan, Config, Declared, GroupPlan, HandlerPlan, RetryPlan, StrategyPlan, strategy,
 };
+use crate::MessageQueue;
+use crate::protocol::Namespace;
 
 pub(super) fn groups(
     config: &Config,
@@ -100,7 +102,11 @@ impl Join<'_> {
         let batch = self.batch(&table, &settings.batch, declared);
         let tags =
             settings.tags.map_or_else(|| TagExpression::parse(declared.tag.unwrap_or("*")), Ok);
+        let sql = settings.sql.map(Ok).or(declared.sql.map(Condition::parse)).transpose();
         Some(HandlerPlan {
+            sql: sql
+                .map_err(|error| self.refuse(key_path(&table, "sql"), error.to_string()))
+                .ok()?,
             name: name.to_owned(),
             topic: settings.topic.unwrap_or_else(|| declared.topic.to_owned()),
             tags: tags
@@ -154,6 +160,7 @@ impl Join<'_> {
         let topics: Vec<_> = group.handlers.iter().map(|handler| handler.topic.as_str()).collect();
         let key = group_key(&group.name, "strategy");
         self.strategy(&key, &mut group.strategy, &group.name, is_whole.then_some(&topics));
+        self.problems.extend(qualify(&mut group, &self.config.settings.client.plan.namespace));
         group
     }
 
@@ -189,11 +196,36 @@ impl Join<'_> {
 /// A group has one offset for each queue, so a message can go to only one of its handlers.
 fn overlap(first: &HandlerPlan, second: &HandlerPlan) -> Option<String> {
     let shared = first.tags.overlap(&second.tags).filter(|_| first.topic == second.topic)?;
+    let fix = match (&first.sql, &second.sql) {
+        (None, Some(_)) => "list the one with the SQL condition first",
+        (ours, theirs) if ours == theirs => {
+            "give them different tags or conditions, or a group each"
+        }
+        _ => return None,
+    };
     Some(format!(
-        "{:?} and {:?} both take {:?} on the topic {:?}; give them different tags, or a group each",
+        "{:?} and {:?} both take {:?} on the topic {:?}; {fix}",
         first.name,
         second.name,
         shared.to_string(),
         first.topic,
     ))
+}
+
+/// Gives the group and its topics the names that the brokers know them by.
+pub(super) fn qualify(group: &mut GroupPlan, namespace: &Namespace) -> Option<Problem> {
+    group.name = namespace.wrap(&group.name);
+    for handler in &mut group.handlers {
+        handler.topic = namespace.wrap(&handler.topic);
+    }
+    let mut strategy = &mut group.strategy;
+    while let StrategyPlan::Nearby { inner, .. } = strategy {
+        strategy = inner;
+    }
+    if let StrategyPlan::Fixed(queues) = strategy {
+        queues.iter_mut().for_each(|queue: &mut MessageQueue| *queue = namespace.wrap_queue(queue));
+    }
+    let topics = group.handlers.iter().try_for_each(|handler| check_topic(&handler.topic));
+    let error = check_group(&group.name).and(topics).err()?;
+    Some(Problem::new("client.namespace", format!("with it in {:?}, {error}", group.name)))
 }

@@ -130,7 +130,6 @@ impl Table<'_> {
     }
 
     /// A nested table that turns something on. Its required keys count only if it is there.
-    #[cfg(test)]
     pub fn optional_table<T>(
         &mut self,
         name: &'static str,

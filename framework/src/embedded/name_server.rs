@@ -9,8 +9,6 @@ use super::broker::{Broker, CLUSTER_NAME};
 use super::request::{Answer, BareKeys, Refusal, Request, success_with};
 use crate::protocol::{QueueData, request};
 
-const TOPIC_LIST: i32 = 206;
-
 /// Clients from this version on (4.9.4) get routes in standard JSON.
 const STANDARD_JSON_SINCE: i32 = 401;
 
@@ -24,7 +22,7 @@ pub(super) fn answer(brokers: &[Broker], request: &Request) -> Answer {
         }
         request::ROUTE => route(brokers, request, BareKeys),
         request::CLUSTER_INFO => cluster_info(brokers),
-        TOPIC_LIST => {
+        request::TOPIC_LIST => {
             let topics: BTreeSet<_> = brokers.iter().flat_map(|at| at.topics.keys()).collect();
             success_with(&json!({ "topicList": topics }))
         }

@@ -1,15 +1,22 @@
 //! Which messages a group asks the broker for, and which of its handlers gets each.
 //!
 //! The broker keeps one subscription for each group and topic, and compares only hash codes of
-//! tags. So the handlers' filters are merged for the broker and applied again here.
+//! tags. So the handlers' filters are [merged](merge) for the broker and applied again here.
+
+mod hooks;
+mod merge;
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use rocketmq_actors_syntax::TagExpression;
+use rocketmq_actors_syntax::{Condition, TagExpression};
 
+pub(crate) use self::hooks::FilterHooks;
+use self::hooks::Gate;
+pub(crate) use self::merge::subscriptions;
 use crate::Message;
-use crate::config::{GroupPlan, Model, Order};
+use crate::config::{GroupPlan, Model, Order, Reader};
 use crate::flow::backlog::Destination;
 use crate::flow::lanes::LaneId;
 use crate::protocol::{Subscription, retry_topic};
@@ -18,57 +25,72 @@ pub(crate) struct Router {
     group: String,
     /// Sorted by name, but with the retry topic last.
     topics: Vec<TopicFilter>,
+    /// For each handler.
+    gates: Vec<Gate>,
     order_key: Option<String>,
     warned_of_missing_key: Cell<bool>,
+    warned_of_mismatch: Cell<bool>,
 }
 
 pub(crate) struct TopicFilter {
-    pub subscription: Subscription,
-    /// Each handler's tags and its place in the group. Empty for the retry topic.
-    handlers: Vec<(TagExpression, usize)>,
+    pub by_tags: Subscription,
+    /// Selects exactly what the handlers take, where a broker can be trusted with that.
+    pub by_sql: Option<Subscription>,
+    /// Empty for the retry topic.
+    claims: Vec<Claim>,
+}
+
+/// What one handler takes.
+struct Claim {
+    handler: usize,
+    tags: TagExpression,
+    sql: Option<Condition>,
 }
 
 impl TopicFilter {
     pub fn name(&self) -> &str {
-        &self.subscription.topic
+        &self.by_tags.topic
     }
 
     pub fn is_retry(&self) -> bool {
-        self.handlers.is_empty()
+        self.claims.is_empty()
     }
 
-    fn handler_for(&self, message: &Message) -> Option<usize> {
-        if let [(TagExpression::All, handler)] = self.handlers[..] {
-            return Some(handler);
-        }
-        let tag = message.tag();
-        self.handlers.iter().find(|(tags, _)| tags.matches(tag)).map(|(_, handler)| *handler)
+    pub fn has_conditions(&self) -> bool {
+        self.claims.iter().any(|claim| claim.sql.is_some())
+    }
+
+    /// What to ask a broker for, given whether it evaluates SQL.
+    pub fn subscription(&self, with_sql: bool) -> &Subscription {
+        self.by_sql.as_ref().filter(|_| with_sql).unwrap_or(&self.by_tags)
     }
 }
 
 impl Router {
     /// Of the members' subscriptions, the broker keeps the one with the highest `version`.
-    pub fn new(plan: &GroupPlan, version: i64) -> Self {
-        let mut by_topic = std::collections::BTreeMap::<&str, Vec<_>>::new();
-        for (index, handler) in plan.handlers.iter().enumerate() {
-            by_topic.entry(&handler.topic).or_default().push((handler.tags.clone(), index));
+    pub fn new(plan: &GroupPlan, hooks: &FilterHooks, version: i64) -> Self {
+        let mut by_topic = BTreeMap::<&str, Vec<_>>::new();
+        for (handler, settings) in plan.handlers.iter().enumerate() {
+            let claim = Claim { handler, tags: settings.tags.clone(), sql: settings.sql.clone() };
+            by_topic.entry(&settings.topic).or_default().push(claim);
         }
-        let filter = |topic: &str, handlers: Vec<(TagExpression, usize)>| {
-            let tags = handlers.iter().map(|(tags, _)| tags.clone());
-            let merged =
-                tags.reduce(|merged, tags| merged.union(&tags)).unwrap_or(TagExpression::All);
-            TopicFilter { subscription: Subscription::tags(topic, &merged, version), handlers }
+        let filter = |topic: &str, claims: Vec<Claim>| {
+            let filters: Vec<_> = claims.iter().map(|it| (&it.tags, it.sql.as_ref())).collect();
+            let (by_tags, by_sql) = subscriptions(topic, &filters, version);
+            TopicFilter { by_tags, by_sql, claims }
         };
         let mut topics: Vec<_> =
-            by_topic.into_iter().map(|(topic, handlers)| filter(topic, handlers)).collect();
-        if plan.model == Model::Clustering {
+            by_topic.into_iter().map(|(topic, claims)| filter(topic, claims)).collect();
+        if plan.model == Model::Clustering && !matches!(plan.reader, Reader::Assignee(_)) {
             topics.push(filter(&retry_topic(&plan.name), Vec::new()));
         }
         Self {
             group: plan.name.clone(),
             topics,
+            gates: plan.handlers.iter().map(|handler| hooks.gate(&plan.name, handler)).collect(),
             order_key: (plan.order == Order::Key).then(|| plan.order_key.clone()),
             warned_of_missing_key: Cell::new(false),
+            warned_of_mismatch: Cell::new(false),
         }
     }
 
@@ -76,32 +98,79 @@ impl Router {
         &self.topics
     }
 
-    /// Where a message pulled from `source` goes. `None` if the group did not ask for it.
-    pub fn route(&self, source: &TopicFilter, message: &Message) -> Option<Destination> {
-        let handler = if source.is_retry() {
-            let original = self.topics.iter().find(|topic| topic.name() == message.topic());
-            match original.and_then(|original| original.handler_for(message)) {
-                Some(handler) => handler,
-                None => {
-                    let (topic, tag) = (message.topic(), message.tag().unwrap_or_default());
-                    let reason =
-                        format!("no handler takes topic {topic:?} with tag {tag:?} any longer");
-                    return Some(Destination::Nowhere(reason.into()));
-                }
-            }
+    /// Where a message pulled from `source` goes. `None` if the group does not want it.
+    ///
+    /// `selected` tells that the broker's SQL chose it, so that some handler should claim it.
+    pub fn route(
+        &self,
+        source: &TopicFilter,
+        message: &Message,
+        selected: bool,
+    ) -> Option<Destination> {
+        let claimant = if source.is_retry() {
+            self.handler_for(message)
         } else {
-            source.handler_for(message)?
+            self.claimant(source, message)
         };
-        Some(match message.defect() {
-            Some(defect) => Destination::Nowhere(defect.into()),
-            None => Destination::Handler { handler, lane: self.lane(message) },
+        let Some(handler) = claimant else {
+            let (topic, tag) = (message.topic(), message.tag().unwrap_or_default());
+            let reason = if source.is_retry() {
+                format!("no handler takes topic {topic:?} with tag {tag:?} any longer")
+            } else if selected && !message.is_inner() {
+                "the broker's SQL selected it, but no handler's condition does".to_owned()
+            } else {
+                return None;
+            };
+            return Some(Destination::Nowhere(reason.into()));
+        };
+        match message.defect() {
+            Some(defect) => Some(Destination::Nowhere(defect.into())),
+            None if !self.gates[handler].admits(&self.group, message) => None,
+            None => Some(Destination::Handler { handler, lane: self.lane(message) }),
+        }
+    }
+
+    /// The handler of a message, by the topic that it was first sent to.
+    pub fn handler_for(&self, message: &Message) -> Option<usize> {
+        let original = self.topics.iter().find(|topic| topic.name() == message.whole_topic())?;
+        self.claimant(original, message)
+    }
+
+    fn claimant(&self, topic: &TopicFilter, message: &Message) -> Option<usize> {
+        let takes = |claim: &&Claim| {
+            (claim.tags == TagExpression::All || claim.tags.matches(message.tag()))
+                && claim.sql.as_ref().is_none_or(|sql| self.meets(sql, message))
+        };
+        topic.claims.iter().find(takes).map(|claim| claim.handler)
+    }
+
+    fn meets(&self, condition: &Condition, message: &Message) -> bool {
+        condition.matches(|name| message.property(name)).unwrap_or_else(|mismatch| {
+            if !self.warned_of_mismatch.replace(true) {
+                tracing::warn!(
+                    group = self.group,
+                    topic = message.topic(),
+                    offset = message.offset(),
+                    sql = condition.to_string(),
+                    reason = mismatch.to_string(),
+                    "a condition does not select messages like this one"
+                );
+            }
+            false
         })
+    }
+
+    /// The key by which the message is kept in order, in a group that has one.
+    pub fn key_of<'a>(&self, message: &'a Message) -> Option<&'a str> {
+        match self.order_key.as_deref()? {
+            "KEYS" => message.keys().next(),
+            property => message.property(property),
+        }
     }
 
     fn lane(&self, message: &Message) -> LaneId {
         let Some(property) = &self.order_key else { return 0 };
-        let key =
-            if property == "KEYS" { message.keys().next() } else { message.property(property) };
+        let key = self.key_of(message);
         if key.is_none() && !self.warned_of_missing_key.replace(true) {
             tracing::warn!(
                 group = self.group,

@@ -91,6 +91,11 @@ pub struct Backlog {
     throttled: bool,
 }
 
+fn policies(plan: &GroupPlan) -> Vec<RetryPolicy> {
+    let ordered = plan.order != Order::None;
+    plan.handlers.iter().map(|handler| RetryPolicy::new(handler.retry, ordered)).collect()
+}
+
 impl Backlog {
     pub fn new(plan: &GroupPlan, epoch: EpochId, start: u64) -> Self {
         let ordered = plan.order != Order::None;
@@ -104,7 +109,7 @@ impl Backlog {
             due: VecDeque::new(),
             delayed: BTreeSet::new(),
             out: vec![0; plan.handlers.len()],
-            policies: plan.handlers.iter().map(|h| RetryPolicy::new(h.retry, ordered)).collect(),
+            policies: policies(plan),
             retries_here: ordered || plan.model == Model::Broadcasting,
             drain_timeout: plan.drain_timeout,
             send_backs: VecDeque::new(),
@@ -112,6 +117,21 @@ impl Backlog {
             draining: false,
             throttled: false,
         }
+    }
+
+    /// Takes over the settings that can change while the group runs.
+    pub fn tune(&mut self, plan: &GroupPlan) {
+        (self.policies, self.drain_timeout) = (policies(plan), plan.drain_timeout);
+    }
+
+    /// Messages that wait here for a retry.
+    pub fn delayed(&self) -> usize {
+        self.delayed.len()
+    }
+
+    /// Whether no message is with a handler or on its way to the broker.
+    pub fn is_at_rest(&self) -> bool {
+        self.in_flight() == 0 && self.leaving == 0
     }
 
     pub fn window(&self) -> &Window<Entry> {
@@ -157,7 +177,19 @@ impl Backlog {
 
     /// Passes everything that may run now to the scheduler.
     pub fn dispatch(&mut self, scheduler: &mut Scheduler, now: Instant) {
+        // Repeats go first, so that a queue without order still starts its messages in order.
+        self.hand_out(scheduler, now);
         self.admit(scheduler, now);
+        self.hand_out(scheduler, now);
+        for (handler, out) in self.out.iter().enumerate() {
+            scheduler.set_load(self.epoch, handler, self.lanes.load(handler).max(*out));
+            if self.draining && *out > 0 {
+                scheduler.flush(handler);
+            }
+        }
+    }
+
+    fn hand_out(&mut self, scheduler: &mut Scheduler, now: Instant) {
         let (epoch, window, out) = (self.epoch, &mut self.window, &mut self.out);
         let mut send = |offset, joining| {
             let entry = window.get_mut(offset)?;
@@ -175,12 +207,6 @@ impl Backlog {
             send(offset, None);
         }
         self.lanes.hand_out(now, |step, joining| send(step.offset, joining));
-        for (handler, out) in self.out.iter().enumerate() {
-            scheduler.set_load(epoch, handler, self.lanes.load(handler).max(*out));
-            if self.draining && *out > 0 {
-                scheduler.flush(handler);
-            }
-        }
     }
 
     fn admit(&mut self, scheduler: &mut Scheduler, now: Instant) {
@@ -354,6 +380,6 @@ impl Backlog {
 
     /// Whether stopping now would repeat nothing. A message that only waits for its retry may stay.
     pub fn is_drained(&self) -> bool {
-        self.in_flight() == 0 && self.leaving == 0 && self.window.repeats() == 0
+        self.is_at_rest() && self.window.repeats() == 0
     }
 }

@@ -80,6 +80,10 @@ impl<T> Batcher<T> {
         self.due
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.line.iter().map(|(_, item)| item)
+    }
+
     /// The items of the batch that is next.
     pub fn first(&self) -> impl Iterator<Item = &T> {
         let first = self.line.front().map(|(batch, _)| *batch);

@@ -61,6 +61,12 @@ impl Governor {
         Self { range, limit: range.min, trial: Trial::default(), last: None, doubling: true }
     }
 
+    pub fn set_range(&mut self, range: Concurrency) {
+        if range != self.range {
+            *self = Self { limit: self.limit.clamp(range.min, range.max), ..Self::new(range) };
+        }
+    }
+
     pub fn limit(&self) -> usize {
         self.limit
     }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::backoff::Backoff;
 use super::scheduler::Permit;
 use crate::MessageQueue;
-use crate::config::{GroupPlan, Model, Order};
+use crate::config::{GroupPlan, Model, Order, Reader};
 
 const RENEW_AFTER: Duration = Duration::from_secs(10);
 /// Half of the broker's 60 s, as in Java, counted from when the request was sent.
@@ -24,7 +24,7 @@ const RESTART: Backoff = Backoff::new(Duration::from_millis(100), Duration::from
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Locking {
-    /// Broadcasting: nobody shares a queue.
+    /// Broadcasting, or a stream with assigned queues: nothing is shared out.
     None,
     /// Unordered: the lock only prevents duplicates, so it is not worth a stall.
     Courtesy,
@@ -35,6 +35,7 @@ pub enum Locking {
 impl Locking {
     pub fn of(plan: &GroupPlan) -> Self {
         match (plan.model, plan.order) {
+            _ if matches!(plan.reader, Reader::Assignee(_)) => Self::None,
             (Model::Broadcasting, _) => Self::None,
             (Model::Clustering, Order::None) => Self::Courtesy,
             (Model::Clustering, _) => Self::Strict,
@@ -115,6 +116,10 @@ impl Handover {
             busy,
             actions: Vec::new(),
         }
+    }
+
+    pub fn set_drain_timeout(&mut self, drain_timeout: Duration) {
+        self.patience = drain_timeout + PATIENCE_MARGIN;
     }
 
     pub fn is_empty(&self) -> bool {

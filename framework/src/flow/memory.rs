@@ -70,6 +70,12 @@ impl Budget {
         Self(Rc::new(RefCell::new(books)))
     }
 
+    pub fn set_limit(&self, limit: usize) {
+        let mut books = self.0.borrow_mut();
+        books.limit = limit;
+        books.call_next();
+    }
+
     pub fn add_group(&self) -> GroupBudget {
         let groups = &mut self.0.borrow_mut().groups;
         groups.push(GroupBalance::default());

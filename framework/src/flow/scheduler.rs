@@ -98,6 +98,13 @@ impl Scheduler {
         }
     }
 
+    /// Takes over the settings that can change while the group runs.
+    pub fn tune(&mut self, plan: &GroupPlan) {
+        self.lines.iter_mut().zip(&plan.handlers).for_each(|(line, handler)| line.tune(handler));
+        self.governor.set_range(plan.concurrency);
+        self.horizon = plan.drain_timeout / 2;
+    }
+
     /// The most calls at once, as it stands.
     pub fn concurrency(&self) -> usize {
         self.governor.limit()
@@ -123,7 +130,16 @@ impl Scheduler {
     }
 
     pub fn set_permit(&mut self, epoch: EpochId, permit: Permit) {
-        self.epochs[epoch.0].permit = permit;
+        let state = &mut self.epochs[epoch.0];
+        state.permit = permit;
+        if permit == Permit::Suspended {
+            // All go back at once, so that they keep their order however short the pause is.
+            let waiting = self.lines.iter().flat_map(|line| line.batcher.iter());
+            for (_, message) in waiting.filter(|(of, _)| *of == epoch) {
+                self.wakers.extend(state.complete(message, Verdict::Interrupted));
+            }
+            self.withdraw(epoch, 0);
+        }
     }
 
     /// Tells where the epoch's queue ends and what time it is, which shedding goes by.
@@ -199,6 +215,14 @@ impl Scheduler {
         state.eager = eager;
         state.waker.get_or_insert_with(|| waker.clone());
         state.has_news()
+    }
+
+    /// Whether the epoch's message at `offset` is still in line for `handler`.
+    pub fn is_in_line(&self, epoch: EpochId, handler: usize, offset: u64) -> bool {
+        self.lines[handler]
+            .batcher
+            .iter()
+            .any(|(of, message)| *of == epoch && message.offset() == offset)
     }
 
     /// How many of the epoch's messages are inside a handler.
@@ -345,10 +369,7 @@ impl Scheduler {
 
 /// The share of a call's messages that did not fail in a way that load could cause.
 fn success(verdicts: &Verdicts) -> f64 {
-    let verdicts = match verdicts {
-        Verdicts::All(verdict) => std::slice::from_ref(verdict),
-        Verdicts::Each(each) => each,
-    };
+    let verdicts = verdicts.as_slice();
     let failures = verdicts.iter().filter(|verdict| verdict.asks_for_retry()).count();
     1.0 - failures as f64 / verdicts.len().max(1) as f64
 }

@@ -34,6 +34,12 @@ impl Trouble {
         self.0.take().map(|spell| now - spell.since)
     }
 
+    /// The latest failure and for how long there have been failures, for the status.
+    pub fn summary(&self, now: Instant) -> Option<String> {
+        let Spell { text, since, .. } = self.0.as_ref()?;
+        Some(format!("{text} (for {})", crate::status::rough(now - *since)))
+    }
+
     /// The latest failure, unless a success has followed.
     pub fn text(&self) -> Option<&str> {
         self.0.as_ref().map(|spell| spell.text.as_str())

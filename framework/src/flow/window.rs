@@ -53,6 +53,15 @@ impl<T> Window<T> {
         first.map_or(0, |(place, _)| self.inserted - place - self.unfinished.len() as u64)
     }
 
+    pub fn first(&self) -> Option<&T> {
+        self.unfinished.values().next().map(|(_, entry)| entry)
+    }
+
+    /// The next offset to be received.
+    pub fn next(&self) -> u64 {
+        self.next
+    }
+
     pub fn len(&self) -> usize {
         self.unfinished.len()
     }

@@ -9,6 +9,7 @@ use tokio::runtime::Handle;
 use tokio::time::timeout;
 
 use crate::MessageQueue;
+use crate::config::GroupPlan;
 
 /// A queue that this member has gained or lost.
 ///
@@ -54,11 +55,11 @@ impl CallbackList {
 
 /// An app's callbacks, as one group calls them.
 pub(crate) struct Callbacks {
-    pub group: Arc<str>,
-    pub gained: CallbackList,
-    pub lost: CallbackList,
-    pub runtime: Handle,
-    pub patience: Duration,
+    group: Arc<str>,
+    gained: CallbackList,
+    lost: CallbackList,
+    runtime: Handle,
+    patience: Duration,
 }
 
 /// The time for which a member runs a queue. However it ends, the loss follows the gain.
@@ -99,6 +100,21 @@ impl Drop for Tenure {
 }
 
 impl Callbacks {
+    pub fn new(
+        plan: &GroupPlan,
+        gained: CallbackList,
+        lost: CallbackList,
+        runtime: Handle,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            group: plan.name.as_str().into(),
+            gained,
+            lost,
+            runtime,
+            patience: plan.drain_timeout,
+        })
+    }
+
     /// How long the callbacks may hold up the release of a queue.
     pub fn longest_loss(&self) -> Duration {
         if self.lost.0.is_empty() { Duration::ZERO } else { self.patience }

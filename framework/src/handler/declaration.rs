@@ -77,6 +77,12 @@ impl Declaration {
         Self { declared, required: RequiredStates::default() }
     }
 
+    /// Adds the key `sql`.
+    pub fn sql(mut self, condition: &'static str) -> Self {
+        self.declared.sql = Some(condition);
+        self
+    }
+
     /// Adds the keys of `retry(..)`.
     pub fn retry(
         mut self,

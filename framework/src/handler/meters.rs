@@ -7,6 +7,7 @@ use metrics::{Counter, Histogram, counter, histogram};
 use crate::config::HandlerPlan;
 use crate::flow::retry::Decision;
 use crate::outcome::{Verdict, Verdicts};
+use crate::telemetry;
 
 pub(crate) struct HandlerMeters {
     duration: Histogram,
@@ -29,7 +30,7 @@ impl HandlerMeters {
         ]
         .map(|(key, value)| (key, value.to_owned()));
         let with = |key, value: &str| [&labels[..], &[(key, value.to_owned())]].concat();
-        let outcome = |name| counter!("rocketmq_consumer_messages_total", &with("outcome", name));
+        let outcome = |name| telemetry::messages(group, &handler.topic, &handler.name, name);
         let failure =
             |name| counter!("rocketmq_consumer_handler_failures_total", &with("cause", name));
         Self {
@@ -72,14 +73,4 @@ impl HandlerMeters {
             Decision::Repeat => {}
         }
     }
-}
-
-/// Counts a message of `topic` that is given up without a call: it is damaged, or has no handler.
-pub(crate) fn count_unroutable(group: &str, topic: &str) {
-    let labels = [("group", group), ("topic", topic), ("handler", ""), ("outcome", "dead_letter")];
-    counter!(
-        "rocketmq_consumer_messages_total",
-        &labels.map(|(key, value)| (key, value.to_owned()))
-    )
-    .increment(1);
 }

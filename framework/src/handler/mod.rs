@@ -9,6 +9,7 @@ mod meters;
 mod pool;
 pub(crate) mod returns;
 mod state;
+mod tap;
 #[cfg(test)]
 mod tests;
 mod worker;
@@ -18,6 +19,6 @@ pub use callbacks::QueueChange;
 pub(crate) use callbacks::{CallbackList, Callbacks, Tenure};
 pub use erased::Handler;
 pub use extract::{FromMessage, Json, Rejection};
-pub(crate) use meters::count_unroutable;
 pub(crate) use pool::Pool;
 pub use state::{RequiredStates, State, States};
+pub(crate) use tap::Tap;

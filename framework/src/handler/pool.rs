@@ -1,8 +1,9 @@
 //! A group's workers on the user's runtime, and the scheduler that they share with its queues.
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -10,13 +11,22 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
+use super::Tap;
 use super::meters::HandlerMeters;
 use super::worker::{Signals, Worker};
 use super::{Handler, States};
-use crate::MessageQueue;
+use crate::client::Tracer;
 use crate::config::{GroupPlan, Order};
-use crate::flow::scheduler::{EpochId, Scheduler};
+use crate::flow::scheduler::{Call, EpochId, Scheduler};
 use crate::middleware::{Chain, Layers};
+use crate::outcome::{Verdict, Verdicts};
+use crate::status::rough;
+use crate::{Message, MessageQueue};
+use futures::future::{BoxFuture, FutureExt};
+use tokio_util::task::AbortOnDropHandle;
+
+/// A call that outlasts its timeout by this much, or a worker that is not run for this long, hangs.
+const HUNG_AFTER: Duration = Duration::from_secs(30);
 
 /// Dropping the pool ends its workers.
 pub(crate) struct Pool(Arc<Shared>);
@@ -24,8 +34,11 @@ pub(crate) struct Pool(Arc<Shared>);
 pub(super) struct Shared {
     pub group: String,
     pub ordered: bool,
+    /// Empty for a stream.
     pub handlers: Vec<Bound>,
+    pub meters: Vec<HandlerMeters>,
     pub states: States,
+    pub tracer: OnceLock<Tracer>,
     pub floor: Mutex<Floor>,
     /// The last call of an ended epoch is over.
     pub quieted: Notify,
@@ -40,7 +53,29 @@ pub(super) struct Bound {
     pub handler: Handler,
     /// `None` without middleware.
     pub chain: Option<Arc<Chain>>,
-    pub meters: HandlerMeters,
+}
+
+impl Shared {
+    /// Counts and traces a call that has ended.
+    pub fn record(&self, call: &Call, verdicts: &Verdicts, took: Duration) {
+        self.meters[call.handler].record_call(verdicts, call.messages.len(), took);
+        if let Some(tracer) = self.tracer.get() {
+            for (message, verdict) in call.messages.iter().zip(verdicts.as_slice().iter().cycle()) {
+                tracer.handled(&self.group, message, verdict, took);
+            }
+        }
+    }
+
+    /// Makes one call, through the middleware.
+    pub fn call<'a>(&'a self, handler: usize, messages: &'a [Message]) -> BoxFuture<'a, Verdicts> {
+        let Bound { handler, chain } = &self.handlers[handler];
+        let call = if self.ordered { Handler::call_in_order } else { Handler::call };
+        let handle = move |messages: &[Message]| call(handler, messages, &self.states);
+        match chain {
+            Some(chain) => chain.call(messages, handle).boxed(),
+            None => handle(messages),
+        }
+    }
 }
 
 pub(super) struct Floor {
@@ -50,6 +85,12 @@ pub(super) struct Floor {
     pub idle: Vec<Arc<Signals>>,
     /// Workers that were woken or spawned and have not looked for a call yet.
     pub waking: usize,
+    /// When the first of those was woken, or one last looked.
+    pub waking_since: Instant,
+    /// For each worker, the handler that it runs and when that call times out.
+    pub calls: Vec<Option<(usize, Instant)>>,
+    /// Wakes the stream that stands in for the workers, if there is one.
+    pub reader: Option<Waker>,
     alarm: Option<Instant>,
     /// The pool was dropped, or the runtime has shut down.
     pub closed: bool,
@@ -64,16 +105,17 @@ impl Pool {
         states: States,
         runtime: Handle,
     ) -> Self {
-        let bound = handlers.into_iter().zip(&plan.handlers).map(|(handler, settings)| Bound {
-            chain: layers.chain(plan, handler.name()),
-            handler,
-            meters: HandlerMeters::new(&plan.name, settings),
-        });
+        let bound = handlers
+            .into_iter()
+            .map(|handler| Bound { chain: layers.chain(plan, handler.name()), handler });
         let floor = Floor {
             scheduler: Scheduler::new(plan),
             workers: Vec::new(),
             idle: Vec::new(),
             waking: 0,
+            waking_since: Instant::now(),
+            calls: Vec::new(),
+            reader: None,
             alarm: None,
             closed: false,
         };
@@ -81,6 +123,8 @@ impl Pool {
             group: plan.name.clone(),
             ordered: plan.order != Order::None,
             handlers: bound.collect(),
+            meters: plan.handlers.iter().map(|it| HandlerMeters::new(&plan.name, it)).collect(),
+            tracer: OnceLock::new(),
             states,
             floor: Mutex::new(floor),
             quieted: Notify::new(),
@@ -91,7 +135,52 @@ impl Pool {
     }
 
     pub fn meters(&self, handler: usize) -> &HandlerMeters {
-        &self.0.handlers[handler].meters
+        &self.0.meters[handler]
+    }
+
+    pub fn trace_with(&self, tracer: Tracer) {
+        self.0.tracer.get_or_init(|| tracer);
+    }
+
+    /// The way for a stream to take the calls of a pool that has no handlers.
+    pub fn tap(&self) -> Tap {
+        Tap::new(self.0.clone())
+    }
+
+    /// What hangs here, if anything.
+    pub fn hang(&self, now: Instant) -> Option<String> {
+        let floor = self.0.floor.lock();
+        let overdue =
+            floor.calls.iter().flatten().find(|(_, deadline)| now > *deadline + HUNG_AFTER);
+        if let Some((handler, deadline)) = overdue {
+            let (name, late) = (self.0.handlers[*handler].handler.name(), rough(now - *deadline));
+            return Some(format!("a call of {name:?} timed out {late} ago, and blocks its thread"));
+        }
+        let waited = now.saturating_duration_since(floor.waking_since);
+        (floor.waking > 0 && !floor.closed && waited > HUNG_AFTER)
+            .then(|| format!("the handlers' runtime has run no new call for {}", rough(waited)))
+    }
+
+    /// Calls a handler once, beside the scheduler and with no consequence.
+    pub async fn call_directly(
+        &self,
+        handler: usize,
+        message: Message,
+        timeout: Duration,
+    ) -> Verdict {
+        if self.0.handlers.is_empty() {
+            return Verdict::Failed("a stream has no handler".to_owned());
+        }
+        let pool = self.0.clone();
+        let call = self.0.runtime.spawn(async move {
+            let verdicts = tokio::time::timeout(timeout, pool.call(handler, &[message])).await;
+            verdicts.map_or(Some(Verdict::TimedOut(timeout)), |it| it.for_each_of(1).next())
+        });
+        match AbortOnDropHandle::new(call).await.map_err(|error| error.try_into_panic()) {
+            Ok(Some(verdict)) => verdict,
+            Err(Ok(panic)) => Verdict::from_panic(&*panic),
+            Ok(None) | Err(Err(_)) => Verdict::Interrupted,
+        }
     }
 
     /// Whether the handlers' runtime has shut down, so that no call will ever finish.
@@ -115,6 +204,7 @@ impl Pool {
     pub fn feed(&self, now: Instant, action: impl FnOnce(&mut Scheduler)) {
         let mut floor = self.0.floor.lock();
         action(&mut floor.scheduler);
+        floor.scheduler.wakers.drain(..).for_each(Waker::wake);
         if let Some(due) = floor.scheduler.next_due(now)
             && floor.alarm.is_none_or(|alarm| due < alarm)
         {
@@ -125,15 +215,23 @@ impl Pool {
         if wanted == 0 || floor.closed {
             return;
         }
+        if self.0.handlers.is_empty() {
+            return floor.reader.take().into_iter().for_each(Waker::wake);
+        }
+        if floor.waking == 0 {
+            floor.waking_since = now;
+        }
         floor.waking += wanted;
         let staying = floor.idle.len().saturating_sub(wanted);
         let woken = floor.idle.split_off(staying);
         let hired: Vec<Arc<Signals>> = (woken.len()..wanted).map(|_| Arc::default()).collect();
+        let first_hired = floor.workers.len();
         floor.workers.extend(hired.iter().cloned());
+        floor.calls.resize(first_hired + hired.len(), None);
         drop(floor);
         woken.iter().rev().for_each(|signals| signals.wake.notify_one());
-        for signals in hired {
-            self.0.runtime.spawn(Worker::new(self.0.clone(), signals).run());
+        for (number, signals) in (first_hired..).zip(hired) {
+            self.0.runtime.spawn(Worker::new(self.0.clone(), number, signals).run());
         }
     }
 
@@ -183,6 +281,7 @@ impl Drop for Pool {
     fn drop(&mut self) {
         let mut floor = self.0.floor.lock();
         floor.closed = true;
+        floor.reader.take().into_iter().for_each(Waker::wake);
         floor.workers.iter().for_each(|signals| signals.wake.notify_one());
     }
 }

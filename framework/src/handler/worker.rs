@@ -12,10 +12,9 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, Sleep, sleep_until};
 use tracing::{Instrument, Span};
 
-use super::Handler;
 use super::pool::Shared;
-use crate::Message;
 use crate::flow::scheduler::Call;
+use crate::otel;
 use crate::outcome::{Verdict, Verdicts};
 
 #[derive(Default)]
@@ -27,6 +26,8 @@ pub(super) struct Signals {
 
 pub(super) struct Worker {
     pool: Arc<Shared>,
+    /// Its place among the pool's.
+    number: usize,
     signals: Arc<Signals>,
     call: Call,
     /// Kept between calls: moving a timer to a later time takes no lock.
@@ -41,8 +42,8 @@ enum Next {
 }
 
 impl Worker {
-    pub fn new(pool: Arc<Shared>, signals: Arc<Signals>) -> Self {
-        Self { pool, signals, call: Call::default(), timer: None, wakers: Vec::new() }
+    pub fn new(pool: Arc<Shared>, number: usize, signals: Arc<Signals>) -> Self {
+        Self { pool, number, signals, call: Call::default(), timer: None, wakers: Vec::new() }
     }
 
     pub async fn run(mut self) {
@@ -51,12 +52,15 @@ impl Worker {
             match self.exchange(finished.take()) {
                 Next::Call { started } => {
                     // The panic is caught outside the timeout, which also catches one in a `Drop`.
-                    let verdicts = AssertUnwindSafe(self.invoke(started)).catch_unwind().await;
+                    let span = self.span();
+                    let verdicts =
+                        AssertUnwindSafe(self.invoke(started, &span)).catch_unwind().await;
                     let ended = Instant::now();
                     let verdicts = verdicts
                         .unwrap_or_else(|panic| Verdicts::All(Verdict::from_panic(&*panic)));
-                    let meters = &self.pool.handlers[self.call.handler].meters;
-                    meters.record_call(&verdicts, self.call.messages.len(), ended - started);
+                    otel::finish(&span, &verdicts);
+                    drop(span);
+                    self.pool.record(&self.call, &verdicts, ended - started);
                     finished = Some((verdicts, started..ended));
                     // A backlog of handlers that never wait must not starve the user's other tasks.
                     tokio::task::coop::consume_budget().await;
@@ -77,7 +81,7 @@ impl Worker {
                     self.pool.quieted.notify_waiters();
                 }
             }
-            None => floor.waking = floor.waking.saturating_sub(1),
+            None => (floor.waking, floor.waking_since) = (floor.waking.saturating_sub(1), now),
         }
         let next = if floor.closed {
             Next::Exit
@@ -87,23 +91,18 @@ impl Worker {
             floor.idle.push(self.signals.clone());
             Next::Idle
         };
+        floor.calls[self.number] =
+            matches!(next, Next::Call { .. }).then(|| (self.call.handler, now + self.call.timeout));
         floor.take_wakers(&mut self.wakers);
         drop(floor);
         self.wakers.drain(..).for_each(Waker::wake);
         next
     }
 
-    async fn invoke(&mut self, started: Instant) -> Verdicts {
-        let bound = &self.pool.handlers[self.call.handler];
-        let span = self.span();
-        let (pool, messages, timeout) = (&*self.pool, &self.call.messages[..], self.call.timeout);
-        let call = if pool.ordered { Handler::call_in_order } else { Handler::call };
-        let handle = move |messages: &[Message]| call(&bound.handler, messages, &pool.states);
-        let running = match &bound.chain {
-            Some(chain) => chain.call(messages, handle).boxed(),
-            None => span.in_scope(|| handle(messages)),
-        };
-        let mut running = running.instrument(span);
+    async fn invoke(&mut self, started: Instant, span: &Span) -> Verdicts {
+        let timeout = self.call.timeout;
+        let running = span.in_scope(|| self.pool.call(self.call.handler, &self.call.messages));
+        let mut running = running.instrument(span.clone());
         if let Some(verdicts) = poll_immediate(&mut running).await {
             return verdicts;
         }
@@ -127,19 +126,9 @@ impl Worker {
         }
     }
 
-    /// At debug level, since an enabled span costs several times the dispatch itself.
     fn span(&self) -> Span {
-        let Some(first) = self.call.messages.first() else { return Span::none() };
-        tracing::debug_span!(
-            "handle",
-            group = self.pool.group,
-            handler = self.pool.handlers[self.call.handler].handler.name(),
-            topic = first.topic(),
-            broker = first.queue().broker(),
-            queue = first.queue().id(),
-            offset = first.offset(),
-            messages = self.call.messages.len(),
-        )
+        let handler = self.pool.handlers[self.call.handler].handler.name();
+        otel::process(&self.pool.group, handler, &self.call.messages)
     }
 }
 

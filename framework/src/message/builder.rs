@@ -89,6 +89,13 @@ impl MessageBuilder {
             ..Record::default()
         };
         let queue = MessageQueue::new(self.topic, "broker-a", 0);
-        Reply { queue, is_retry: false, frame: Bytes::new(), records: vec![record] }.into_message()
+        Reply {
+            queue,
+            is_retry: false,
+            namespace: None,
+            frame: Bytes::new(),
+            records: vec![record],
+        }
+        .into_message()
     }
 }

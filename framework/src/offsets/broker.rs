@@ -33,7 +33,7 @@ impl OffsetStore for BrokerStore {
             match self.0.stored_offsets(group, topic, broker).await {
                 Ok(stored) if stored.is_empty() => {}
                 // Where the table is off limits, believe the 0: that skips nothing.
-                Err(error) if error.code() != Some(crate::protocol::response::NO_PERMISSION) => {
+                Err(error) if !error.is_denied() => {
                     return Err(error.into());
                 }
                 _ => return Ok(true),

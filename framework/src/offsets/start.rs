@@ -115,6 +115,15 @@ impl StartPositions {
         if matches!(progress, Progress::Undecided) {
             *progress = if self.offsets.store.has_any(&self.group, &queues).await? {
                 Progress::Settled
+            } else if let Some(queue) = queues
+                .iter()
+                .find(|queue| self.offsets.on_broker && !self.client.has_master(queue.broker()))
+            {
+                // A replica learns of offsets up to a minute late, and "last" would skip the backlog.
+                return Err(format!(
+"broker {:?} has no master, and only that can tell whether the group is new; start it",
+queue.broker()
+).into());
             } else {
                 Progress::Storing(queues.iter().map(|queue| (queue.clone(), None)).collect())
             };

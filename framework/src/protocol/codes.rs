@@ -29,6 +29,9 @@ pub(crate) mod request {
     pub(crate) const CONSUME_STATS: i32 = 208;
     /// Asks a broker to reset a group, which it may pass on as [`RESET_CLIENT_OFFSET`].
     pub(crate) const INVOKE_RESET_OFFSET: i32 = 222;
+    /// Asks a broker to collect [`CONSUMER_STATUS`] from the members.
+    pub(crate) const INVOKE_CONSUMER_STATUS: i32 = 223;
+    pub(crate) const TOPIC_LIST: i32 = 206;
     /// A send whose fields are named by letters.
     pub(crate) const SEND: i32 = 310;
     pub(crate) const SEND_BATCH: i32 = 320;
@@ -39,7 +42,9 @@ pub(crate) mod request {
     // From a broker to a client.
     pub(crate) const CONSUMERS_CHANGED: i32 = 40;
     pub(crate) const RESET_CLIENT_OFFSET: i32 = 220;
-    /// Also from a client to a broker, which passes it on.
+    pub(crate) const CONSUMER_STATUS: i32 = 221;
+    /// These two go from a client to a broker too, which passes them on.
+    pub(crate) const CONSUME_DIRECTLY: i32 = 309;
     pub(crate) const RUNNING_INFO: i32 = 307;
 }
 

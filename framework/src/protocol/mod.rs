@@ -10,9 +10,11 @@ pub(crate) mod compression;
 mod frame;
 pub(crate) mod json;
 mod names;
+mod namespace;
 pub(crate) mod properties;
 mod reader;
 mod record;
+pub(crate) mod signature;
 pub(crate) mod stored;
 #[cfg(test)]
 mod tests;
@@ -21,6 +23,7 @@ pub(crate) use bodies::*;
 pub(crate) use codes::{pull_flag, request, response, sys_flag};
 pub(crate) use frame::{Frame, MAX_FRAME, frame_length};
 pub(crate) use names::*;
+pub(crate) use namespace::Namespace;
 pub(crate) use record::{Part, Record, offset_id};
 
 /// Bytes from a peer that do not follow the protocol. Text quoted from them is escaped.

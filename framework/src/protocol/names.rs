@@ -5,6 +5,8 @@ pub(crate) const DEAD_LETTER_PREFIX: &str = "%DLQ%";
 /// The topic whose route and settings a broker lends to a topic that it creates on first send.
 pub(crate) const DEFAULT_TOPIC: &str = "TBW102";
 
+pub(crate) const TRACE_TOPIC: &str = "RMQ_SYS_TRACE_TOPIC";
+
 pub(crate) fn retry_topic(group: &str) -> String {
     format!("{RETRY_PREFIX}{group}")
 }

@@ -29,6 +29,8 @@ pub(crate) struct DecodeOptions<'a> {
     pub(crate) group: &'a str,
     /// A larger body, once decompressed, is a defect.
     pub(crate) max_body_size: usize,
+    /// It is left out of the topic that messages show.
+    pub(crate) namespace: Option<&'a str>,
 }
 
 #[derive(Debug)]
@@ -66,7 +68,7 @@ pub(crate) fn decode(body: Bytes, queue: &MessageQueue, options: &DecodeOptions<
             Ok((record, _)) if unpacker.inflated_bytes >= INFLATION_LIMIT => {
                 stop = Some(Stop::Full { next: record.offset });
             }
-            Ok((record, checksum)) => unpacker.add(record, checksum),
+            Ok((record, claims)) => unpacker.add(record, claims.checksum),
             Err(error) => {
                 stop = Some(Stop::Broken(DecodeError::new(format_args!(
                     "the message at byte {start} of the reply is broken: {error}"
@@ -77,8 +79,14 @@ pub(crate) fn decode(body: Bytes, queue: &MessageQueue, options: &DecodeOptions<
     let Unpacker { mut records, inflated_bytes, .. } = unpacker;
     records.shrink_to_fit();
     let is_retry = queue.topic().strip_prefix(RETRY_PREFIX) == Some(options.group);
-    let messages = Message::from_records(queue.clone(), is_retry, body, records);
+    let messages = Message::from_records(queue.clone(), is_retry, options.namespace, body, records);
     Decoded { messages, inflated_bytes, stop }
+}
+
+/// The queue on `broker` that the first of the stored messages in `body` names as its own.
+pub(crate) fn queue_of(body: &[u8], broker: &str) -> Result<MessageQueue, DecodeError> {
+    let (_, claims) = layout::read(&mut Reader::new(body))?;
+    Ok(MessageQueue::new(String::from_utf8_lossy(&body[claims.topic]), broker, claims.queue_id))
 }
 
 /// Turns records as stored into records as a handler sees them.

@@ -3,12 +3,14 @@
 
 mod limits;
 mod names;
+mod sql;
 mod suggest;
 mod tags;
 mod units;
 
 pub use limits::{ATTEMPTS, BATCH_SIZE, MAX_DURATION};
 pub use names::{check_group, check_topic};
+pub use sql::{Condition, Mismatch};
 pub use suggest::suggest;
 pub use tags::TagExpression;
 pub use units::{parse_duration, parse_size};

@@ -66,6 +66,10 @@ impl Committer {
         self.trouble.text()
     }
 
+    pub fn confirmed(&self) -> Option<u64> {
+        self.ledger.confirmed()
+    }
+
     /// Takes what the store held at the start.
     pub fn begin(&mut self, stored: Option<u64>) {
         self.ledger.confirm(stored, self.connections());
@@ -146,6 +150,7 @@ impl Committer {
                 Poll::Ready(foreign.filter(|_| !outdated))
             }
             Err(error) => {
+                group.meters.failed_commits.increment(1);
                 self.ledger.doubt(offset);
                 self.unsure = true;
                 self.commit_at = if self.hurried { now } else { now + self.backoff.fail() };
@@ -170,6 +175,8 @@ impl Committer {
                 if stored != offset
                     && expected != Some(stored)
                     && ledger.is_foreign(stored, connections)
+// A replica takes over its master's older offsets when that returns.
+&& group.client.has_master(queue.broker())
                 {
                     return Ok(Some(stored));
                 }
@@ -183,7 +190,7 @@ impl Committer {
         self.sync =
             Some(Sync { offset, connections, outdated: false, future: future.boxed_local() });
         (self.commit_at, self.check_at) =
-            (now + self.seat.group.plan.commit_interval, now + CHECK_INTERVAL);
+            (now + self.seat.group.plan().commit_interval, now + CHECK_INTERVAL);
         self.hurried = false;
     }
 }

@@ -6,8 +6,9 @@ mod committer;
 mod puller;
 mod returns;
 mod run;
+mod seat;
+mod status;
 
-use std::cell::RefCell;
 use std::rc::Rc;
 use std::task::{self, Poll};
 use std::time::Duration;
@@ -15,19 +16,19 @@ use std::time::Duration;
 use actix::{Actor, ActorContext, AsyncContext, Context, Handler};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
-use metrics::{Gauge, gauge};
-use tokio::time::{Instant, sleep};
+use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 use self::committer::Committer;
 use self::run::{Interruption, Run};
+use self::seat::Seat;
 use super::Group;
 use super::drive::{Alarm, Driven, Driver, earliest};
 use crate::MessageQueue;
-use crate::filter::TopicFilter;
 use crate::flow::backoff::Backoff;
-use crate::flow::memory::Account;
 use crate::flow::scheduler::Permit;
-use crate::flow::trouble::Trouble;
+use crate::status::QueueStatus;
+use crate::telemetry::QueueMeters;
 
 /// The pauses between tries of a request that must succeed in the end.
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(3));
@@ -38,59 +39,16 @@ pub enum Command {
     Drain,
     /// An operator has moved the offset.
     Reset(u64),
+    /// The group's settings or pauses have changed.
+    Refresh,
+    /// Store the progress so far, then answer.
+    Commit(oneshot::Sender<()>),
+    /// Answer with the status, and with what hangs.
+    Report(oneshot::Sender<(QueueStatus, Option<String>)>),
 }
 
 impl actix::Message for Command {
     type Result = ();
-}
-
-/// What the parts of the actor share.
-struct Seat {
-    group: Rc<Group>,
-    queue: MessageQueue,
-    /// The place of the queue's topic among the router's.
-    topic: usize,
-    account: Account,
-    /// Of finding the start, and of handing messages back.
-    trouble: RefCell<Trouble>,
-}
-
-impl Seat {
-    fn filter(&self) -> &TopicFilter {
-        &self.group.router.topics()[self.topic]
-    }
-
-    /// Makes `attempt` until it succeeds. It is told for how long the attempts have failed.
-    async fn persist<T, E: std::fmt::Display>(
-        &self,
-        what: &str,
-        offset: Option<u64>,
-        attempt: impl AsyncFn(Duration) -> Result<T, E>,
-    ) -> T {
-        let (mut backoff, began) = (RETRY, Instant::now());
-        loop {
-            match attempt(began.elapsed()).await {
-                Ok(value) => {
-                    self.trouble.borrow_mut().clear(Instant::now());
-                    return value;
-                }
-                Err(error) => {
-                    let cause = format_args!("cannot {what}: {error}");
-                    if let Some(reason) = self.trouble.borrow_mut().fail(cause, Instant::now()) {
-                        queue_event!(
-                            warn,
-                            self.group,
-                            self.queue,
-                            offset,
-                            reason,
-                            "cannot {what}; trying again"
-                        );
-                    }
-                }
-            }
-            sleep(backoff.fail()).await;
-        }
-    }
 }
 
 enum Stage {
@@ -119,8 +77,10 @@ pub struct ProcessQueue {
     committer: Committer,
     drain_deadline: Option<Instant>,
     alarm: Alarm,
-    lag: Gauge,
-    buffered: Gauge,
+    paused: bool,
+    /// Each waits until the store holds its offset.
+    awaited_commits: Vec<(u64, oneshot::Sender<()>)>,
+    meters: QueueMeters,
 }
 
 impl ProcessQueue {
@@ -131,25 +91,15 @@ impl ProcessQueue {
         permit: Permit,
         ready: impl Future<Output = ()> + 'static,
     ) -> Self {
-        let labels = [
-            ("group", group.name().to_owned()),
-            ("topic", queue.topic().to_owned()),
-            ("broker", queue.broker().escape_debug().to_string()),
-            ("queue", queue.id().to_string()),
-        ];
-        let topics = group.router.topics();
-        let topic = topics.iter().position(|topic| topic.name() == queue.topic());
-        let topic = topic.expect("only queues of the router's topics are allocated");
-        let (account, trouble) = (group.budget.open(), RefCell::default());
-        let seat = Rc::new(Seat { group, queue, topic, account, trouble });
+        group.meters.queues.increment(1);
+        group.meters.queues_gained.increment(1);
+        let meters = QueueMeters::new(group.name(), &queue);
+        let seat = Rc::new(Seat::new(group, queue));
         let committer = Committer::new(seat.clone());
         let locating = seat.clone();
         let locate = async move {
-            let Seat { group, queue, .. } = &*locating;
             ready.await;
-            locating
-                .persist("read the stored offset", None, async |_| group.starts.locate(queue).await)
-                .await
+            locating.prepare().await
         };
         Self {
             seat,
@@ -158,8 +108,9 @@ impl ProcessQueue {
             committer,
             drain_deadline: None,
             alarm: Alarm::default(),
-            lag: gauge!("rocketmq_consumer_lag_messages", &labels),
-            buffered: gauge!("rocketmq_consumer_buffered_bytes", &labels),
+            paused: false,
+            awaited_commits: Vec::new(),
+            meters,
         }
     }
 
@@ -170,6 +121,30 @@ impl ProcessQueue {
             Stage::Running(run) => Some(run.committable()),
             Stage::Settling { offset, .. } | Stage::Closing { offset, .. } => Some(*offset),
         }
+    }
+
+    /// What the lock and the operator allow together.
+    fn call_permit(&self) -> Permit {
+        if self.paused { Permit::Suspended } else { self.permit }
+    }
+
+    fn refresh(&mut self) {
+        self.paused = self.seat.group.pauses.borrow().covers(&self.seat.queue);
+        let permit = self.call_permit();
+        if let Stage::Running(run) = &mut self.stage {
+            run.refresh(permit);
+        }
+    }
+
+    fn await_commit(&mut self, done: oneshot::Sender<()>, now: Instant) {
+        if let Stage::Running(run) = &mut self.stage {
+            run.collect(now);
+        }
+        match self.position() {
+            Some(offset) => self.awaited_commits.push((offset, done)),
+            None => _ = done.send(()),
+        }
+        self.committer.hurry(now);
     }
 
     /// Drops whatever is buffered or running, and goes on from `offset`.
@@ -211,7 +186,7 @@ impl ProcessQueue {
     }
 
     fn drain(&mut self, ctx: &mut Context<Self>, now: Instant) {
-        self.drain_deadline.get_or_insert(now + self.seat.group.plan.drain_timeout);
+        self.drain_deadline.get_or_insert(now + self.seat.group.plan().drain_timeout);
         match &mut self.stage {
             Stage::Locating { .. } => ctx.stop(),
             &mut Stage::Settling { offset, .. } => self.close(offset, now),
@@ -231,7 +206,7 @@ impl ProcessQueue {
         cx: &mut task::Context<'_>,
         now: Instant,
     ) -> bool {
-        let Seat { group, queue, .. } = &*self.seat;
+        let (Seat { group, queue, .. }, permit) = (&*self.seat, self.call_permit());
         match &mut self.stage {
             &mut Stage::Locating { ref mut stored, reset } => {
                 let Poll::Ready(stored) = stored.poll_unpin(cx) else { return false };
@@ -246,27 +221,27 @@ impl ProcessQueue {
                 if quiet.poll_unpin(cx).is_pending() {
                     return false;
                 }
-                self.stage = Stage::Running(Box::new(Run::new(
-                    self.seat.clone(),
-                    *offset,
-                    self.permit,
-                    now,
-                )));
+                self.stage =
+                    Stage::Running(Box::new(Run::new(self.seat.clone(), *offset, permit, now)));
             }
             Stage::Running(run) => {
-                let busy = match run.step(cx, self.permit.allows(now), now) {
+                let busy = match run.step(cx, permit.allows(now), self.paused, now) {
                     Ok(busy) => busy,
                     Err(interruption) => {
                         self.interrupt(interruption, now);
                         return true;
                     }
                 };
-                self.lag.set(run.lag() as f64);
+                run.measure(&self.meters, self.paused, now);
                 let Some(deadline) = self.drain_deadline else { return busy };
                 if !run.is_drained() {
-                    if now < deadline && !group.is_hurried() {
+                    // A paused queue may not make the calls that would close the gaps.
+                    let can_go_on = !(self.paused && run.is_at_rest());
+                    if can_go_on && now < deadline && !group.is_hurried() {
                         return busy;
                     }
+                    let cause =
+                        if can_go_on { "the drain timed out" } else { "the queue is paused" };
                     let (offset, repeats) = (run.committable(), run.repeats());
                     queue_event!(
                         warn,
@@ -274,10 +249,10 @@ impl ProcessQueue {
                         queue,
                         offset,
                         repeats,
-                        "the drain timed out; messages will repeat"
+                        "{cause}; messages will repeat"
                     );
                     group.fall_short(format_args!(
-                        "{queue}: the drain timed out, and {repeats} messages will repeat"
+                        "{queue}: {cause}, and {repeats} messages will repeat"
                     ));
                 }
                 let offset = run.committable();
@@ -345,6 +320,8 @@ impl Actor for ProcessQueue {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
+        self.seat.group.queues.borrow_mut().insert(self.seat.queue.clone(), ctx.address());
+        self.refresh();
         ctx.spawn(Driver);
     }
 }
@@ -356,10 +333,11 @@ impl Handler<Command> for ProcessQueue {
         match command {
             Command::Permit(permit) => {
                 self.permit = permit;
-                if let Stage::Running(run) = &self.stage {
-                    run.set_permit(permit);
-                }
+                self.refresh();
             }
+            Command::Refresh => self.refresh(),
+            Command::Commit(done) => self.await_commit(done, Instant::now()),
+            Command::Report(answer) => drop(answer.send(self.report(Instant::now()))),
             Command::Drain => self.drain(ctx, Instant::now()),
             Command::Reset(offset) => self.reset(offset, Instant::now()),
         }
@@ -374,7 +352,14 @@ impl Driven for ProcessQueue {
             return false;
         }
         let committed = self.commit(cx, now);
-        self.buffered.set(self.seat.account.used() as f64);
+        self.meters.buffered.set(self.seat.account.used() as f64);
+        let stored = self.committer.confirmed();
+        let is_over = |(offset, done): &mut (u64, oneshot::Sender<()>)| {
+            Some(*offset) <= stored || done.is_closed()
+        };
+        for (_, done) in self.awaited_commits.extract_if(.., is_over) {
+            let _ = done.send(());
+        }
         let stage_due = match &self.stage {
             Stage::Running(run) => earliest([run.next_due(), self.drain_deadline]),
             Stage::Closing { deadline, .. } => Some(*deadline),
@@ -390,7 +375,7 @@ impl Driven for ProcessQueue {
 
 impl Drop for ProcessQueue {
     fn drop(&mut self) {
-        self.lag.set(0);
-        self.buffered.set(0);
+        self.seat.group.queues.borrow_mut().remove(&self.seat.queue);
+        self.seat.group.meters.queues.decrement(1);
     }
 }

@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use super::{RETRY, Seat};
 use crate::Message;
+use crate::actors::health::MARGIN;
 use crate::client::{PullReply, PullRequest, PullStatus, RequestError};
 use crate::flow::backlog::{Entry, MESSAGE_OVERHEAD};
 use crate::flow::backoff::Backoff;
@@ -21,7 +22,7 @@ use crate::flow::planner::{Planner, Pull};
 use crate::flow::trouble::Trouble;
 use crate::flow::window::Window;
 use crate::protocol::response;
-use crate::protocol::stored::{self, DecodeOptions, Stop};
+use crate::protocol::stored::{self, Stop};
 
 const HOLD: Duration = Duration::from_secs(15);
 const FIRST_ESTIMATE: usize = 32 * 1024;
@@ -65,6 +66,7 @@ pub struct Puller {
     /// The queue's end as last heard, from a pull or a probe.
     end: u64,
     probe_at: Instant,
+    active_at: Instant,
     paused_until: Option<Instant>,
     backoff: Backoff,
     /// The key of the limit that the next pull waits for.
@@ -78,13 +80,14 @@ impl Puller {
     pub fn new(seat: Rc<Seat>, offset: u64, now: Instant) -> Self {
         seat.group.pulling[seat.topic].update(|queues| queues + 1);
         Self {
-            planner: Planner::new(offset, seat.group.plan.pull.batch_size),
+            planner: Planner::new(offset, seat.group.plan().pull.batch_size),
             seat,
             in_flight: FuturesUnordered::new(),
             estimate: FIRST_ESTIMATE,
             broker_id: 0,
             end: offset,
             probe_at: now + PROBE_INTERVAL,
+            active_at: now,
             paused_until: None,
             backoff: RETRY,
             starved: None,
@@ -102,6 +105,22 @@ impl Puller {
         self.starved.is_some()
     }
 
+    /// The key of the limit that the next pull waits for.
+    pub fn limit(&self) -> Option<&'static str> {
+        self.starved
+    }
+
+    pub fn trouble(&self, now: Instant) -> Option<String> {
+        self.trouble.summary(now)
+    }
+
+    /// For how long no request has begun or ended, if that is past every deadline.
+    pub fn hang(&self, now: Instant) -> Option<Duration> {
+        let rest = self.seat.group.plan().pull.interval;
+        let longest = HOLD * 2 + self.seat.group.client.plan().request_timeout * 4 + rest + MARGIN;
+        Some(now - self.active_at).filter(|silence| *silence > longest)
+    }
+
     pub fn next_due(&self) -> Option<Instant> {
         self.paused_until
             .or((self.is_starved() && self.in_flight.is_empty()).then_some(self.probe_at))
@@ -113,16 +132,28 @@ impl Puller {
     }
 
     /// Sends the pulls that are due. True if it is worth trying again at once.
-    pub fn send(&mut self, window: &Window<Entry>, cx: &Context<'_>, now: Instant) -> bool {
+    ///
+    /// A `paused` queue holds one reply, which tells the age of its oldest message.
+    pub fn send(
+        &mut self,
+        window: &Window<Entry>,
+        paused: bool,
+        cx: &Context<'_>,
+        now: Instant,
+    ) -> bool {
         self.paused_until = self.paused_until.filter(|until| now < *until);
         self.starved = None;
-        let settings = self.seat.group.plan.pull;
+        let settings = self.seat.group.plan().pull;
         self.planner.set_batch_size(settings.batch_size);
-        if !settings.interval.is_zero() {
+        if paused || !settings.interval.is_zero() {
             self.planner.slow_down();
         }
         while let Some(pull) = self.planner.propose().filter(|_| self.paused_until.is_none()) {
-            self.starved = self.limit_against(pull, window);
+            self.starved = if paused && window.len() > 0 {
+                Some("paused")
+            } else {
+                self.limit_against(pull, window)
+            };
             if self.is_starved() {
                 self.probe(now);
                 break;
@@ -153,7 +184,7 @@ impl Puller {
         };
         // Replies beyond a gap are freed only once the gap is filled.
         let is_needed = held.messages == 0;
-        limits::reached(&group.plan, group.pulling[*topic].get(), held).filter(|_| !is_needed)
+        limits::reached(&group.plan(), group.pulling[*topic].get(), held).filter(|_| !is_needed)
     }
 
     fn start(&mut self, pull: Pull, reserved: Option<Charge>, sent: Instant) {
@@ -166,10 +197,15 @@ impl Puller {
                 offset: pull.offset,
                 count: pull.count,
                 hold: pull.long_poll.then_some(HOLD),
-                subscription: &seat.filter().subscription,
+                subscription: seat.filter().subscription(seat.with_sql.get()),
                 broker_id,
             };
             let reply = group.client.pull(request).await;
+            if let Err(error) = &reply
+                && error.is_sql_off()
+            {
+                seat.set_sql(Some(error.to_string()));
+            }
             if reply.as_ref().is_err_and(needs_heartbeat) {
                 // If this fails, so does the next pull, and that is reported.
                 let _ = Box::pin(group.client.heartbeat(queue.broker())).await;
@@ -203,7 +239,7 @@ impl Puller {
     pub fn receive(&mut self, cx: &mut Context<'_>, now: Instant) -> Result<bool, Surprise> {
         let mut any = false;
         while let Poll::Ready(Some(landing)) = self.in_flight.poll_next_unpin(cx) {
-            any = true;
+            (any, self.active_at) = (true, now);
             match landing {
                 Landing::Probe(end) => self.end = end.unwrap_or(self.end),
                 Landing::Pull { pull, sent, reserved, reply: Ok(reply) } => {
@@ -240,7 +276,7 @@ impl Puller {
         match reply.status {
             PullStatus::Found => {
                 self.unpack(pull, reserved, reply, now);
-                let rest = self.seat.group.plan.pull.interval;
+                let rest = self.seat.group.plan().pull.interval;
                 self.paused_until = self.paused_until.max((!rest.is_zero()).then(|| now + rest));
                 return Ok(());
             }
@@ -268,7 +304,15 @@ impl Puller {
             PullStatus::NoNewMessage | PullStatus::NoMatchedMessage if reply.next > pull.offset => {
                 self.planner.store(pull, reply.next, None);
             }
-            PullStatus::NoNewMessage if now - sent >= HOLD / 2 => {}
+            PullStatus::NoNewMessage if now - sent >= HOLD / 2 && pull.offset <= reply.max => {}
+            _ if !reply.from_master && pull.offset > reply.max => {
+                let behind = pull.offset - reply.max;
+                let cause = format!(
+                    "the replica is {behind} messages behind; waiting for it or the master"
+                );
+                self.fail(pull.offset, cause, now);
+                return Ok(());
+            }
             // The broker neither moved on nor held the pull: asking again at once would spin.
             _ => {
                 self.recover(now);
@@ -290,8 +334,7 @@ impl Puller {
             self.estimate = self.estimate.max(frame);
             return;
         }
-        let max_body_size = seat.group.client.plan().max_body_size;
-        let options = DecodeOptions { group: seat.group.name(), max_body_size };
+        let options = seat.group.client.decoding(seat.group.name());
         let stored::Decoded { mut messages, inflated_bytes, stop } =
             stored::decode(reply.body, &seat.queue, &options);
         let size = frame + inflated_bytes + messages.len() * MESSAGE_OVERHEAD;
@@ -343,6 +386,7 @@ impl Puller {
 
     fn fail(&mut self, offset: u64, cause: impl std::fmt::Display, now: Instant) {
         self.pause(now);
+        self.seat.group.meters.failed_pulls.increment(1);
         if let Some(reason) = self.trouble.fail(cause, now) {
             queue_event!(
                 warn,

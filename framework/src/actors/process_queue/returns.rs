@@ -47,7 +47,7 @@ async fn hand_back(seat: Rc<Seat>, SendBack { message, delay, reason }: SendBack
             client.retry_later(group.name(), &message, delay, failing >= DESPERATE_AFTER).await
         };
         seat.persist("hand a message back for its retry", Some(offset), retry).await;
-    } else if group.plan.model == Model::Broadcasting {
+    } else if group.plan().model == Model::Broadcasting {
         let id = message.id();
         queue_event!(
             error,

@@ -18,6 +18,7 @@ use crate::actors::drive::earliest;
 use crate::flow::backlog::{Backlog, Destination};
 use crate::flow::retry::Decision;
 use crate::flow::scheduler::{EpochId, Permit};
+use crate::telemetry::{self, QueueMeters};
 
 /// How soon finished calls are collected when nothing waits for them but the commit.
 const BUSY_TICK: Duration = Duration::from_millis(25);
@@ -55,6 +56,8 @@ pub struct Run {
     report_shed_at: Instant,
     tick_at: Instant,
     unpin_at: Instant,
+    /// The committable offset, and when it last moved or had no cause to.
+    moved: (u64, Instant),
 }
 
 impl Run {
@@ -62,7 +65,7 @@ impl Run {
         let epoch = seat.group.pool.with(|scheduler| scheduler.begin(seat.queue.clone(), permit));
         Self {
             epoch,
-            backlog: Backlog::new(&seat.group.plan, epoch, offset),
+            backlog: Backlog::new(&seat.group.plan(), epoch, offset),
             source: Source::Pulling(Box::new(Puller::new(seat.clone(), offset, now))),
             seat,
             returns: Returns::default(),
@@ -71,6 +74,7 @@ impl Run {
             shed: 0,
             report_shed_at: now,
             tick_at: now,
+            moved: (offset, now),
             unpin_at: now + UNPIN_AFTER,
         }
     }
@@ -80,21 +84,74 @@ impl Run {
     }
 
     pub fn lag(&self) -> u64 {
-        self.end.saturating_sub(self.committable())
+        self.end().saturating_sub(self.committable())
+    }
+
+    pub fn end(&self) -> u64 {
+        self.end.max(self.backlog.window().next())
+    }
+
+    /// The age of the oldest unfinished message, or of the last one received before it.
+    pub fn lag_time(&self) -> Duration {
+        let oldest = self.backlog.window().first().map(|entry| entry.message.stored_at());
+        let stored = oldest.or(self.last_stored.filter(|_| self.lag() > 0));
+        let age = |stored| self.seat.group.client.environment().now().duration_since(stored).ok();
+        stored.and_then(age).unwrap_or_default()
+    }
+
+    /// For how long the queue has been behind without moving.
+    pub fn still_for(&self, now: Instant) -> Duration {
+        let is_still = self.lag() > 0 && self.moved.0 == self.committable();
+        if is_still { now - self.moved.1 } else { Duration::ZERO }
+    }
+
+    pub fn measure(&mut self, meters: &QueueMeters, paused: bool, now: Instant) {
+        if paused || self.moved.0 != self.committable() {
+            self.moved = (self.committable(), now);
+        }
+        meters.lag.set(self.lag() as f64);
+        meters.lag_seconds.set(self.lag_time());
+        meters.stalled_seconds.set(self.still_for(now));
+        meters.in_flight.set(self.backlog.in_flight() as f64);
+    }
+
+    pub fn backlog(&self) -> &Backlog {
+        &self.backlog
+    }
+
+    pub fn puller(&self) -> Option<&Puller> {
+        if let Source::Pulling(puller) = &self.source { Some(puller) } else { None }
+    }
+
+    /// How many messages are inside a handler.
+    pub fn running(&self) -> usize {
+        self.seat.group.pool.with(|scheduler| scheduler.running(self.epoch))
+    }
+
+    pub fn is_in_line(&self, handler: usize, offset: u64) -> bool {
+        self.seat.group.pool.with(|scheduler| scheduler.is_in_line(self.epoch, handler, offset))
+    }
+
+    pub fn is_at_rest(&self) -> bool {
+        self.backlog.is_at_rest()
     }
 
     /// How many messages would be delivered a second time if the run ended now.
     pub fn repeats(&self) -> u64 {
-        self.backlog.window().repeats()
-            + self.seat.group.pool.with(|scheduler| scheduler.running(self.epoch)) as u64
+        self.backlog.window().repeats() + self.running() as u64
     }
 
     pub fn is_drained(&self) -> bool {
         self.backlog.is_drained()
     }
 
-    pub fn set_permit(&self, permit: Permit) {
-        self.seat.group.pool.with(|scheduler| scheduler.set_permit(self.epoch, permit));
+    /// Takes over the group's latest settings, and what may run now.
+    pub fn refresh(&mut self, permit: Permit) {
+        self.backlog.tune(&self.seat.group.plan());
+        self.seat
+            .group
+            .pool
+            .feed(Instant::now(), |scheduler| scheduler.set_permit(self.epoch, permit));
     }
 
     /// Stops pulling, and keeps only what must finish so that nothing repeats.
@@ -105,8 +162,7 @@ impl Run {
     }
 
     pub fn next_due(&self) -> Option<Instant> {
-        let pull =
-            if let Source::Pulling(puller) = &self.source { puller.next_due() } else { None };
+        let pull = self.puller().and_then(Puller::next_due);
         let tick = (self.backlog.window().len() > 0).then_some(self.tick_at);
         earliest([
             pull,
@@ -121,13 +177,17 @@ impl Run {
         &mut self,
         cx: &mut Context<'_>,
         permitted: bool,
+        paused: bool,
         now: Instant,
     ) -> Result<bool, Interruption> {
+        if self.lag() == 0 {
+            self.moved = (self.committable(), now);
+        }
         self.collect(now);
         if now >= self.report_shed_at {
             self.report_shed(now);
         }
-        let mut busy = self.pull(cx, now)?;
+        let mut busy = self.pull(paused, cx, now)?;
         self.backlog.tick(now);
         if now >= self.unpin_at {
             self.backlog.unpin(&self.seat.account, UNPIN_AFTER, now);
@@ -155,7 +215,7 @@ impl Run {
         Ok(busy)
     }
 
-    fn collect(&mut self, now: Instant) {
+    pub fn collect(&mut self, now: Instant) {
         let Seat { group, queue, .. } = &*self.seat;
         for completion in group.pool.with(|scheduler| scheduler.collect(self.epoch)) {
             self.backlog.complete(completion, now, |handler, message, decision| {
@@ -164,7 +224,8 @@ impl Run {
                 if let Decision::Retry { delay, reason } = decision {
                     let (offset, attempt, reason) =
                         (message.offset(), message.attempt(), reason.as_str());
-                    let handler = group.plan.handlers[handler].name.as_str();
+                    let plan = group.plan();
+                    let handler = plan.handlers[handler].name.as_str();
                     queue_event!(
                         warn,
                         group,
@@ -197,10 +258,15 @@ impl Run {
         }
     }
 
-    fn pull(&mut self, cx: &mut Context<'_>, now: Instant) -> Result<bool, Interruption> {
+    fn pull(
+        &mut self,
+        paused: bool,
+        cx: &mut Context<'_>,
+        now: Instant,
+    ) -> Result<bool, Interruption> {
         match &mut self.source {
             Source::Pulling(puller) => {
-                let again = puller.send(self.backlog.window(), cx, now);
+                let again = puller.send(self.backlog.window(), paused, cx, now);
                 let received = puller.receive(cx, now);
                 self.end = puller.end();
                 while let Source::Pulling(puller) = &mut self.source
@@ -239,9 +305,11 @@ impl Run {
         let (seat, count) = (&*self.seat, messages.len());
         let fresh = messages.into_iter().filter(|message| offsets.contains(&message.offset()));
         let routed = fresh.filter_map(|message| {
-            let destination = seat.group.router.route(seat.filter(), &message)?;
+            let destination =
+                seat.group.router.route(seat.filter(), &message, seat.with_sql.get())?;
             if let Destination::Nowhere(_) = destination {
-                crate::handler::count_unroutable(seat.group.name(), seat.queue.topic());
+                telemetry::messages(seat.group.name(), seat.queue.topic(), "", "dead_letter")
+                    .increment(1);
             }
             Some((message, destination))
         });

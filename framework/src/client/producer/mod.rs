@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use self::ids::Ids;
 pub use self::outgoing::Outgoing;
@@ -19,10 +19,12 @@ use self::queues::{NEW_TOPIC_QUEUES, Queues};
 pub use self::receipt::{Receipt, SendError};
 use super::error::{ConnectError, RequestError};
 use super::send::{BROKER_PROPERTIES, Payload, Sender};
-use super::{Client, Environment};
+use super::trace::Sent;
+use super::{Client, Environment, Tracer};
 use crate::protocol::compression::Codec;
 use crate::protocol::{batch, properties, response};
-use crate::{Config, MessageQueue};
+use crate::{Config, MessageQueue, otel};
+use tracing::Instrument;
 
 const SENDER: Sender<'_> = Sender { group: "rocketmq-actors", new_topic_queues: NEW_TOPIC_QUEUES };
 const TRIES: u32 = 3;
@@ -50,6 +52,7 @@ pub struct Producer {
     queues: Arc<Queues>,
     ids: Arc<Ids>,
     compression: Compression,
+    tracer: Option<Tracer>,
 }
 
 /// How a [`Producer`] compresses bodies of 4 KiB or more.
@@ -92,8 +95,20 @@ impl Producer {
 
     /// Make one for each client and clone it: two would give out the same ids.
     pub(crate) fn new(client: Client) -> Self {
-        let mut random = fastrand::Rng::with_seed(client.environment().seed());
+        let seed = client.environment().seed();
+        Self { tracer: Tracer::start(&client), ..Self::seeded(client, seed) }
+    }
+
+    /// The producer of a client's traces.
+    pub(super) fn untraced(client: Client) -> Self {
+        let seed = !client.environment().seed();
+        Self::seeded(client, seed)
+    }
+
+    fn seeded(client: Client, seed: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
         Self {
+            tracer: None,
             ids: Arc::new(Ids::new(random.u64(..))),
             queues: Arc::new(Queues::new(client.clone(), random)),
             client,
@@ -112,6 +127,12 @@ impl Producer {
     /// It tries up to three times, on another broker unless an order key or a queue ties the
     /// message to one. A try whose reply was lost can leave a second copy, with the same id.
     pub async fn send(&self, message: Outgoing) -> Result<Receipt, SendError> {
+        let mut message = self.in_namespace(message);
+        let span = otel::send(&message.topic, &mut message.properties);
+        self.send_untraced(message).instrument(span).await
+    }
+
+    pub(super) async fn send_untraced(&self, message: Outgoing) -> Result<Receipt, SendError> {
         let prepared = self.prepare(0, &message).map_err(SendError::Invalid)?;
         let destination = self.destination(message).await?;
         let mut receipts = self.deliver(&destination, &[prepared]).await?;
@@ -131,6 +152,8 @@ impl Producer {
         let mut receipts = vec![None; messages.len()];
         let mut lanes = BTreeMap::<_, Vec<_>>::new();
         for (index, message) in messages.into_iter().enumerate() {
+            let mut message = self.in_namespace(message);
+            otel::carry_on(&mut message.properties);
             let invalid = |problem| SendError::Invalid(format!("at index {index}: {problem}"));
             let prepared = self.prepare(index, &message).map_err(invalid)?;
             lanes.entry(self.destination(message).await?).or_default().push(prepared);
@@ -149,6 +172,22 @@ impl Producer {
             Some(cause) if receipts.iter().all(Option::is_none) => Err(cause),
             Some(cause) => Err(SendError::Partial { receipts, cause: Box::new(cause) }),
         }
+    }
+
+    /// Gives the message trace of the sends so far up to a second to be
+    /// written. Without `client.trace` it does nothing.
+    pub async fn flush_trace(&self) {
+        if let Some(tracer) = &self.tracer {
+            tracer.flush().await;
+        }
+    }
+
+    fn in_namespace(&self, mut message: Outgoing) -> Outgoing {
+        let namespace = &self.client.plan().namespace;
+        let Some(name) = namespace.name() else { return message };
+        message.topic = namespace.wrap(&message.topic);
+        message.queue = message.queue.map(|queue| namespace.wrap_queue(&queue));
+        message.property("INSTANCE_ID", name)
     }
 
     fn prepare(&self, index: usize, message: &Outgoing) -> Result<Prepared, String> {
@@ -209,7 +248,7 @@ impl Producer {
         destination: &Destination,
         messages: &[Prepared],
     ) -> Result<Vec<Receipt>, SendError> {
-        let payload = self.payload(messages);
+        let (payload, began) = (self.payload(messages), Instant::now());
         let mut queue = self.choose(destination).await?;
         let mut tries = 1;
         let stored = loop {
@@ -230,6 +269,7 @@ impl Producer {
                 }
             }
         };
+        messages.iter().for_each(|message| self.trace(message, &queue, began.elapsed()));
         let receipt = |(message, place): (&Prepared, u64)| Receipt {
             id: message.id.clone(),
             queue: queue.clone(),
@@ -237,6 +277,22 @@ impl Producer {
             code: stored.code,
         };
         Ok(messages.iter().zip(0..).map(receipt).collect())
+    }
+
+    fn trace(&self, message: &Prepared, queue: &MessageQueue, took: Duration) {
+        let Some(tracer) = &self.tracer else { return };
+        let find = |name| properties::find(message.entry.properties.as_bytes(), name);
+        tracer.sent(&Sent {
+            group: SENDER.group,
+            topic: queue.topic(),
+            broker: queue.broker(),
+            id: &message.id,
+            tag: find(properties::TAGS),
+            keys: find(properties::KEYS),
+            bytes: message.entry.body.len(),
+            is_delayed: find(properties::DELAY).is_some(),
+            took,
+        });
     }
 
     async fn choose(&self, destination: &Destination) -> Result<MessageQueue, SendError> {

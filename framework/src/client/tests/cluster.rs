@@ -54,7 +54,8 @@ impl Fixture {
 
     /// Waits for the message at `offset`, also in a topic that does not exist yet.
     async fn read(&self, queue: &MessageQueue, offset: u64) -> Message {
-        let options = DecodeOptions { group: &self.group, max_body_size: 64 << 20 };
+        let options =
+            DecodeOptions { group: &self.group, max_body_size: 64 << 20, namespace: None };
         let mut poll = interval(Duration::from_millis(50));
         let read = async {
             loop {

@@ -19,7 +19,7 @@ fn record(message: StoredMessage<'_>) -> BytesMut {
 }
 
 fn decoded(record: BytesMut) -> Message {
-    let options = DecodeOptions { group: "g", max_body_size: 1 << 20 };
+    let options = DecodeOptions { group: "g", max_body_size: 1 << 20, namespace: None };
     stored::decode(record.freeze(), &queue(), &options).messages.remove(0)
 }
 

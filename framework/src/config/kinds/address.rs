@@ -1,10 +1,10 @@
-//! The addresses of name servers.
+//! Addresses and URLs.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::num::NonZeroU16;
 
-use super::{Kind, Parsed, list};
+use super::{Kind, Parsed, Secret, list, text};
 
 pub(in crate::config) fn name_servers() -> Kind<Vec<String>> {
     list("a list of host:port", Kind::quoted("host:port", address)).then(|mut addresses| {
@@ -31,7 +31,7 @@ fn address(text: &str) -> Parsed<String> {
         // What stands before the `@` may be a password.
         Err("an address has an `@`; write only host:port".to_owned())
     } else if text.contains("://") {
-        Err(format!("{text:?} is a URL; write only host:port"))
+        Err(format!("{text:?} is a URL; write only host:port, or give it as `discovery.url`"))
     } else if is_host(text) && text.parse::<u16>().is_err() {
         Err(format!("{text:?} has no port; the usual one makes it \"{text}:9876\""))
     } else {
@@ -40,4 +40,20 @@ fn address(text: &str) -> Parsed<String> {
              with a port from 1 to 65535"
         ))
     }
+}
+
+pub(in crate::config) fn url() -> Kind<Secret> {
+    text("an http or https URL").then(|url| match url.split_once("://") {
+        Some(("https", _)) if !cfg!(feature = "tls") => Err(crate::config::needs_feature("tls")),
+        Some(("http" | "https", rest)) if !rest.is_empty() => Ok(Secret::new(url)),
+        _ => Err("is not a URL; begin it with http:// or https://".to_owned()),
+    })
+}
+
+pub(in crate::config) fn listening_address() -> Kind<SocketAddr> {
+    Kind::scalar("an IP address and a port", |text| {
+        text.replace("localhost:", "127.0.0.1:").parse().map_err(|_| {
+            format!("{text:?} is not an IP address and a port, such as \"0.0.0.0:9090\"")
+        })
+    })
 }

@@ -1,21 +1,27 @@
 //! Which messages a pull takes.
 
-use serde::Deserialize;
+use rocketmq_actors_syntax::Condition;
 
 use crate::embedded::request::{Answer, Refusal, Request, success};
-use crate::protocol::{ExpressionKind, Subscription, response, tag_code};
+use crate::embedded::state::message::Draft;
+use crate::protocol::{CheckRequest, ExpressionKind, Subscription, response, tag_code};
+
+const FILTER_DATA_NOT_EXIST: i32 = 27;
 
 /// A broker compares the codes of tags, never their text.
 pub(super) enum Filter {
     Everything,
     Codes(Vec<i32>),
+    Sql(Condition),
 }
 
 impl Filter {
     /// The filter that a heartbeat registered. Its codes are taken as sent.
     pub fn registered(subscription: &Subscription) -> Result<Self, Refusal> {
         match (subscription.kind, subscription.expression.as_str()) {
-            (ExpressionKind::Sql92, _) => Err(no_sql()),
+            (ExpressionKind::Sql92, text) => Condition::parse(text)
+                .map(Self::Sql)
+                .map_err(|cause| Refusal::new(FILTER_DATA_NOT_EXIST, cause)),
             (ExpressionKind::Tag, "*") => Ok(Self::Everything),
             (ExpressionKind::Tag, _) => Ok(Self::Codes(subscription.codes.clone())),
         }
@@ -23,10 +29,10 @@ impl Filter {
 
     /// The filter that a pull carries.
     pub fn carried_by(request: &Request) -> Result<Self, Refusal> {
-        if request.frame.field("expressionType").is_some_and(|kind| kind != "TAG") {
-            return Err(no_sql());
-        }
+        let is_sql = request.frame.field("expressionType").is_some_and(|kind| kind != "TAG");
         match request.frame.field("subscription").unwrap_or_default() {
+            // A real broker, too, takes a condition that it cannot parse for none.
+            text if is_sql => Ok(Condition::parse(text).map_or(Self::Everything, Self::Sql)),
             "" | "*" => Ok(Self::Everything),
             text if text.split("||").all(str::is_empty) => {
                 Err(Refusal::new(response::SUBSCRIPTION_PARSE_FAILED, "the expression has no tag"))
@@ -38,27 +44,21 @@ impl Filter {
         }
     }
 
-    pub fn matches(&self, tag_code: i32) -> bool {
+    pub fn matches(&self, tag_code: i32, message: &Draft) -> bool {
         match self {
             Self::Everything => true,
             Self::Codes(codes) => codes.contains(&tag_code),
+            Self::Sql(condition) => condition.matches(|name| message.property(name)) == Ok(true),
         }
     }
 }
 
 /// Tells a client whether its subscription can be served.
 pub(super) fn check(request: &Request) -> Answer {
-    #[derive(Deserialize)]
-    struct Check {
-        #[serde(rename = "subscriptionData")]
-        subscription: Subscription,
+    let subscription = request.body::<CheckRequest>()?.subscription_data;
+    if subscription.kind == ExpressionKind::Sql92 {
+        Condition::parse(&subscription.expression)
+            .map_err(|cause| Refusal::new(response::SUBSCRIPTION_PARSE_FAILED, cause))?;
     }
-
-    Filter::registered(&request.body::<Check>()?.subscription).map(|_| success())
-}
-
-/// The words are those of a broker without `enablePropertyFilter`, since clients look for them.
-fn no_sql() -> Refusal {
-    let remark = "The broker does not support consumer to filter message by SQL92";
-    Refusal::new(response::SYSTEM_ERROR, remark)
+    Ok(success())
 }

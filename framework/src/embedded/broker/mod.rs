@@ -98,10 +98,17 @@ impl Broker {
                 Some(answer) => answer,
                 None => return,
             },
-            request::RUNNING_INFO => match self.ask_member(request, request.frame.clone()) {
-                Ok(()) => return,
-                Err(refusal) => Err(refusal),
-            },
+            code @ (request::RUNNING_INFO
+            | request::CONSUME_DIRECTLY
+            | request::INVOKE_CONSUMER_STATUS) => {
+                let asked = match code {
+                    request::RUNNING_INFO => self.ask_member(request, request.frame.clone()),
+                    request::CONSUME_DIRECTLY => self.deliver_directly(request),
+                    _ => self.ask_for_offsets(request),
+                };
+                let Err(refusal) = asked else { return };
+                Err(refusal)
+            }
             request::CHECK_CONFIG => filter::check(request),
             request::SEND_V1 | request::SEND | request::SEND_BATCH => self.send(request),
             request::SEND_BACK => self.send_back(request),

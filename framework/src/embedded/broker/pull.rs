@@ -139,7 +139,7 @@ impl Broker {
             (_, offset) if offset == end => empty(PULL_NOT_FOUND, "OFFSET_OVERFLOW_ONE", end),
             (_, offset) if offset > end => empty(PULL_OFFSET_MOVED, "OFFSET_OVERFLOW_BADLY", end),
             (_, offset) => {
-                let matches = |code| pull.filter.matches(code);
+                let matches = |code, draft: &_| pull.filter.matches(code, draft);
                 let scan = self.store.scan(queue, offset as usize, pull.wanted, matches);
                 let next = offset + scan.passed as i64;
                 if scan.body.is_empty() {

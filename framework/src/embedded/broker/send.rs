@@ -78,7 +78,10 @@ impl Broker {
         let (queue, tag_code) = (draft.queue.clone(), tag_code_of(&draft));
         let stored = self.store.append(draft, self.address, now.millis);
         let receipt = Receipt { offset: stored.offset, log_offset: stored.log_offset };
-        self.wake_pulls(&queue, now, |filter| filter.matches(tag_code));
+        if self.held.get(&queue).is_some_and(|held| !held.is_empty()) {
+            let draft = stored.draft.clone();
+            self.wake_pulls(&queue, now, |filter| filter.matches(tag_code, &draft));
+        }
         receipt
     }
 

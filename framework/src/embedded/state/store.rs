@@ -84,7 +84,7 @@ impl Store {
         queue: &QueueKey,
         offset: usize,
         wanted: usize,
-        matches: impl Fn(i32) -> bool,
+        matches: impl Fn(i32, &Draft) -> bool,
     ) -> Scan {
         let (mut scan, mut count) = (Scan::default(), 0);
         for entry in self.entries(queue).iter().skip(offset).take(wanted.max(MAX_SCANNED)) {
@@ -94,7 +94,7 @@ impl Store {
                 break;
             }
             scan.passed += 1;
-            if matches(entry.tag_code) {
+            if matches(entry.tag_code, &self.log[entry.log_index].draft) {
                 count += 1;
                 self.log[entry.log_index].encode(&mut scan.body);
             }

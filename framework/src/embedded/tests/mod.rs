@@ -211,7 +211,8 @@ impl Names {
     }
 
     fn messages(&self, reply: &Frame) -> Vec<Message> {
-        let options = DecodeOptions { group: &self.group, max_body_size: usize::MAX };
+        let options =
+            DecodeOptions { group: &self.group, max_body_size: usize::MAX, namespace: None };
         let decoded = stored::decode(reply.body.clone(), &self.queue(), &options);
         assert_eq!(decoded.stop, None);
         decoded.messages

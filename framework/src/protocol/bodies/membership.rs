@@ -107,6 +107,11 @@ pub(crate) struct Subscription {
 }
 
 impl Subscription {
+    pub(crate) fn sql(topic: impl Into<String>, expression: String, version: i64) -> Self {
+        let (topic, kind) = (topic.into(), ExpressionKind::Sql92);
+        Self { topic, expression, kind, version, ..Self::default() }
+    }
+
     pub(crate) fn tags(topic: impl Into<String>, expression: &TagExpression, version: i64) -> Self {
         let tags = match expression {
             TagExpression::All => Vec::new(),
@@ -188,4 +193,13 @@ impl Default for SubscriptionGroup {
             notify_consumer_ids_changed_enable: true,
         }
     }
+}
+
+/// Asks whether a broker can serve a subscription.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct CheckRequest {
+    pub(crate) client_id: String,
+    pub(crate) group: String,
+    pub(crate) subscription_data: Subscription,
 }

@@ -56,7 +56,6 @@ pub(crate) struct OffsetTable<V = i64> {
 }
 
 /// Every member's offsets, as a broker collects them.
-#[cfg(test)]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct GroupStatus {
     /// By client id.
@@ -64,9 +63,15 @@ pub(crate) struct GroupStatus {
     pub(crate) members: BTreeMap<String, MemberOffsets>,
 }
 
-#[cfg(test)]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub(crate) struct MemberOffsets(
     #[serde(with = "queues::map")] pub(crate) BTreeMap<MessageQueue, i64>,
 );
+
+/// One member's offsets, as it answers a broker.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct MemberStatus {
+    #[serde(rename = "messageQueueTable")]
+    pub(crate) offsets: MemberOffsets,
+}

@@ -82,6 +82,11 @@ impl TopicRoute {
         list_queues(topic, readable.map(|data| (data.broker_name.as_str(), data.read_queue_nums)))
     }
 
+    pub(crate) fn readable_brokers(&self) -> impl Iterator<Item = &str> {
+        let readable = |data: &&QueueData| data.perm & PERM_READ != 0 && data.read_queue_nums > 0;
+        self.queue_datas.iter().filter(readable).map(|data| data.broker_name.as_str())
+    }
+
     /// The queues that take sends, sorted.
     pub(crate) fn writable_queues(&self, topic: &str) -> Vec<MessageQueue> {
         if let Some(fixed) = self.order_topic_conf.as_deref().filter(|text| !text.is_empty()) {

@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Subscription;
+use super::{Subscription, queues};
+use crate::MessageQueue;
+
+/// The property in which a member of this framework puts its whole status, as JSON.
+pub(crate) const STATUS_PROPERTY: &str = "RMQA_STATUS";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -13,4 +17,36 @@ pub(crate) struct RunningInfo {
     pub(crate) properties: BTreeMap<String, serde_json::Value>,
     #[serde(rename = "subscriptionSet")]
     pub(crate) subscriptions: Vec<Subscription>,
+    #[serde(rename = "mqTable", with = "queues::map")]
+    pub(crate) queues: BTreeMap<MessageQueue, QueueInfo>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct QueueInfo {
+    pub(crate) commit_offset: i64,
+    pub(crate) cached_msg_min_offset: i64,
+    pub(crate) cached_msg_max_offset: i64,
+    pub(crate) cached_msg_count: i64,
+    #[serde(rename = "cachedMsgSizeInMiB")]
+    pub(crate) cached_mebibytes: i64,
+    pub(crate) locked: bool,
+    #[serde(rename = "droped")]
+    pub(crate) dropped: bool,
+    pub(crate) last_lock_timestamp: i64,
+    pub(crate) last_pull_timestamp: i64,
+    pub(crate) last_consume_timestamp: i64,
+}
+
+/// How a delivery went that an operator asked for.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct DirectResult {
+    pub(crate) consume_result: &'static str,
+    pub(crate) order: bool,
+    pub(crate) auto_commit: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) remark: Option<String>,
+    #[serde(rename = "spentTimeMills")]
+    pub(crate) millis: u128,
 }

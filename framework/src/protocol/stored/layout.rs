@@ -16,9 +16,16 @@ pub(super) fn checksum(body: &[u8]) -> u32 {
     crc32fast::hash(body) & 0x7FFF_FFFF
 }
 
-/// The next record, with its parts still as stored, and the checksum that it claims.
+/// What a record says of itself that a message does not keep.
+pub(super) struct Claims {
+    pub checksum: u32,
+    pub queue_id: u32,
+    pub topic: std::ops::Range<usize>,
+}
+
+/// The next record, with its parts still as stored.
 #[inline]
-pub(super) fn read(reader: &mut Reader<'_>) -> Result<(Record, u32), DecodeError> {
+pub(super) fn read(reader: &mut Reader<'_>) -> Result<(Record, Claims), DecodeError> {
     const HEADER: &str = "its header";
     let start = reader.position();
     let size = reader.i32(HEADER)?;
@@ -27,7 +34,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<(Record, u32), DecodeError
         return Err(DecodeError::new(format_args!("its magic number is {magic:#010X}")));
     }
     let checksum = u32::from_be_bytes(reader.array(HEADER)?);
-    let _queue_id = reader.i32(HEADER)?;
+    let queue_id = u32::from_be_bytes(reader.array(HEADER)?);
     let flag = reader.i32(HEADER)?;
     let offset = read_offset(reader)?;
     let commit_log_offset = read_offset(reader)?;
@@ -39,7 +46,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<(Record, u32), DecodeError
     let reconsume_times = reader.i32(HEADER)?;
     let _transaction_offset = reader.i64(HEADER)?;
     let body = Part::InFrame(reader.sized_span::<4>("its body")?);
-    let _topic = match magic {
+    let topic = match magic {
         MAGIC_V1 => reader.sized_span::<1>("its topic")?,
         _ => reader.sized_span::<2>("its topic")?,
     };
@@ -58,7 +65,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<(Record, u32), DecodeError
         reconsume_times,
         ..Record::default()
     };
-    Ok((record, checksum))
+    Ok((record, Claims { checksum, queue_id, topic }))
 }
 
 #[inline]

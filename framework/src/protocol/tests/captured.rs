@@ -34,8 +34,11 @@ fn queue(id: u32) -> MessageQueue {
 }
 
 fn messages(reply: Frame) -> Vec<Message> {
-    let decoded =
-        decode(reply.body, &queue(0), &DecodeOptions { group: "g", max_body_size: 1 << 20 });
+    let decoded = decode(
+        reply.body,
+        &queue(0),
+        &DecodeOptions { group: "g", max_body_size: 1 << 20, namespace: None },
+    );
     assert_eq!(decoded.stop, None);
     decoded.messages
 }

@@ -25,7 +25,7 @@ fn reply(messages: &[StoredMessage<'_>]) -> Vec<u8> {
 }
 
 fn read_from(topic: &str, reply: impl Into<Bytes>) -> Decoded {
-    let options = DecodeOptions { group: "g", max_body_size: MAX_BODY };
+    let options = DecodeOptions { group: "g", max_body_size: MAX_BODY, namespace: None };
     stored::decode(reply.into(), &MessageQueue::new(topic, "a", 0), &options)
 }
 

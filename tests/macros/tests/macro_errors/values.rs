@@ -33,4 +33,7 @@ async fn cap_below_start() {}
 #[consumer(topic = "orders", batch(bytes = "lots"))]
 async fn bad_size(_: Batch<String>) {}
 
+#[consumer(topic = "orders", sql = "region == 'eu'")]
+async fn sql_as_in_rust() {}
+
 fn main() {}

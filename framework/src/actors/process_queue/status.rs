@@ -1,0 +1,113 @@
+//! A queue's status, with the reason in plain words if it is not moving.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::run::Run;
+use super::{ProcessQueue, Seat, Stage};
+use crate::flow::backlog::{Destination, Entry, Stage as Wait};
+use crate::status::{QueueStatus, rough};
+
+/// A queue that has moved within this time needs no explanation.
+const STILL_AFTER: Duration = Duration::from_secs(2);
+const LONGEST_QUOTE: usize = 300;
+
+impl ProcessQueue {
+    /// The status, and what hangs.
+    pub(super) fn report(&mut self, now: Instant) -> (QueueStatus, Option<String>) {
+        let Seat { group, queue, account, trouble, .. } = &*self.seat;
+        let mut status = QueueStatus::new(queue.clone(), None);
+        let (mut reasons, mut hang) = (Vec::new(), None);
+        let outage = group.outage(queue.broker());
+        if self.paused {
+            reasons.push("paused".to_owned());
+        } else if !self.permit.allows(now) {
+            reasons.push("waiting for the broker to confirm its lock".to_owned());
+        }
+        if self.drain_deadline.is_some() {
+            reasons.push("being handed over".to_owned());
+        }
+        let mut failures = Vec::from_iter(trouble.borrow().summary(now));
+        match &mut self.stage {
+            Stage::Locating { .. } => reasons.push("finding where to start".to_owned()),
+            Stage::Settling { .. } => reasons.push("waiting for cancelled calls to end".to_owned()),
+            Stage::Closing { .. } => {}
+            Stage::Running(run) => {
+                run.collect(now);
+                (status.end, status.lag) = (Some(run.end()), run.lag());
+                status.lag_seconds = run.lag_time().as_secs_f64();
+                status.buffered_messages = run.backlog().window().len();
+                status.in_flight = run.running();
+                if !self.paused {
+                    reasons.extend(hindrances(&self.seat, run, now));
+                }
+                if let Some(puller) = run.puller() {
+                    failures.extend(puller.trouble(now).map(|it| format!("cannot pull: {it}")));
+                    hang = puller
+                        .hang(now)
+                        .map(|it| format!("{queue} has not pulled for {}", rough(it)));
+                }
+            }
+        }
+        failures.extend(self.committer.trouble().map(|it| format!("cannot commit: {it}")));
+        reasons.extend(outage.map_or(failures, |outage| vec![outage]));
+        (status.position, status.committed) = (self.position(), self.committer.confirmed());
+        status.buffered_bytes = account.used();
+        status.reason = (!reasons.is_empty()).then(|| reasons.join("; "));
+        (status, hang)
+    }
+}
+
+fn hindrances(seat: &Seat, run: &Run, now: Instant) -> impl Iterator<Item = String> {
+    let still = run.still_for(now);
+    let is_failing = |head: &&Entry| head.last_error.is_some() && head.stage != Wait::Leaving;
+    let head =
+        run.backlog().window().first().filter(|head| still >= STILL_AFTER || is_failing(head));
+    let limit = run.puller().and_then(|puller| puller.limit()).filter(|_| still >= STILL_AFTER);
+    let limit = limit.map(|key| match key {
+        "client.memory" => "the memory budget is full (`client.memory`)".to_owned(),
+        _ => format!("its buffer is full (`{key}`)"),
+    });
+    head.map(|head| blockade(seat, run, head, now)).into_iter().chain(limit)
+}
+
+/// What the lowest unfinished message is waiting for.
+fn blockade(seat: &Seat, run: &Run, head: &Entry, now: Instant) -> String {
+    let (message, plan) = (&head.message, seat.group.plan());
+    let key = seat.group.router.key_of(message).or_else(|| message.keys().next());
+    let key = key.map(|key| format!(", key {}", quote(key))).unwrap_or_default();
+    let failure = head.last_error.as_deref().map(|error| {
+        format!("attempt {} failed with {}; ", message.attempt().saturating_sub(1), quote(error))
+    });
+    let (failure, still) = (failure.unwrap_or_default(), rough(run.still_for(now)));
+    let state = match (head.stage, &head.destination) {
+        // Its reason may quote a body that did not decode.
+        (Wait::Leaving, _) | (_, Destination::Nowhere(_)) => {
+            "it is being handed back to the broker".to_owned()
+        }
+        (Wait::Delayed(due), _) => {
+            let others = match run.backlog().delayed() - 1 {
+                0 => String::new(),
+                others => format!("; {others} more wait for a retry"),
+            };
+            format!("{failure}next try in {}{others}", rough(due.saturating_duration_since(now)))
+        }
+        (stage, &Destination::Handler { handler, .. }) => {
+            let name = &plan.handlers[handler].name;
+            if stage == Wait::Out && !run.is_in_line(handler, message.offset()) {
+                format!("{failure}it is inside {name:?}, and the queue has stood for {still}")
+            } else {
+                format!(
+                    "{failure}it has waited {still} for {name:?}, whose calls or rate are used up"
+                )
+            }
+        }
+    };
+    format!("blocked by offset {}{key}: {state}", message.offset())
+}
+
+fn quote(text: &str) -> String {
+    let kept = &text[..text.floor_char_boundary(LONGEST_QUOTE)];
+    format!("{kept:?}{}", if kept.len() < text.len() { ".." } else { "" })
+}

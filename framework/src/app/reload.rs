@@ -1,0 +1,94 @@
+//! Applies new settings to a running app.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+
+use super::ControlError;
+use super::running::Running;
+use crate::Config;
+use crate::config::{Changes, Declared, Plan};
+
+/// What a reload did.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Reloaded {
+    /// The keys whose new values are in force.
+    pub applied: Vec<String>,
+    /// The keys that differ from what the app runs with, and take effect only at a restart.
+    pub need_restart: Vec<String>,
+}
+
+/// The settings in force, and all that is needed to check others.
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub started_with: Config,
+    pub plan: Plan,
+    pub handlers: Vec<Declared>,
+    pub strategies: Vec<String>,
+}
+
+impl Settings {
+    /// It reads files, so it may block.
+    fn merged(mut self, config: Option<Config>) -> Result<(Self, Changes), ControlError> {
+        let config = config.map_or_else(|| self.started_with.reloaded(), Ok)?;
+        let handlers: Vec<_> = self.handlers.iter().collect();
+        let strategies: Vec<_> = self.strategies.iter().map(String::as_str).collect();
+        let new = config.resolve(&handlers, &strategies, Vec::new())?;
+        let changes = self.plan.merge(&new, (&self.started_with, &config));
+        Ok((self, changes))
+    }
+}
+
+impl Running {
+    /// Without a `config` it reads the file again.
+    pub(super) async fn reload(&self, config: Option<Config>) -> Result<Reloaded, ControlError> {
+        let mut settings = self.settings.as_ref().ok_or(ControlError::Stopped)?.lock().await;
+        let current = settings.clone();
+        let merged = spawn_blocking(move || current.merged(config)).await;
+        let (new, Changes { applied, need_restart }) =
+            merged.unwrap_or(Err(ControlError::Stopped)).inspect_err(|error| {
+                let reason = error.to_string().replace("\n ", "");
+                tracing::error!(reason, "the settings were not reloaded, and the old ones stay");
+                self.reload_warning.replace(Some(format!("the last reload was refused: {reason}")));
+                self.meters.reloads_refused.increment(1);
+            })?;
+
+        self.budget.set_limit(new.plan.client.memory);
+        let groups = self.groups.iter().zip(&new.plan.groups);
+        join_all(groups.map(|(group, plan)| group.set_plan(plan.clone()))).await;
+        *settings = new;
+        if !applied.is_empty() {
+            tracing::info!(keys = applied.join(", "), "reloaded the settings");
+            self.meters.reloads_applied.increment(1);
+        }
+        let waiting = (!need_restart.is_empty()).then(|| need_restart.join(", "));
+        if let Some(keys) = &waiting {
+            tracing::warn!(keys, "some changed settings need a restart");
+        }
+        self.reload_warning.replace(waiting.map(|keys| format!("these need a restart: {keys}")));
+        Ok(Reloaded { applied, need_restart })
+    }
+
+    /// Goes by the file's contents, so it does not matter whether it is rewritten, renamed or
+    /// swapped by a link. It waits for them to stand still, so as not to apply half a file.
+    pub(super) async fn watch_file(&self, file: PathBuf, interval: Duration) {
+        let (mut seen, mut tried) = (None, None);
+        loop {
+            let file = file.clone();
+            let read = spawn_blocking(move || std::fs::read(file)).await.map_err(io::Error::from);
+            let contents = Some(read.flatten().map_err(|error| error.kind()));
+            if contents == seen && contents != tried {
+                // The log, the status and the metrics tell how it went.
+                let _ = self.reload(None).await;
+                tried = contents.clone();
+            }
+            seen = contents;
+            sleep(interval).await;
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! A running app as its own thread sees it. The handle's calls end here.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use futures::future::{join_all, try_join_all};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::ControlError;
+use super::reload::Settings;
+use crate::actors::{Group, Scope};
+use crate::client::Client;
+use crate::flow::memory::Budget;
+use crate::flow::trouble::Trouble;
+use crate::telemetry::AppMeters;
+use crate::{MessageQueue, Status};
+
+const HEALTH_INTERVAL: Duration = Duration::from_secs(10);
+
+/// A place in a queue.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Position {
+    /// The oldest message that the broker still holds.
+    First,
+    /// The end, so that only later messages follow.
+    Last,
+    /// The first message that was stored at or after this time.
+    Time(SystemTime),
+    /// This offset, which must be within the queue or at its end.
+    Offset(u64),
+}
+
+impl Position {
+    pub(crate) async fn find(
+        self,
+        client: &Client,
+        queue: &MessageQueue,
+    ) -> Result<u64, ControlError> {
+        Ok(match self {
+            Self::First => client.min_offset(queue).await?,
+            Self::Last => client.max_offset(queue).await?,
+            Self::Time(time) => client.search_offset(queue, time).await?,
+            Self::Offset(offset) => {
+                let (first, end) =
+                    (client.min_offset(queue).await?, client.max_offset(queue).await?);
+                if !(first..=end).contains(&offset) {
+                    let text = format!("{queue} has no offset {offset}; give {first} to {end}");
+                    return Err(ControlError::Invalid(text));
+                }
+                offset
+            }
+        })
+    }
+}
+
+pub(crate) struct Running {
+    pub client: Client,
+    pub groups: Vec<Rc<Group>>,
+    pub(super) budget: Budget,
+    /// `None` for a stream, which is not reloaded.
+    pub(super) settings: Option<Mutex<Settings>>,
+    /// What the last reload refused or left out.
+    pub(super) reload_warning: RefCell<Option<String>>,
+    pub(super) meters: AppMeters,
+}
+
+impl Running {
+    pub fn group(&self, name: &str) -> Result<&Group, ControlError> {
+        let whole = self.client.plan().namespace.wrap(name);
+        self.groups.iter().find(|group| group.name() == whole).map(Rc::as_ref).ok_or_else(|| {
+            let names: Vec<_> = self.groups.iter().map(|group| group.name()).collect();
+            ControlError::Invalid(format!("no group here is named {name:?}; give one of {names:?}"))
+        })
+    }
+
+    fn topic(&self, group: &Group, name: &str) -> Result<String, ControlError> {
+        let whole = self.client.plan().namespace.wrap(name);
+        let unread =
+            || ControlError::Invalid(format!("{:?} reads no topic {name:?}", group.name()));
+        group.reads(&whole).then_some(whole).ok_or_else(unread)
+    }
+
+    fn queue(&self, group: &Group, queue: &MessageQueue) -> Result<MessageQueue, ControlError> {
+        Ok(MessageQueue::new(self.topic(group, queue.topic())?, queue.broker(), queue.id()))
+    }
+
+    pub(super) async fn set_paused(
+        &self,
+        group: &str,
+        scope: Scope,
+        paused: bool,
+    ) -> Result<(), ControlError> {
+        let group = self.group(group)?;
+        let scope = match scope {
+            Scope::Group => Scope::Group,
+            Scope::Topic(topic) => Scope::Topic(self.topic(group, &topic)?),
+            Scope::Queue(queue) => Scope::Queue(self.queue(group, &queue)?),
+        };
+        if paused {
+            group.pause(scope).await;
+        } else {
+            group.resume(&scope).await;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn seek(
+        &self,
+        group: &str,
+        topic: &str,
+        position: Position,
+    ) -> Result<Vec<(MessageQueue, u64)>, ControlError> {
+        let group = self.group(group)?;
+        let (topic, mut queues) = (self.topic(group, topic)?, group.owned());
+        queues.retain(|queue| queue.topic() == topic);
+        if queues.is_empty() {
+            return Err(ControlError::Invalid(format!("this member owns no queue of {topic:?}")));
+        }
+        // Nothing moves unless every offset is known.
+        let offsets = try_join_all(queues.iter().map(|it| position.find(&self.client, it))).await?;
+        let mut moved = Vec::new();
+        for (queue, offset) in queues.into_iter().zip(offsets) {
+            if group.seek(&queue, offset).await {
+                moved.push((queue, offset));
+            }
+        }
+        Ok(moved)
+    }
+
+    pub(super) async fn seek_queue(
+        &self,
+        group: &str,
+        queue: &MessageQueue,
+        position: Position,
+    ) -> Result<u64, ControlError> {
+        let group = self.group(group)?;
+        let queue = self.queue(group, queue)?;
+        let offset = position.find(&self.client, &queue).await?;
+        let foreign = || ControlError::Invalid(format!("this member does not own {queue}"));
+        group.seek(&queue, offset).await.then_some(offset).ok_or_else(foreign)
+    }
+
+    pub(super) async fn status(&self) -> Status {
+        let warnings = self.reload_warning.borrow().iter().cloned().collect();
+        let client_id = self.client.id().to_owned();
+        let mut status = Status { client_id, live: true, warnings, ..Status::default() };
+        for health in join_all(self.groups.iter().map(|group| group.health())).await {
+            status.live &= health.hangs.is_empty();
+            let problems = health.hangs.into_iter().chain(health.obstacle);
+            status
+                .problems
+                .extend(problems.map(|it| format!("group {}: {it}", health.status.name)));
+            status.groups.push(health.status);
+        }
+        status.ready = status.problems.is_empty();
+        if self.settings.is_some() {
+            self.meters.live.set(u8::from(status.live));
+            self.meters.ready.set(u8::from(status.ready));
+        }
+        status
+    }
+
+    /// Keeps the health in the metrics and the log, also where nobody asks for it.
+    pub(super) async fn watch_health(&self) {
+        let mut trouble = Trouble::default();
+        loop {
+            let status = self.status().await;
+            if status.live {
+                trouble.clear(Instant::now());
+            } else if let Some(reason) = trouble.fail(status.problems.join("; "), Instant::now()) {
+                tracing::error!(reason, "the consumer hangs");
+            }
+            sleep(HEALTH_INTERVAL).await;
+        }
+    }
+}

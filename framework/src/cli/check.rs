@@ -1,0 +1,202 @@
+//! `rmqa check`. It only reads: it joins no group, creates none and moves no offset.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rocketmq_actors_syntax::Condition;
+use serde::Serialize;
+
+use super::output::{count, table};
+use super::{Done, Session};
+use crate::RequestError;
+use crate::config::{Model, Outline};
+use crate::protocol::{Subscription, SubscriptionGroup};
+
+#[derive(clap::Args)]
+pub(super) struct Check {
+    /// A topic that the groups read, if only the code names it
+    #[arg(long)]
+    topic: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    level: &'static str,
+    subject: String,
+    text: String,
+}
+
+struct Checker<'a> {
+    session: &'a Session,
+    findings: Vec<Finding>,
+    /// Of the brokers that have answered. `None` where access control hides them.
+    groups: BTreeMap<String, Option<BTreeMap<String, SubscriptionGroup>>>,
+}
+
+const OK: &str = "ok";
+const WARNING: &str = "warning";
+const ERROR: &str = "error";
+
+impl Check {
+    pub async fn run(&self, session: &Session) -> Done {
+        let mut checker = Checker { session, findings: Vec::new(), groups: BTreeMap::new() };
+        match session.config.file() {
+            Some(file) => checker.note(OK, "file", format!("{} is valid", file.display())),
+            None => checker.note(WARNING, "file", "there is none to check; name one with --config"),
+        }
+        checker.note(OK, "name server", session.client.name_servers().join(", "));
+        checker.brokers().await?;
+        for mut group in session.config.outlines() {
+            if group.is_partial {
+                let roll = session.roll(&group.name).await.unwrap_or_default();
+                let running = roll.topics.into_iter().filter(|topic| !topic.starts_with("%RETRY%"));
+                let given = self.topic.iter().map(|topic| session.whole(topic));
+                let more: Vec<_> = running.chain(given).map(|topic| (topic, None)).collect();
+                group.is_partial = more.is_empty();
+                group.topics.extend(more);
+            }
+            checker.group(&group).await?;
+        }
+        let row = |it: &Finding| [it.level.to_owned(), it.subject.clone(), it.text.clone()];
+        session
+            .out
+            .print(&checker.findings, |findings| table([""; 3], findings.iter().map(row)))?;
+        match checker.findings.iter().filter(|finding| finding.level == ERROR).count() {
+            0 => Ok(()),
+            errors => Err(format!("the check found {}", count(errors, "error")).into()),
+        }
+    }
+}
+
+impl Checker<'_> {
+    fn note(&mut self, level: &'static str, subject: &str, text: impl ToString) {
+        self.findings.push(Finding { level, subject: subject.to_owned(), text: text.to_string() });
+    }
+
+    async fn brokers(&mut self) -> Result<(), RequestError> {
+        let brokers = self.session.client.fetch_brokers().await?;
+        if brokers.is_empty() {
+            self.note(ERROR, "brokers", "the name server knows none; start one");
+        }
+        for (broker, has_master) in brokers {
+            let groups = match self.session.client.all_group_settings(&broker).await {
+                Err(error) if error.code().is_none() => {
+                    self.note(ERROR, &broker, error);
+                    continue;
+                }
+                groups => groups.ok(),
+            };
+            match has_master {
+                true => self.note(OK, &broker, "reachable"),
+                false => self.note(
+                    WARNING,
+                    &broker,
+                    "it has no master, so retries and ordered groups wait",
+                ),
+            }
+            self.groups.insert(broker, groups);
+        }
+        Ok(())
+    }
+
+    async fn group(&mut self, group: &Outline) -> Result<(), RequestError> {
+        let name = &group.name;
+        if group.is_partial {
+            self.note(WARNING, name, "only the code names its topics; give them with --topic");
+        }
+        let mut refusals = Vec::new();
+        for (broker, settings) in
+            self.groups.iter().filter_map(|(at, all)| Some((at, all.as_ref()?.get(name)?)))
+        {
+            let fault = match group.model {
+                _ if !settings.consume_enable => "may not consume",
+                Model::Broadcasting if !settings.consume_broadcast_enable => "may not broadcast",
+                Model::Clustering if settings.retry_queue_nums <= 0 => "has no retry queue",
+                _ => continue,
+            };
+            refusals
+                .push(format!("it {fault} on {broker}; mend that with `mqadmin updateSubGroup`"));
+        }
+        refusals.into_iter().for_each(|text| self.note(ERROR, name, text));
+        for topic in BTreeSet::from_iter(group.topics.iter().map(|(topic, _)| topic)) {
+            let conditions = group
+                .topics
+                .iter()
+                .filter(|(of, _)| of == topic)
+                .filter_map(|(_, sql)| sql.as_ref());
+            self.topic(name, topic, &Vec::from_iter(conditions)).await?;
+        }
+        Ok(())
+    }
+
+    async fn topic(
+        &mut self,
+        group: &str,
+        topic: &str,
+        conditions: &[&Condition],
+    ) -> Result<(), RequestError> {
+        let client = &self.session.client;
+        let Some(route) = client.fetch_route(topic).await? else {
+            self.note(
+                ERROR,
+                group,
+                format!("topic {topic} does not exist; see `rmqa topic create`"),
+            );
+            return Ok(());
+        };
+        let queues = route.readable_queues(topic);
+        let before = self.findings.len();
+        if route.is_static() || queues.is_empty() {
+            let fault = if route.is_static() {
+                "is static, which is not supported"
+            } else {
+                "may not be read"
+            };
+            self.note(ERROR, group, format!("topic {topic} {fault}"));
+        }
+        for data in
+            route.queue_datas.iter().filter(|data| data.write_queue_nums > data.read_queue_nums)
+        {
+            let text = format!(
+                "topic {topic} has queues on {} that are written but not read",
+                data.broker_name
+            );
+            self.note(ERROR, group, text);
+        }
+        for queue in queues.iter().filter(|queue| queue.id() == 0) {
+            // Access control guards this request as it guards a pull.
+            if let Err(error) = client.query_offset(group, queue).await {
+                self.note(ERROR, group, format!("cannot read topic {topic}: {error}"));
+                continue;
+            }
+            for condition in conditions {
+                let (broker, sql) =
+                    (queue.broker(), Subscription::sql(topic, condition.to_string(), 0));
+                match client.check_subscription(group, broker, &sql).await {
+                    Ok(()) => {
+                        self.note(OK, group, format!("{broker} can evaluate SQL for topic {topic}"))
+                    }
+                    Err(error) => {
+                        let cause = if error.is_sql_off() {
+                            "it has `enablePropertyFilter` off".into()
+                        } else {
+                            error.to_string()
+                        };
+                        self.note(
+                            WARNING,
+                            group,
+                            format!("members evaluate the SQL for {broker}: {cause}"),
+                        );
+                    }
+                }
+            }
+        }
+        if self.findings[before..].iter().all(|finding| finding.level != ERROR) {
+            self.note(
+                OK,
+                group,
+                format!("can read topic {topic}, {}", count(queues.len(), "queue")),
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,163 @@
+//! The `rmqa` command. It is no part of the library's API.
+
+mod check;
+mod dev;
+mod dlq;
+mod lag;
+mod members;
+mod output;
+mod reading;
+mod reset;
+mod send;
+mod status;
+mod tail;
+mod topic;
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::output::{Output, clean};
+use crate::client::{Client, Environment, TOOLS_GROUP};
+use crate::pull::PullClient;
+use crate::{BoxError, Config, ConfigError};
+
+const USUAL_FILE: &str = "consumers.toml";
+
+/// Shows why a RocketMQ consumer group is behind, and mends it.
+#[derive(Parser)]
+#[command(name = "rmqa", version, max_term_width = 100)]
+#[command(
+    after_help = "Exits with 0 on success, 1 on a failure, and 2 on a mistake in the arguments or the file."
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// The app's TOML file [default: consumers.toml, if it is there]
+    #[arg(
+        short,
+        long,
+        global = true,
+        env = "RMQA_CONFIG",
+        value_name = "FILE",
+        help_heading = "Common options"
+    )]
+    config: Option<PathBuf>,
+    /// Overrides the file and NAMESRV_ADDR
+    #[arg(short, long, global = true, value_name = "HOST:PORT", help_heading = "Common options")]
+    name_server: Vec<String>,
+    /// Prints JSON, one value a line
+    #[arg(long, global = true, help_heading = "Common options")]
+    json: bool,
+    /// The group to read messages as, where access control asks for one
+    #[arg(long = "as", global = true, default_value = TOOLS_GROUP, value_name = "GROUP", help_heading = "Common options")]
+    reader: String,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Validates the file, then the cluster against it
+    Check(check::Check),
+    /// Shows each queue's owner, lag, rate and time to catch up
+    Lag(lag::Lag),
+    /// Asks a group's members why their queues are not moving
+    Status(status::Status),
+    /// Sends a message, or one for each line of the input
+    Send(send::Send),
+    /// Prints a topic's messages, without joining a group or moving an offset
+    Tail(tail::Tail),
+    /// Creates and lists topics
+    #[command(subcommand)]
+    Topic(topic::Topic),
+    /// Moves a group's offsets
+    Reset(reset::Reset),
+    /// Lists and replays a group's dead letters
+    #[command(subcommand)]
+    Dlq(dlq::Dlq),
+    /// Runs an in-memory cluster on this machine
+    Dev(dev::Dev),
+    /// Prints a script that completes this command in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+/// A mistake in the arguments that shows only after they are parsed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+type Done = Result<(), BoxError>;
+
+/// What the commands that need a cluster share.
+struct Session {
+    config: Config,
+    client: Client,
+    puller: PullClient,
+    reader: String,
+    out: Output,
+}
+
+impl Session {
+    /// The name that brokers know a topic or a group by.
+    fn whole(&self, name: &str) -> String {
+        self.client.plan().namespace.wrap(name)
+    }
+
+    fn group(&self, name: &str) -> Result<String, Usage> {
+        let name = self.whole(name);
+        rocketmq_actors_syntax::check_group(&name).map_err(|error| Usage(error.to_string()))?;
+        Ok(name)
+    }
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let Err(error) = runtime.map_err(BoxError::from).and_then(|it| it.block_on(arguments.run()))
+    else {
+        return ExitCode::SUCCESS;
+    };
+    // A reader such as `head` has seen enough.
+    if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    let lines: Vec<_> = error.to_string().lines().map(clean).collect();
+    eprintln!("rmqa: {}", lines.join("\n"));
+    ExitCode::from(if error.is::<Usage>() || error.is::<ConfigError>() { 2 } else { 1 })
+}
+
+impl Arguments {
+    async fn run(self) -> Done {
+        let session = async || self.connect().await;
+        match &self.command {
+            Command::Check(command) => command.run(&session().await?).await,
+            Command::Lag(command) => command.run(&session().await?).await,
+            Command::Status(command) => command.run(&session().await?).await,
+            Command::Send(command) => command.run(&session().await?).await,
+            Command::Tail(command) => command.run(&session().await?).await,
+            Command::Topic(command) => command.run(&session().await?).await,
+            Command::Reset(command) => command.run(&session().await?).await,
+            Command::Dlq(command) => command.run(&session().await?).await,
+            Command::Dev(command) => command.run(Output { json: self.json }).await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(*shell, &mut Self::command(), "rmqa", &mut script);
+                Ok(io::Write::write_all(&mut io::stdout(), &script)?)
+            }
+        }
+    }
+
+    async fn connect(&self) -> Result<Session, BoxError> {
+        let usual = Some(Path::new(USUAL_FILE)).filter(|file| file.exists());
+        let file = self.config.as_deref().or(usual);
+        let mut config = file.map_or_else(Config::from_environment, Config::load)?;
+        if !self.name_server.is_empty() {
+            config = config.with_name_servers(&self.name_server);
+        }
+        let client = Client::connect(config.client()?, Environment::system()).await?;
+        let (puller, reader) = (PullClient::new(client.clone(), &config), self.reader.clone());
+        Ok(Session { config, client, puller, reader, out: Output { json: self.json } })
+    }
+}

@@ -1,0 +1,102 @@
+//! Tables for people and JSON for scripts. No text from a server reaches either of them raw.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::time::SystemTime;
+
+use comfy_table::{CellAlignment, ContentArrangement, presets};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+#[derive(Clone, Copy)]
+pub(super) struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// Prints `value` as a line of JSON, or else what `for_people` makes of it.
+    pub fn print<T: Serialize + ?Sized>(
+        self,
+        value: &T,
+        for_people: impl FnOnce(&T) -> String,
+    ) -> io::Result<()> {
+        let text = if self.json {
+            // JSON itself escapes only the first 32 control characters.
+            escape(&serde_json::to_string(value)?, |c| format!("\\u{:04x}", u32::from(c)))
+        } else {
+            for_people(value)
+        };
+        writeln!(io::stdout(), "{}", text.trim_end())
+    }
+
+    /// It is drawn on standard error, and only if that is a terminal.
+    pub fn progress(self, what: &'static str, total: u64) -> ProgressBar {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {human_pos}/{human_len} {eta}");
+        let bar = if self.json { ProgressBar::hidden() } else { ProgressBar::new(total) };
+        bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+            .with_message(what)
+            .with_finish(indicatif::ProgressFinish::AndClear)
+    }
+}
+
+/// Escapes what would command a terminal, break a line or reorder it.
+pub(super) fn clean(text: impl Display) -> String {
+    escape(&text.to_string(), |c| c.escape_default().to_string())
+}
+
+fn escape(text: &str, spell: impl Fn(char) -> String) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            escaped += &spell(c);
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
+}
+
+/// Columns that wrap to fit the terminal. A title that begins with `>` aligns its column right.
+pub(super) fn table<const N: usize>(
+    titles: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut table = comfy_table::Table::new();
+    table.load_style(presets::NOTHING).set_content_arrangement(ContentArrangement::Dynamic);
+    if titles.iter().any(|title| !title.is_empty()) {
+        table.set_header(titles.map(|title| title.trim_start_matches('>')));
+    }
+    table.add_rows(rows.into_iter().map(|row| row.map(clean)));
+    for (column, title) in table.column_iter_mut().zip(titles) {
+        column.set_padding((0, 2));
+        if title.starts_with('>') {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt() + "\n"
+}
+
+/// Text that wraps to fit the terminal, beside a label.
+pub(super) fn note(label: &str, text: impl Display) -> String {
+    table(["", ""], [[label.to_owned(), text.to_string()]])
+}
+
+pub(super) fn time(time: SystemTime) -> String {
+    // RFC 3339 ends with the year 9999.
+    let latest = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(253_402_300_799);
+    humantime::format_rfc3339_millis(time.min(latest)).to_string()
+}
+
+pub(super) fn count(number: impl TryInto<u64>, noun: &str) -> String {
+    let number = number.try_into().unwrap_or(u64::MAX);
+    format!("{} {noun}{}", indicatif::HumanCount(number), if number == 1 { "" } else { "s" })
+}
+
+/// A queue within its topic.
+pub(super) fn place(queue: &crate::MessageQueue) -> String {
+    format!("{}/{}", queue.broker(), queue.id())
+}
+
+pub(super) fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or_else(|| "-".to_owned(), |value| value.to_string())
+}

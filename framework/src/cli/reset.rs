@@ -1,0 +1,123 @@
+//! `rmqa reset`.
+
+use serde::Serialize;
+
+use super::output::{count, or_dash, place, table};
+use super::reading::position;
+use super::{Done, Session};
+use crate::client::epoch_millis;
+use crate::{BoxError, MessageQueue, Position};
+
+#[derive(clap::Args)]
+pub(super) struct Reset {
+    /// The consumer group
+    group: String,
+    /// The topic
+    #[arg(long)]
+    topic: String,
+    /// first, last, a time such as 2025-03-01T08:00:00Z, or a time ago such as 15m
+    #[arg(long, value_parser = position, value_name = "WHEN")]
+    to: Position,
+    /// Makes the change. Without it, the change is only shown
+    #[arg(long)]
+    execute: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    executed: bool,
+    queues: Vec<Move>,
+}
+
+#[derive(Serialize)]
+struct Move {
+    queue: MessageQueue,
+    from: Option<u64>,
+    to: u64,
+}
+
+impl Reset {
+    pub async fn run(&self, session: &Session) -> Done {
+        let group = session.group(&self.group)?;
+        let roll = session.roll(&group).await?;
+        if roll.is_broadcasting {
+            return Err(
+                "a broadcasting member keeps its own offsets; move them with `seek` on its handle"
+                    .into(),
+            );
+        }
+        let mut moves = Vec::new();
+        for queue in session.puller.queues(&self.topic).await? {
+            let from = session.puller.committed(&group, &queue).await?;
+            moves.push(Move { from, to: self.to.find(&session.client, &queue).await?, queue });
+        }
+        if self.execute {
+            let has_members = !roll.members.is_empty();
+            for moves in
+                moves.chunk_by_mut(|left, right| left.queue.broker() == right.queue.broker())
+            {
+                let broker = moves[0].queue.broker().to_owned();
+                self.execute(session, &group, has_members, moves).await.map_err(|error| {
+                    format!("the reset stopped at {broker}, and is safe to run again: {error}")
+                })?;
+            }
+        }
+        Ok(session.out.print(&Report { executed: self.execute, queues: moves }, render)?)
+    }
+
+    /// `moves` are those of one broker. They end as what the broker has made of them.
+    async fn execute(
+        &self,
+        session: &Session,
+        group: &str,
+        has_members: bool,
+        moves: &mut [Move],
+    ) -> Result<(), BoxError> {
+        // Members would overwrite an offset that is simply stored, and 4.9 resets no queue without one.
+        for planned in moves.iter().filter(|planned| !has_members || planned.from.is_none()) {
+            session.puller.commit(group, &planned.queue, planned.to).await?;
+        }
+        if has_members {
+            let millis = match self.to {
+                Position::Time(time) if time <= std::time::SystemTime::now() => {
+                    Some(epoch_millis(time))
+                }
+                Position::First => Some(0),
+                _ => None,
+            };
+            let queue = &moves[0].queue;
+            let made = session.client.reset(group, queue.topic(), queue.broker(), millis).await?;
+            for planned in moves {
+                planned.to = made
+                    .get(&planned.queue)
+                    .and_then(|to| u64::try_from(*to).ok())
+                    .unwrap_or(planned.to);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn render(report: &Report) -> String {
+    let (mut skipped, mut repeated) = (0_u64, 0_u64);
+    let rows = report.queues.iter().map(|Move { queue, from, to }| {
+        let from_or_to = from.unwrap_or(*to);
+        let (skips, repeats) = (to.saturating_sub(from_or_to), from_or_to.saturating_sub(*to));
+        (skipped, repeated) = (skipped.saturating_add(skips), repeated.saturating_add(repeats));
+        let effect = match (from, skips, repeats) {
+            (None, ..) => "starts there".to_owned(),
+            (_, 0, 0) => "none".to_owned(),
+            (_, 0, _) => format!("repeats {repeats}"),
+            _ => format!("skips {skips}"),
+        };
+        [place(queue), or_dash(*from), to.to_string(), effect]
+    });
+    let table = table(["QUEUE", ">FROM", ">TO", "EFFECT"], rows);
+    let effect = format!("{} and skips {skipped} for good", count(repeated, "message"));
+    match report.executed {
+        true => format!("{table}\nThe group is reset. It repeats {effect}."),
+        false => {
+            format!("{table}\nThis repeats {effect}.\nNothing has changed: add --execute to do it.")
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The requests that only an operator's tool makes.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::Client;
+use super::error::RequestError;
+use super::hand_back::{NO_LIMIT, copy_of, send_back_request};
+use super::routes::Role;
+use super::send::Sender;
+use crate::protocol::{
+    Frame, OffsetTable, SubscriptionGroup, SubscriptionGroups, properties, request, retry_topic,
+};
+use crate::{Message, MessageQueue};
+
+/// The property of a replayed copy that names its dead letter, by the broker's id of that.
+pub(crate) const REPLAY_OF: &str = "RMQA_REPLAY_OF";
+
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct QueueOffsets {
+    #[serde(rename = "brokerOffset")]
+    pub end: i64,
+    #[serde(rename = "consumerOffset")]
+    pub committed: i64,
+}
+
+impl Client {
+    pub async fn topics(&self) -> Result<Vec<String>, RequestError> {
+        #[derive(Deserialize)]
+        struct Topics {
+            #[serde(rename = "topicList")]
+            names: Vec<String>,
+        }
+        let reply = self.call_name_server(Frame::request(request::TOPIC_LIST)).await?;
+        Ok(reply.success()?.body::<Topics>()?.names)
+    }
+
+    /// Without a `topic`, those for which the group has stored an offset.
+    pub async fn progress(
+        &self,
+        group: &str,
+        broker: &str,
+        topic: Option<&str>,
+    ) -> Result<BTreeMap<MessageQueue, QueueOffsets>, RequestError> {
+        let request = Frame::request(request::CONSUME_STATS)
+            .with("consumerGroup", group)
+            .with("topic", topic.unwrap_or_default());
+        let reply = self.call_broker(broker, Role::Any, request).await?.success()?;
+        Ok(reply.body::<OffsetTable<QueueOffsets>>()?.offsets)
+    }
+
+    /// Unlike the request for one group, this creates none.
+    pub async fn all_group_settings(
+        &self,
+        broker: &str,
+    ) -> Result<BTreeMap<String, SubscriptionGroup>, RequestError> {
+        let reply = self.call_broker(broker, Role::Any, Frame::request(request::ALL_GROUP_CONFIGS));
+        Ok(reply.await?.success()?.body::<SubscriptionGroups>()?.groups)
+    }
+
+    /// Whether the master is a 4.x release. It must have answered some request before.
+    pub async fn is_version_4(&self, broker: &str) -> Result<bool, RequestError> {
+        Ok(self.connection(&self.locate(broker, Role::Master).await?.address).is_version_4())
+    }
+
+    /// Has the broker move a group that has members to a time, or with `None` to the end.
+    pub async fn reset(
+        &self,
+        group: &str,
+        topic: &str,
+        broker: &str,
+        millis: Option<i64>,
+    ) -> Result<BTreeMap<MessageQueue, i64>, RequestError> {
+        // 4.x takes the nearest message, and any one of those in a millisecond.
+        let early = i64::from(self.is_version_4(broker).await?);
+        let request = Frame::request(request::INVOKE_RESET_OFFSET)
+            .with("group", group)
+            .with("topic", topic)
+            .with("timestamp", millis.map_or(-1, |millis| (millis - early).max(0)))
+            .with("isForce", true)
+            .with("queueId", -1);
+        let reply = self.call_broker(broker, Role::Master, request).await?.success()?;
+        Ok(reply.body::<OffsetTable>()?.offsets)
+    }
+
+    /// Puts a copy of a dead letter in its group's retry topic, as a first delivery.
+    ///
+    /// While a group holds locks, a 5.x broker moves a send to that topic straight back. A send-back
+    /// gets through, so the copy is then stored in the topic `via` and sent back from there.
+    pub async fn replay(
+        &self,
+        group: &str,
+        letter: &Message,
+        topic: &str,
+        via: Option<&str>,
+    ) -> Result<(), RequestError> {
+        let broker = letter.queue().broker();
+        self.check_retry_queue(group, broker).await?;
+        let mut copy = copy_of(letter, topic, NO_LIMIT);
+        let kept = properties::decode(&copy.properties).filter(|(name, _)| *name != REPLAY_OF);
+        copy.properties = properties::encode(kept.chain([(REPLAY_OF, letter.offset_id())]));
+        // A send-back adds one.
+        copy.reconsume = Some((if via.is_some() { -1 } else { 0 }, NO_LIMIT));
+        let queue =
+            MessageQueue::new(via.map_or_else(|| retry_topic(group), Into::into), broker, 0);
+        let stored =
+            self.send_for_reply(Sender { group, new_topic_queues: 1 }, &queue, &copy).await?;
+        if via.is_none() {
+            return Ok(());
+        }
+        let id: String = stored.field("msgId")?;
+        let digits = id.len().checked_sub(16).and_then(|start| id.get(start..));
+        let offset = digits.and_then(|digits| u64::from_str_radix(digits, 16).ok());
+        let offset = offset.ok_or_else(|| stored.malformed("its `msgId` holds no offset"))?;
+        let request =
+            send_back_request(group, letter, 1).with("offset", offset).with("originTopic", topic);
+        self.call_broker(broker, Role::Master, request).await?.success().map(drop)
+    }
+}

@@ -1,0 +1,44 @@
+//! What the `rmqa` command can tell from the settings, without the app's handlers.
+
+use rocketmq_actors_syntax::Condition;
+
+use super::environment::Environment;
+use super::error::Origins;
+use super::{Config, ConfigError, Model, StartFrom, kinds};
+
+/// A group or a stream, with the names that brokers know.
+pub(crate) struct Outline {
+    pub name: String,
+    pub model: Model,
+    /// The topics that the file names, each with any condition that it gives.
+    pub topics: Vec<(String, Option<Condition>)>,
+    /// Some topic is named only in code.
+    pub is_partial: bool,
+}
+
+impl Config {
+    /// The settings where there is no file.
+    pub(crate) fn from_environment() -> Result<Self, ConfigError> {
+        Self::read("", &Environment::new(std::env::vars_os()), Origins::default())
+    }
+
+    pub(crate) fn outlines(&self) -> Vec<Outline> {
+        let namespace = &self.settings.client.plan.namespace;
+        let groups = self.settings.groups.values().map(|group| (&group.plan, &group.listed[..]));
+        let streams = self.settings.streams.values().map(|plan| (plan, &[][..]));
+        let outlines = groups.chain(streams).map(|(plan, listed)| {
+            let tables = listed.iter().filter_map(|name| self.handler_table(name));
+            let topics: Vec<_> = tables
+                .filter_map(|(_, it)| Some((namespace.wrap(it.topic.as_ref()?), it.sql.clone())))
+                .collect();
+            let is_partial = topics.len() < listed.len().max(1);
+            Outline { name: namespace.wrap(&plan.name), model: plan.model, topics, is_partial }
+        });
+        outlines.collect()
+    }
+}
+
+/// Reads `first`, `last` or a time, as `start_from` takes them.
+pub(crate) fn parse_start(text: &str) -> Result<StartFrom, String> {
+    kinds::start_position().parse(&text.into())
+}

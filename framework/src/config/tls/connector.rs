@@ -1,0 +1,153 @@
+//! Certificates from files, as rustls takes them.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tokio_rustls::rustls::client::danger::{
+    HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
+};
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use tokio_rustls::rustls::{
+    ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+};
+
+use super::TlsSettings;
+use crate::config::Problem;
+
+#[derive(Clone)]
+pub(crate) struct Tls {
+    connector: TlsConnector,
+    server_name: Option<ServerName<'static>>,
+}
+
+fn problem(key: &str, text: impl fmt::Display) -> Problem {
+    Problem::new(format!("client.tls.{key}"), text.to_string())
+}
+
+impl Tls {
+    pub(in crate::config) fn load(settings: &TlsSettings) -> Result<Self, Problem> {
+        let builder = ClientConfig::builder_with_provider(Self::provider())
+            .with_safe_default_protocol_versions()
+            .map_err(|error| Problem::new("client.tls", error.to_string()))?;
+        let builder = if settings.verify {
+            builder.with_root_certificates(roots(settings.ca_file.as_deref())?)
+        } else {
+            builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate))
+        };
+        let config = match &settings.identity {
+            None => builder.with_no_client_auth(),
+            Some((chain, key)) => {
+                let chain = certificates("cert_file", chain)?;
+                let key = PrivateKeyDer::from_pem_slice(&pem("key_file", key)?).map_err(|_| {
+                    problem("key_file", format_args!("{key:?} holds no PEM key without a password"))
+                })?;
+                builder.with_client_auth_cert(chain, key).map_err(|error| {
+                    problem("key_file", format_args!("does not fit `cert_file`: {error}"))
+                })?
+            }
+        };
+        let server_name = (settings.server_name.clone().map(ServerName::try_from).transpose())
+            .map_err(|_| {
+                problem("server_name", "is not a host's name; give one, without a port")
+            })?;
+        Ok(Self { connector: Arc::new(config).into(), server_name })
+    }
+
+    /// The one that the program has installed, or else ring.
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, and builds in seconds")]
+    pub fn provider() -> Arc<CryptoProvider> {
+        CryptoProvider::get_default().cloned().unwrap_or_else(|| ring::default_provider().into())
+    }
+
+    /// Makes the handshake on a stream to `host:port`.
+    pub async fn secure<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        address: &str,
+        stream: S,
+    ) -> io::Result<TlsStream<S>> {
+        let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
+        let own_name = || ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
+        let name = self.server_name.clone().map_or_else(own_name, Ok).map_err(io::Error::other)?;
+        self.connector.connect(name, stream).await.map_err(|error| {
+            io::Error::other(format!(
+                "the TLS handshake failed, so see `client.tls` and the server's `tls.server.mode`: {error}"
+            ))
+        })
+    }
+}
+
+fn roots(file: Option<&Path>) -> Result<RootCertStore, Problem> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(match file {
+        Some(file) => certificates("ca_file", file)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    });
+    if roots.is_empty() {
+        return Err(problem("ca_file", "there is no usable certificate to trust; give the CA's"));
+    }
+    Ok(roots)
+}
+
+fn certificates(key: &str, file: &Path) -> Result<Vec<CertificateDer<'static>>, Problem> {
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&pem(key, file)?).collect();
+    found.ok().filter(|found| !found.is_empty()).ok_or_else(|| {
+        problem(key, format_args!("{file:?} holds no certificate in PEM form; convert it"))
+    })
+}
+
+fn pem(key: &str, file: &Path) -> Result<Vec<u8>, Problem> {
+    let text = std::fs::read_to_string(file)
+        .map_err(|error| problem(key, format_args!("cannot read {file:?} as PEM text: {error}")))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+impl fmt::Debug for Tls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tls").field("server_name", &self.server_name).finish_non_exhaustive()
+    }
+}
+
+/// For `verify = false`. A signature proves nothing when the key behind it is anyone's.
+#[derive(Debug)]
+struct AnyCertificate;
+
+impl ServerCertVerifier for AnyCertificate {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        Tls::provider().signature_verification_algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,57 @@
+//! A stream's place in the pool: each message that it yields is a call, open until it is settled.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use tokio::time::Instant;
+
+use super::pool::Shared;
+use crate::Message;
+use crate::flow::scheduler::Call;
+use crate::outcome::{Verdict, Verdicts};
+
+pub(crate) struct Tap {
+    pool: Arc<Shared>,
+    open: Vec<(Call, Instant)>,
+}
+
+impl Tap {
+    pub(super) fn new(pool: Arc<Shared>) -> Self {
+        Self { pool, open: Vec::new() }
+    }
+
+    /// The next message, or `None` once the group has ended.
+    pub fn poll_next(&mut self, cx: &Context<'_>) -> Poll<Option<Message>> {
+        let (mut call, now) = (Call::default(), Instant::now());
+        let mut floor = self.pool.floor.lock();
+        if floor.closed {
+            return Poll::Ready(None);
+        }
+        let started = floor.scheduler.start(&mut call, now);
+        floor.scheduler.wakers.drain(..).for_each(Waker::wake);
+        if !started {
+            floor.reader = Some(cx.waker().clone());
+            return Poll::Pending;
+        }
+        let message = call.messages.first().cloned();
+        self.open.push((call, now));
+        Poll::Ready(message)
+    }
+
+    /// Ends every open call with `verdict`.
+    pub fn settle(&mut self, verdict: &Verdict) {
+        let (verdicts, now) = (Verdicts::All(verdict.clone()), Instant::now());
+        for (mut call, started) in self.open.drain(..) {
+            self.pool.record(&call, &verdicts, now - started);
+            let scheduler = &mut self.pool.floor.lock().scheduler;
+            scheduler.finish(&mut call, verdicts.clone(), started..now);
+            scheduler.wakers.drain(..).for_each(Waker::wake);
+        }
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        self.settle(&Verdict::Interrupted);
+    }
+}

@@ -1,0 +1,42 @@
+//! Spans in OpenTelemetry's messaging conventions, and the W3C trace context in properties.
+
+#[cfg(feature = "otel")]
+mod spans;
+
+#[cfg(feature = "otel")]
+pub(crate) use spans::{carry_on, finish, process, send};
+#[cfg(not(feature = "otel"))]
+pub(crate) use without::{carry_on, finish, process, send};
+
+#[cfg(not(feature = "otel"))]
+mod without {
+    use std::collections::BTreeMap;
+
+    use tracing::Span;
+
+    use crate::Message;
+    use crate::outcome::Verdicts;
+
+    /// At debug level, since an enabled span costs several times the dispatch itself.
+    pub fn process(group: &str, handler: &str, messages: &[Message]) -> Span {
+        let Some(first) = messages.first() else { return Span::none() };
+        tracing::debug_span!(
+            "process",
+            group,
+            handler,
+            topic = first.topic(),
+            broker = first.queue().broker(),
+            queue = first.queue().id(),
+            offset = first.offset(),
+            messages = messages.len(),
+        )
+    }
+
+    pub fn finish(_: &Span, _: &Verdicts) {}
+
+    pub fn send(_: &str, _: &mut BTreeMap<String, String>) -> Span {
+        Span::none()
+    }
+
+    pub fn carry_on(_: &mut BTreeMap<String, String>) {}
+}
