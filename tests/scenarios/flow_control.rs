@@ -6,8 +6,8 @@ use harness::{Draft, Fixture, Gate, Recorder, code, eventually, numbers, stop};
 use rocketmq_actors::Outcome;
 use tokio::time::sleep;
 
-const LAG: &str = "rocketmq_consumer_lag_messages";
-const MESSAGES: &str = "rocketmq_consumer_messages_total";
+const LAG: &str = "lag_messages";
+const MESSAGES: &str = "messages_total";
 
 fn held_by(gate: &Gate) -> Recorder {
     let gate = gate.clone();

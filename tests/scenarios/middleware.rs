@@ -60,10 +60,7 @@ async fn middleware_answers_for_single_messages_of_a_batch_and_may_change_an_out
     assert_eq!(fixture.dead_letters(1).await[0].body, "2");
     stop(app).await;
     assert_eq!(numbers(&seen.began.all()), [0, 3, 4, 5]);
-    assert_eq!(
-        fixture.metric("rocketmq_consumer_messages_total", &[("outcome", "retry")]),
-        Some(0.0)
-    );
+    assert_eq!(fixture.metric("messages_total", &[("outcome", "retry")]), Some(0.0));
 }
 
 #[tokio::test]

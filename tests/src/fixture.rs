@@ -117,7 +117,7 @@ impl Fixture {
     }
 
     /// [`Self::settings`], with the stock handlers that no group lists switched off.
-    pub(crate) fn stock_settings(&self, snippet: &str) -> Table {
+    pub fn stock_settings(&self, snippet: &str) -> Table {
         let mut settings = self.settings(snippet);
         for name in ["record", "record_other", "record_batch"] {
             table(&mut settings, "handlers").entry(name).or_insert(toml!(enabled = false).into());

@@ -10,6 +10,7 @@
 //!
 //! Tests never sleep. They wait on a [`Journal`], or with [`eventually`] where nothing signals.
 
+mod command;
 mod crowd;
 mod fixture;
 mod handlers;
@@ -21,9 +22,11 @@ mod recorder;
 mod referee;
 mod relay;
 mod rolling;
+mod status;
 mod wait;
 mod wire;
 
+pub use command::{Ran, rmqa, spawn_rmqa};
 pub use crowd::{Crowd, Handled};
 pub use fixture::{BROKER_A, BROKER_B, Fixture, unique};
 pub use handlers::{start, stock_app, stop};
@@ -36,5 +39,6 @@ pub use recorder::{Delivery, Recorder, bodies, numbers};
 pub use referee::{NAME_SERVER, Referee};
 pub use relay::{Call, Relay, Request};
 pub use rolling::Rolling;
+pub use status::{until_reason, until_status};
 pub use wait::{DEADLINE, Gate, Journal, eventually, within};
 pub use wire::{Draft, Frame, Stored, code};

@@ -67,5 +67,7 @@ pub(crate) fn install() {
     tracing_subscriber::registry()
         .with(Capture.with_filter(LevelFilter::DEBUG))
         .with(fmt::layer().with_test_writer().with_filter(printed))
-        .init();
+        .try_init()
+        // A test program may bring a subscriber of its own.
+        .ok();
 }

@@ -45,7 +45,7 @@ pub struct Process {
 }
 
 impl Process {
-    fn spawn(command: &mut Command, on_event: impl Fn(&Value) + Send + 'static) -> Self {
+    pub(crate) fn spawn(command: &mut Command, on_event: impl Fn(&Value) + Send + 'static) -> Self {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let spawned = command.kill_on_drop(true).spawn();
         let mut child = spawned.unwrap_or_else(|error| panic!("{command:?}: {error}"));
@@ -117,6 +117,11 @@ async fn each_line(pipe: impl AsyncRead + Unpin, take: impl Fn(String)) {
     }
 }
 
+/// Cargo puts test programs in a folder beside the package's own programs.
+pub(crate) fn own_program(name: &str) -> Command {
+    Command::new(env::current_exe().unwrap().parent().unwrap().with_file_name(name))
+}
+
 fn real_cluster(variable: &str) -> String {
     env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set: run tests/real-broker"))
 }
@@ -126,9 +131,7 @@ impl Fixture {
     ///
     /// Its deliveries go to the journals of `recorder`, which several members may share.
     pub fn member(&self, recorder: &Recorder, snippet: &str, behaviour: Behaviour) -> Process {
-        // Cargo puts test programs in a folder beside the package's own programs.
-        let program = env::current_exe().unwrap().parent().unwrap().with_file_name("member");
-        let mut command = Command::new(program);
+        let mut command = own_program("member");
         command.arg(self.stock_settings(snippet).to_string());
         command.arg(serde_json::to_string(&behaviour).unwrap());
         let recorder = recorder.clone();

@@ -29,6 +29,9 @@ pub mod code {
     pub const CLUSTER: i16 = 106;
     pub const CONNECTIONS: i16 = 203;
     pub const RESET: i16 = 222;
+    pub const CHECK_FILTER: i16 = 46;
+    pub const MEMBER_OFFSETS: i16 = 223;
+    pub const DELIVER: i16 = 309;
     pub const RUNNING_INFO: i16 = 307;
     pub const SEND: i16 = 310;
     pub const SEND_BATCH: i16 = 320;
@@ -220,6 +223,15 @@ impl Stored {
             .map(|(name, value)| (name.into(), value.into()))
             .collect();
         Self { offset, flags, reconsume_times, body, properties, record }
+    }
+
+    /// The broker's id of this copy, for a broker with an IPv4 address.
+    pub fn offset_id(&self) -> String {
+        self.record[64..72]
+            .iter()
+            .chain(&self.record[28..36])
+            .map(|byte| format!("{byte:02X}"))
+            .collect()
     }
 
     /// A property's value, which is empty if it is absent.

@@ -133,7 +133,7 @@ async fn heartbeats_on_demand_are_shared_and_report_refusals() {
 
     peers.answer(A, HEARTBEAT, refusal(response::NO_PERMISSION, "who\nare you"));
     let error = client.heartbeat("a").await.unwrap_err();
-    assert_says(&error, &["heartbeat request to a:1", r"who\nare you", "permissions"]);
+    assert_says(&error, &["heartbeat request to a:1", r"who\nare you", "Sub on the group"]);
     assert_eq!(error.code(), Some(response::NO_PERMISSION));
     assert_says(client.heartbeat("z").await.unwrap_err(), &["knows no broker \"z\""]);
 }

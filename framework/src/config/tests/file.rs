@@ -154,7 +154,9 @@ proptest! {
         let variable = format!("RMQA.{table}.{}", key.name).replace('.', "__").to_uppercase();
         let bill = Declared { takes_batch: true, ..handler("bill") };
         if let Err(error) = join(read_in(BILLING, &[(&variable, &value)]), &[bill]) {
-            prop_assert!(error.to_string().contains(&variable), "{error}");
+            // A key may also be right, and lack its companion.
+let error = error.to_string();
+prop_assert!(error.contains(&variable) || error.contains("is missing"), "{error}");
         }
     }
 }

@@ -102,7 +102,13 @@ async fn a_malformed_request_is_refused_and_a_malformed_frame_ends_only_its_conn
         (names.send(&[]).with("m", true), 1, "batch"),
         (names.create_topic(u32::MAX), 29, "1024 queues"),
         (names.send(&[("TRAN_MSG", "true")]), 16, "transactions"),
-        (names.pull(0).with("expressionType", "SQL92"), 1, "SQL92"),
+        (
+            Frame::request(request::CHECK_CONFIG).with_body(
+                r#"{"subscriptionData":{"topic":"t","subString":"a >","expressionType":"SQL92"}}"#,
+            ),
+            23,
+            "SQL",
+        ),
     ] {
         let reply = wire.call(request).await;
         assert!(reply.code == code && reply.remark.as_ref().unwrap().contains(cause), "{reply:?}");

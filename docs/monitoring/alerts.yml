@@ -1,0 +1,67 @@
+# Prometheus rules for consumers built on rocketmq-actors. Fit the thresholds to your traffic.
+groups:
+  - name: rocketmq-actors
+    rules:
+      - alert: RocketMQConsumerHangs
+        expr: rocketmq_consumer_live == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} hangs. /livez says where; a restart mends it."
+      - alert: RocketMQConsumerNotReady
+        expr: rocketmq_consumer_ready == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has not joined, or reaches no broker. See /readyz."
+      - alert: RocketMQQueueStalled
+        expr: max by (group, topic) (rocketmq_consumer_stalled_seconds) > 300
+        labels: { severity: critical }
+        annotations:
+          summary: "A queue of {{ $labels.topic }} stands still. Run: rmqa status {{ $labels.group }}"
+      - alert: RocketMQGroupBehind
+        expr: max by (group, topic) (rocketmq_consumer_lag_seconds) > 600
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.topic }} is over 10 minutes behind. Run: rmqa lag {{ $labels.group }}"
+      - alert: RocketMQGroupHasNoQueues
+        expr: sum by (group) (rocketmq_consumer_queues) == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "No member of {{ $labels.group }} runs a queue."
+      - alert: RocketMQDeadLetters
+        expr: sum by (group) (increase(rocketmq_consumer_messages_total{outcome="dead_letter"}[10m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Messages were given up. Run: rmqa dlq list {{ $labels.group }}"
+      - alert: RocketMQMessagesShed
+        expr: sum by (group, handler) (increase(rocketmq_consumer_messages_total{outcome="shed"}[10m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.handler }} skips messages to keep up."
+      - alert: RocketMQHandlerFailing
+        expr: >
+          sum by (group, handler) (rate(rocketmq_consumer_handler_failures_total[5m]))
+          / sum by (group, handler) (rate(rocketmq_consumer_messages_total[5m])) > 0.1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Over a tenth of the deliveries to {{ $labels.handler }} fail."
+      - alert: RocketMQRequestsFailing
+        expr: sum by (group, request) (rate(rocketmq_consumer_request_failures_total[2m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests keep failing. Run: rmqa status {{ $labels.group }}"
+      - alert: RocketMQActorRestarted
+        expr: increase(rocketmq_consumer_actor_restarts_total[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "An actor of {{ $labels.group }} failed, so messages may have repeated. See the log."
+      - alert: RocketMQReloadRefused
+        expr: increase(rocketmq_consumer_reloads_total{result="refused"}[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} refused its new settings, and would not restart with them."

@@ -1,0 +1,247 @@
+//! Namespaces, request hooks, credentials, discovery, the message trace, and brokers that vanish.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use harness::{
+    BROKER_A, BROKER_B, Call, Fixture, Journal, Recorder, Relay, code, eventually, mqadmin,
+    numbers, start, stock_app, stop, unique,
+};
+use rocketmq_actors::{Admin, Config, Outcome, Outgoing, Producer, Request, RequestHook, Response};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpListener;
+
+fn stock_config(fixture: &Fixture, snippet: &str) -> Config {
+    Config::from_toml(fixture.stock_settings(snippet).to_string()).unwrap()
+}
+
+#[tokio::test]
+async fn a_namespace_prefixes_topics_and_groups_and_handlers_see_bare_names() {
+    let fixture = Fixture::new(1).await;
+    let seen =
+        Recorder::with(
+            async |it| if it.attempt == 1 { Outcome::Retry } else { Outcome::dead_letter("no") },
+        );
+    let settings = "client.namespace = 'shop'\nhandlers.record.retry.backoff = '1s'";
+    let config = fixture.config(settings);
+    Admin::connect(&config).await.unwrap().create_topic(&fixture.topic, 1).await.unwrap();
+    let app = fixture.start(&seen, settings).await;
+    fixture.publish(["outside"]).await;
+    Producer::connect(&config)
+        .await
+        .unwrap()
+        .send(Outgoing::new(&fixture.topic, "inside"))
+        .await
+        .unwrap();
+
+    let mut inside = fixture.clone();
+    inside.group = format!("shop%{}", fixture.group);
+    let letter = inside.dead_letters(1).await.remove(0);
+    assert_eq!(letter.property("RETRY_TOPIC"), format!("shop%{}", fixture.topic));
+    assert_eq!(letter.property("INSTANCE_ID"), "shop");
+    app.pause_topic(&fixture.group, &fixture.topic).await.unwrap();
+    stop(app).await;
+    let deliveries = seen.began.all();
+    let got = Vec::from_iter(deliveries.iter().map(|it| (&*it.body, &*it.topic, it.attempt)));
+    assert_eq!(got, [("inside", &*fixture.topic, 1), ("inside", &*fixture.topic, 2)]);
+}
+
+struct Stamp(Journal<(i32, Option<i32>, bool)>);
+
+impl RequestHook for Stamp {
+    fn before(&self, request: &mut Request<'_>) {
+        request.set_field("tenant", "shop");
+        assert_ne!(request.code(), i32::from(code::PULL), "a hook may panic");
+    }
+
+    fn after(&self, request: &Request<'_>, response: &Response<'_>) {
+        self.0.push((request.code(), response.code(), request.field("Signature").is_some()));
+    }
+}
+
+#[tokio::test]
+async fn a_hook_sees_and_changes_each_request_and_secrets_show_nowhere() {
+    let (fixture, relay) = Fixture::new(1).await.relayed().await;
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all("\u{feff}hunter2\r\n".as_bytes()).unwrap();
+    let settings = format!(
+        "client.credentials = {{ access_key = 'app', secret_key_file = {:?} }}",
+        file.path()
+    );
+    let (hooked, seen) = (Journal::default(), Recorder::default());
+    let app = stock_app(
+        stock_config(&fixture, &settings).with_request_hook(Stamp(hooked.clone())),
+        &seen,
+    );
+    let given = stock_config(&fixture, "").with_credentials("app", "hunter2");
+    assert!(!format!("{app:?} {given:?}").contains("hunter2"));
+    let app = start(app).await;
+    fixture.publish([0]).await;
+    fixture.until_committed(1).await;
+    assert!(
+        !format!("{app:?} {:?} {:?}", app.status().await, fixture.logs().all()).contains("hunter2")
+    );
+    stop(app).await;
+
+    for code in [code::ROUTE, code::HEARTBEAT, code::PULL, code::COMMIT] {
+        assert!(hooked.all().contains(&(code.into(), Some(0), false)), "{code}");
+        assert!(relay.sent(code).iter().all(|it| it.frame.field("tenant") == "shop"));
+        assert!(relay.sent(code).iter().all(|it| it.frame.field("Signature").len() == 28));
+    }
+}
+
+#[tokio::test]
+async fn a_denied_send_back_keeps_the_message_and_names_the_permission() {
+    let (fixture, relay) = Fixture::new(1).await.relayed().await;
+    relay.refuse(&[code::SEND_BACK], 16, "User:app has no permission to access Group:billing");
+    let app = fixture.start(&Recorder::with(async |_| Outcome::Retry), "").await;
+    fixture.publish([0]).await;
+    let stuck = harness::until_reason(&app, "Sub on the group, and write permission").await;
+    assert_eq!((stuck.position, fixture.committed().await), (Some(0), vec![Some(0)]));
+    relay.intercept(Call::forward);
+    fixture.until_committed(1).await;
+    stop(app).await;
+}
+
+/// Answers every request with the latest of `pages`.
+async fn serve(pages: Journal<String>) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}/nsaddr?token=hunter2", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((mut stream, _)) = listener.accept().await {
+            let mut lines = BufReader::new(&mut stream).lines();
+            while lines.next_line().await.is_ok_and(|line| line.is_some_and(|it| !it.is_empty())) {}
+            let page = pages.all().pop().unwrap();
+            let reply = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{page}", page.len());
+            stream.write_all(reply.as_bytes()).await.ok();
+        }
+    });
+    url
+}
+
+#[tokio::test]
+async fn name_servers_are_fetched_from_a_url_and_followed_when_they_change() {
+    let fixture = Fixture::new(1).await;
+    let ((old, _old_relay), (new, new_relay)) = (fixture.relayed().await, fixture.relayed().await);
+    let pages = Journal::default();
+    let url = serve(pages.clone()).await;
+    let mut settings = fixture.stock_settings(&format!(
+        "client = {{ route_interval = '100ms', discovery = {{ url = '{url}', interval = '100ms' }} }}"
+    ));
+    settings["client"].as_table_mut().unwrap().remove("name_servers");
+    let (config, seen) = (Config::from_toml(settings.to_string()).unwrap(), Recorder::default());
+
+    pages.push("<html>Sign in</html>".to_owned());
+    let error =
+        format!("{:?} {config:?}", stock_app(config.clone(), &seen).start().await.unwrap_err());
+    assert!(error.contains("client.discovery.url") && !error.contains("hunter2"), "{error}");
+
+    pages.push(format!("{};\r\n", old.name_server));
+    let app = start(stock_app(config, &seen)).await;
+    pages.push(new.name_server);
+    new_relay.requests.find("a route request", |request| request.frame.code == code::ROUTE).await;
+    fixture.publish([0]).await;
+    seen.done.count(1).await;
+    app.shutdown().await.ok();
+}
+
+#[tokio::test]
+async fn a_trace_topic_that_never_answers_holds_up_nothing() {
+    let (fixture, relay) = Fixture::new(1).await.relayed().await;
+    let traces = fixture.other_topic(&[BROKER_A], 1).await;
+    let seen = Recorder::default();
+    let app = fixture.start(&seen, &format!("client.trace.topic = '{}'", traces.topic)).await;
+    fixture.publish([0]).await;
+    let (trace, id) =
+        (traces.until_stored(1).await.remove(0), seen.done.count(1).await.remove(0).id);
+    assert_eq!(trace.property("KEYS"), id);
+    let text = String::from_utf8_lossy(&trace.body).replace('\u{1}', "|");
+    assert!(text.starts_with("SubBefore|") && text.contains("|true|null|0|"), "{text}");
+
+    relay.intercept(
+        async |call: Call| if call.frame.code == code::SEND { None } else { call.forward().await },
+    );
+    fixture.publish(1..10_000).await;
+    fixture.until_committed(10_000).await;
+    stop(app).await;
+    assert!(harness::metric("rocketmq_client_traces_dropped_total", &[]) > Some(0.0));
+}
+
+#[tokio::test]
+#[ignore = "needs Apache's broker and mqadmin: run tests/real-broker"]
+async fn mqadmin_shows_the_trace_of_a_send_a_failure_and_a_success() {
+    let fixture = Fixture::new(1).await;
+    let seen =
+        Recorder::with(async |it| if it.attempt == 1 { Outcome::Retry } else { Outcome::Done });
+    let settings = "client.trace = true\nhandlers.record.retry.backoff = '1s'";
+    let app = fixture.start(&seen, settings).await;
+    let producer = Producer::connect(&fixture.config(settings)).await.unwrap();
+    let receipt = producer.send(Outgoing::new(&fixture.topic, "traced").key("k")).await.unwrap();
+    seen.done.count(1).await;
+    stop(app).await;
+    let query = async || mqadmin(&["queryMsgTraceById", "-i", receipt.id()]).await;
+    let trace =
+        eventually("three records", query, |text| text.matches("\nSub ").count() == 2).await;
+    let has =
+        |words: [&str; 2]| trace.lines().any(|line| words.iter().all(|word| line.contains(word)));
+    assert!(
+        has(["Pub", "success"])
+            && has([&fixture.group, "failed"])
+            && has([&fixture.group, "success"]),
+        "{trace}"
+    );
+}
+
+#[tokio::test]
+async fn fifty_groups_follow_a_broker_to_another_address_while_the_other_broker_goes_on() {
+    let direct = Fixture::on(&[BROKER_A, BROKER_B], 1).await;
+    let (fixture, front) = direct.relayed().await;
+    let relay = async || Relay::start(&direct.referee, [127, 0, 0, 1].into()).await;
+    let (old, new, places) = (relay().await, relay().await, Journal::default());
+    places.push(old.address(BROKER_A).to_string());
+    let (usual, latest) = (front.address(BROKER_A).to_string(), places.clone());
+    front.intercept(async move |call: Call| {
+        let is_route = matches!(call.frame.code, code::ROUTE | code::CLUSTER);
+        let reply = call.forward().await?;
+        let text = reply.text().replace(&usual, &latest.all().pop().unwrap());
+        Some(if is_route { reply.with_body(text) } else { reply })
+    });
+    let group = |_| {
+        format!("groups.{} = {{ handlers = ['record'], start_from = 'first' }}\n", unique("group"))
+    };
+    let settings = (1..50).map(group).collect::<String>() + "group.start_from = 'first'";
+    let seen = Recorder::default();
+    let app = fixture.start(&seen, &settings).await;
+    fixture.publish(0..2).await;
+    seen.done.count(100).await;
+    harness::until_status(&app, |status| {
+        status.queues().all(|it| it.committed == it.end && it.end.is_some())
+    })
+    .await;
+
+    drop(old);
+    fixture.publish(2..4).await;
+    assert_eq!(numbers(&seen.done.count(150).await[100..]), [3; 50]);
+    places.push(new.address(BROKER_A).to_string());
+    let returned = Instant::now();
+    assert_eq!(numbers(&seen.done.count(200).await[150..]), [2; 50]);
+    assert!(returned.elapsed() < Duration::from_secs(10), "{:?}", returned.elapsed());
+    stop(app).await;
+}
+
+#[tokio::test]
+async fn a_connection_that_swallows_traffic_is_replaced() {
+    let (fixture, relay) = Fixture::new(1).await.relayed().await;
+    let seen = Recorder::default();
+    let app = fixture
+        .start(&seen, "client = { heartbeat_interval = '1s', request_timeout = '3s' }")
+        .await;
+    fixture.publish([0]).await;
+    fixture.until_committed(1).await;
+    relay.swallow(BROKER_A);
+    fixture.publish([1]).await;
+    harness::until_reason(&app, "is unreachable since").await;
+    fixture.until_committed(2).await;
+    stop(app).await;
+    assert_eq!(numbers(&seen.done.all()), [0, 1]);
+}

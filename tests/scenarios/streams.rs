@@ -1,0 +1,131 @@
+//! A group's messages as a `Stream`.
+
+use futures::{FutureExt, StreamExt};
+use harness::{Draft, Fixture, eventually, within};
+use rocketmq_actors::Position;
+use rocketmq_actors::pull::{Filter, MessageStream, PullClient, StreamBuilder};
+
+use crate::pulling::client;
+
+const FROM_FIRST: &str = "streams.GROUP.start_from = 'first'";
+
+fn subscriber(client: &PullClient, fixture: &Fixture) -> StreamBuilder {
+    client.stream(&fixture.group).subscribe(&fixture.topic, Filter::all())
+}
+
+async fn take(stream: &mut MessageStream, count: usize) -> Vec<usize> {
+    let messages: Vec<_> = within("messages", stream.take(count).collect()).await;
+    messages.iter().map(|it| str::from_utf8(it.body()).unwrap().parse().unwrap()).collect()
+}
+
+async fn until_buffered(stream: &MessageStream, count: usize) {
+    let buffered =
+        async || stream.status().await.queues().map(|it| it.buffered_messages).sum::<usize>();
+    eventually("buffered messages", buffered, |buffered| *buffered == count).await;
+}
+
+#[tokio::test]
+async fn each_queue_comes_in_order_and_a_message_is_finished_when_the_next_is_asked_for() {
+    let fixture = Fixture::new(2).await;
+    fixture.publish(0..400).await;
+    let client = client(&fixture, FROM_FIRST).await;
+    let mut stream = subscriber(&client, &fixture).start().await.unwrap();
+    let mut numbers = take(&mut stream, 400).await;
+    fixture.until_committed(399).await;
+    stream.close().await.unwrap();
+    assert_eq!(fixture.committed().await, [Some(200); 2]);
+    numbers.sort_by_key(|number| number % 2);
+    assert_eq!(numbers, Vec::from_iter((0..400).step_by(2).chain((1..400).step_by(2))));
+}
+
+#[tokio::test]
+async fn what_is_not_committed_comes_again_after_a_close_or_a_drop() {
+    let fixture = Fixture::new(1).await;
+    fixture.publish(0..10).await;
+    let client = client(&fixture, FROM_FIRST).await;
+    let mut stream = subscriber(&client, &fixture).explicit_commit().start().await.unwrap();
+    assert_eq!(take(&mut stream, 3).await, [0, 1, 2]);
+    stream.commit().await.unwrap();
+    assert_eq!(fixture.committed().await, [Some(3)]);
+    assert_eq!(take(&mut stream, 2).await, [3, 4]);
+    stream.close().await.unwrap();
+
+    let mut stream = subscriber(&client, &fixture).start().await.unwrap();
+    assert_eq!(take(&mut stream, 2).await, [3, 4]);
+    drop(stream);
+    fixture.until_members(0).await;
+    assert_eq!(fixture.committed().await, [Some(4)]);
+}
+
+#[tokio::test]
+async fn members_share_the_queues_and_a_join_repeats_nothing() {
+    let fixture = Fixture::new(4).await;
+    fixture.publish(0..100).await;
+    let start =
+        async || subscriber(&client(&fixture, FROM_FIRST).await, &fixture).start().await.unwrap();
+    let mut first = start().await;
+    let mut numbers = take(&mut first, 10).await;
+    first.commit().await.unwrap();
+    let mut second = start().await;
+    for stream in [&first, &second] {
+        let running = |it: &&rocketmq_actors::QueueStatus| {
+            it.queue.topic() == fixture.topic && it.end.is_some()
+        };
+        let owned = async || stream.status().await.queues().filter(running).count();
+        eventually("half of the queues", owned, |count| *count == 2).await;
+    }
+    let rest: Vec<_> =
+        within("the rest", futures::stream::select(&mut first, &mut second).take(90).collect())
+            .await;
+    numbers
+        .extend(rest.iter().map(|it| str::from_utf8(it.body()).unwrap().parse::<usize>().unwrap()));
+    numbers.sort_unstable();
+    assert_eq!(numbers, Vec::from_iter(0..100));
+    first.close().await.unwrap();
+    second.close().await.unwrap();
+    fixture.until_committed(100).await;
+}
+
+#[tokio::test]
+async fn an_assigned_queue_is_filtered_sought_and_paused() {
+    let fixture = Fixture::new(2).await;
+    fixture.publish((0..20).map(|n| Draft::from(n).tag(if n == 5 { "no" } else { "yes" }))).await;
+    let (client, queue) = (client(&fixture, "").await, &fixture.queues[1]);
+    let stream =
+        client.stream(&fixture.group).subscribe(&fixture.topic, Filter::tags("yes").unwrap());
+    let mut stream = stream.assign([queue.clone()]).start().await.unwrap();
+    assert_eq!(stream.seek(queue, Position::First).await.unwrap(), 0);
+    assert_eq!(take(&mut stream, 3).await, [1, 3, 7]);
+
+    stream.pause(queue).await.unwrap();
+    assert!(stream.next().now_or_never().is_none());
+    until_buffered(&stream, 6).await;
+    assert!(stream.next().now_or_never().is_none());
+    stream.resume(queue).await.unwrap();
+    assert_eq!(take(&mut stream, 2).await, [9, 11]);
+
+    stream.seek(queue, Position::Offset(8)).await.unwrap();
+    assert_eq!(take(&mut stream, 2).await, [17, 19]);
+    let error = stream.seek(queue, Position::Offset(11)).await.unwrap_err().to_string();
+    assert!(error.contains("give 0 to 10"), "{error}");
+    stream.close().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_group_runs_once_on_a_client_and_reads_something_that_exists() {
+    let fixture = Fixture::new(1).await;
+    let client = client(&fixture, "").await;
+    let stream = subscriber(&client, &fixture).start().await.unwrap();
+    let absent = rocketmq_actors::MessageQueue::new(&*fixture.topic, "broker-a", 9);
+    for (builder, mistake) in [
+        (subscriber(&client, &fixture), "already runs on this client"),
+        (client.stream("other"), "reads nothing"),
+        (client.stream("other").assign([absent]), "does not exist"),
+        (client.stream("no spaces").subscribe("t", Filter::all()), "contains ' '"),
+    ] {
+        let error = builder.start().await.unwrap_err().to_string();
+        assert!(error.contains(mistake), "{error}");
+    }
+    stream.close().await.unwrap();
+    subscriber(&client, &fixture).start().await.unwrap().close().await.unwrap();
+}
