@@ -55,6 +55,12 @@ mod manual {
     #[doc = include_str!("../docs/allocation.md")]
     struct Allocation;
 
+    #[doc = include_str!("../docs/filters.md")]
+    struct Filters;
+
+    #[doc = include_str!("../docs/pull-mode.md")]
+    struct PullMode;
+
     #[doc = include_str!("../docs/handlers.md")]
     struct Handlers;
 

@@ -27,6 +27,7 @@
 // The map. Each module imports only from those below it, and from the plain data types.
 //
 //   cli        the `rmqa` command
+//   testing    the test kit, and the simulation that is built on it
 //   pull       single pulls, and streams: apps of one group without handlers
 //   app        the builder, the running handle, and the root future
 //   actors     Consumer, Rebalance and ProcessQueue, and their supervision
@@ -51,6 +52,9 @@ mod config;
 pub mod embedded;
 mod filter;
 mod flow;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod handler;
 mod hook;
 mod message;
@@ -63,6 +67,8 @@ pub mod pull;
 mod queue;
 mod status;
 mod telemetry;
+#[cfg(feature = "testing")]
+pub mod testing;
 
 pub use allocate::{AllocationStrategy, GroupView};
 #[cfg(feature = "http")]
@@ -98,3 +104,12 @@ pub mod __private {
 // The macros' output names this crate, in its own tests too.
 #[cfg(test)]
 extern crate self as rocketmq_actors;
+
+/// The same cases in every run, unless `PROPTEST_RNG_SEED` asks for others.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let config = Config { failure_persistence: None, ..Config::default() };
+    let is_free = config.rng_seed == RngSeed::Random;
+    Config { rng_seed: if is_free { RngSeed::Fixed(5) } else { config.rng_seed }, ..config }
+}

@@ -3,7 +3,7 @@
 use harness::{Recorder, bodies, start, stop, until_reason, until_status};
 use rocketmq_actors::{Admin, Outcome, Outgoing, Producer};
 
-use crate::{OwnCluster, is_version_4};
+use harness::{OwnCluster, is_version_4};
 
 const ACCOUNTS: &str = "
 accounts:
@@ -22,7 +22,7 @@ fn keys(user: &str, secret: &str) -> String {
 
 /// The account `app-user` may subscribe, and nothing else.
 fn guarded() -> OwnCluster {
-    let cluster = OwnCluster::new();
+    let cluster = OwnCluster::prepare();
     cluster.write("conf/tools.yml", "accessKey: admin-user\nsecretKey: admin-secret\n");
     if is_version_4() {
         cluster.write("conf/plain_acl.yml", ACCOUNTS);

@@ -4,24 +4,16 @@ use harness::{
     BROKER_A, Fixture, Frame, Gate, Recorder, code, eventually, numbers, stop, until_reason,
     until_status,
 };
-use nix::sys::signal::{Signal, kill};
+use harness::{DEADLINE, OwnCluster, Signal, eventually_within};
 use rocketmq_actors::Outcome;
-
-use crate::OwnCluster;
 
 const REPLICA: &str = "broker-a/1";
 /// All data counts as cold, so the master sends a reader with a backlog to the replica.
 const BOTH: [&str; 2] = ["slaveReadEnable=true", "accessMessageInMemoryMaxRatio=0"];
 
-fn start_replica(cluster: &OwnCluster) {
-    let port = (cluster.port + 20).to_string();
-    let role = ["replica", &port, "brokerName=broker-a", "brokerId=1", "brokerRole=SLAVE"];
-    cluster.run("broker", &[&role[..], &BOTH].concat());
-}
-
-fn kill_server(cluster: &OwnCluster, name: &str) {
-    let id = std::fs::read_to_string(cluster.folder.path().join(format!("{name}.pid"))).unwrap();
-    kill(nix::unistd::Pid::from_raw(id.trim().parse().unwrap()), Signal::SIGKILL).unwrap();
+fn start_replica(cluster: &OwnCluster, more: &[&str]) {
+    let role = ["brokerName=broker-a", "brokerId=1", "brokerRole=SLAVE"];
+    cluster.broker("replica", 20, &[&role[..], &BOTH, more].concat());
 }
 
 async fn until_replicated(fixture: &Fixture, end: u64) {
@@ -34,10 +26,8 @@ async fn until_replicated(fixture: &Fixture, end: u64) {
 #[ignore = "starts Apache's broker: run tests/real-broker"]
 async fn a_backlog_is_read_from_the_replica_without_the_master_and_nothing_is_replayed_in_silence()
 {
-    let cluster = OwnCluster::new();
-    let restart_master = || {
-        cluster.run("broker", &[&[BROKER_A, &*(cluster.port + 10).to_string()], &BOTH[..]].concat())
-    };
+    let cluster = OwnCluster::prepare();
+    let restart_master = || cluster.broker(BROKER_A, 10, &BOTH);
     cluster.up(&BOTH);
     // A replica copies topics and offsets soon after it starts, and then only every minute.
     let mut fixture = Fixture::at(&cluster.name_server(), &[BROKER_A], 1).await;
@@ -45,13 +35,13 @@ async fn a_backlog_is_read_from_the_replica_without_the_master_and_nothing_is_re
     let warm_up = fixture.start(&Recorder::default(), "group.start_from = 'first'").await;
     fixture.until_committed(10).await;
     stop(warm_up).await;
-    start_replica(&cluster);
+    start_replica(&cluster, &[]);
     fixture.referee = harness::Referee::connect(&cluster.name_server()).await;
     let query = (Frame::new(code::QUERY_OFFSET).with("consumerGroup", &fixture.group))
         .with("topic", &fixture.topic)
         .with("queueId", 0);
     let copied = async || fixture.referee.ask(REPLICA, query.clone()).await.field("offset") == "10";
-    eventually("the replica's offset", copied, |copied| *copied).await;
+    eventually_within(DEADLINE * 3, "the replica's offset", copied, |copied| *copied).await;
     fixture.publish(10..400).await;
     until_replicated(&fixture, 400).await;
 
@@ -69,7 +59,7 @@ async fn a_backlog_is_read_from_the_replica_without_the_master_and_nothing_is_re
     assert!(relay.sent(code::PULL).iter().any(|pull| pull.server == REPLICA));
 
     // It reads on without the master, and so does its successor.
-    kill_server(&cluster, BROKER_A);
+    cluster.signal(BROKER_A, Signal::SIGKILL);
     let limited = "group.concurrency = 1\nhandlers.record.rate_limit = '20/s'";
     app.reconfigure(
         rocketmq_actors::Config::from_toml(relayed.stock_settings(limited).to_string()).unwrap(),
@@ -92,12 +82,11 @@ async fn a_backlog_is_read_from_the_replica_without_the_master_and_nothing_is_re
     fixture.until_committed(401).await;
 
     // A replica that is one message behind causes a wait that is reported, and no replay.
-    kill_server(&cluster, "replica");
+    tokio::task::block_in_place(|| start_replica(&cluster, &["haMasterAddress=127.0.0.1:1"]));
     fixture.publish([401]).await;
     fixture.until_committed(402).await;
-    kill_server(&cluster, BROKER_A);
-    tokio::task::block_in_place(|| start_replica(&cluster));
-    until_reason(&app, "the replica is 1 messages behind").await;
+    cluster.signal(BROKER_A, Signal::SIGKILL);
+    until_reason(&app, "the replica is behind by 1").await;
     assert_eq!(numbers(&seen.began.all()), Vec::from_iter(10..402));
     app.shutdown().await.ok();
 }

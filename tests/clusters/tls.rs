@@ -4,7 +4,7 @@ use harness::{Recorder, start, stop};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rocketmq_actors::{Admin, Outgoing, Producer};
 
-use crate::OwnCluster;
+use harness::OwnCluster;
 
 fn subject(name: &str, hosts: &[&str]) -> CertificateParams {
     let mut params =
@@ -22,7 +22,7 @@ fn authority(name: &str) -> CertifiedIssuer<'static, KeyPair> {
 #[tokio::test]
 #[ignore = "starts Apache's broker: run tests/real-broker"]
 async fn both_sides_are_verified_and_each_mistake_is_named() {
-    let (mut cluster, ca) = (OwnCluster::new(), authority("test-ca"));
+    let (mut cluster, ca) = (OwnCluster::prepare(), authority("test-ca"));
     let issue = |name: &str| {
         let key = KeyPair::generate().unwrap();
         let certificate = subject(name, &["127.0.0.1", "mq.test"]).signed_by(&key, &ca).unwrap();
@@ -47,7 +47,7 @@ async fn both_sides_are_verified_and_each_mistake_is_named() {
         format!("client.tls = {{ cert_file = {client:?}, key_file = {client_key:?}, {keys} }}")
     };
     for (keys, words) in [
-        (String::new(), "requires `client.tls`"),
+        (String::new(), "require `client.tls`"),
         (tls(format!("ca_file = {other:?}")), "UnknownIssuer"),
         (tls(format!("ca_file = {trusted:?}, server_name = 'other.test'")), "not valid for name"),
         (tls(format!("ca_file = {client_key:?}")), "holds no certificate"),

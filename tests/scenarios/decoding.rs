@@ -160,3 +160,20 @@ async fn a_body_of_the_wrong_shape_is_dead_lettered_at_once_with_the_reason() {
     assert_eq!(place, [&fixture.topic, harness::BROKER_A, "0", "1"]);
     assert_eq!(fixture.metric("handler_failures_total", &[("cause", "undecodable")]), Some(1.0));
 }
+
+#[tokio::test]
+#[cfg(target_os = "linux")]
+async fn a_body_that_inflates_to_gigabytes_is_dead_lettered_without_that_memory() {
+    // A zstd frame of 65,536 blocks, each of which repeats one byte 128 Ki times: 8 GiB.
+    let block = |last: u8| [2 | last, 0, 0x10, b'x'];
+    let header = [0x28, 0xB5, 0x2F, 0xFD, 0, 0x58];
+    let bomb = [&header[..], &block(0).repeat(65_535), &block(1)].concat();
+    let (fixture, seen) = (Fixture::new(1).await, Recorder::default());
+    fixture.publish([Draft::new(bomb).flags(0x201), Draft::from("after")]).await;
+    let member = fixture.member(&seen, FROM_FIRST, harness::Behaviour::default());
+
+    let reason = fixture.dead_letters(1).await[0].property("DEAD_LETTER_REASON").to_owned();
+    assert!(reason.contains("decompresses to more than 33554432 bytes"), "{reason}");
+    assert_eq!(seen.done.count(1).await[0].body, "after");
+    assert!(member.peak_memory() < 128 << 20, "{} bytes", member.peak_memory());
+}

@@ -18,6 +18,7 @@ mod handover;
 mod health;
 mod http;
 mod java;
+mod kit;
 mod metrics;
 mod middleware;
 mod offset_file;

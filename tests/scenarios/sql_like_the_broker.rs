@@ -88,8 +88,7 @@ async fn the_broker_and_the_evaluator_select_the_same_messages() {
         fixture.publish([draft]).await;
         messages.push(message.build());
     }
-    let searches =
-        !std::env::var("RMQA_TEST_VERSION").is_ok_and(|version| version.starts_with('4'));
+    let searches = !harness::is_version_4();
     let mut selected = 0;
     for _ in 0..300 {
         let sql = condition(&mut random, 2, searches);

@@ -77,7 +77,7 @@ async fn mqadmin_shows_a_members_connection_status_and_progress_and_delivers_dir
 
     let message = fixture.until_stored(5).await[1].offset_id();
     let mut direct = vec!["queryMsgById", "-i", &message, "-g", group, "-d", id];
-    if !std::env::var("RMQA_TEST_VERSION").is_ok_and(|version| version.starts_with('4')) {
+    if !harness::is_version_4() {
         direct.extend(["-t", topic]);
     }
     let result = mqadmin(&direct).await;

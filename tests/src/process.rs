@@ -70,6 +70,11 @@ impl Process {
         Self::spawn(peer.args(arguments), |_| {})
     }
 
+    /// Starts the member for long runs.
+    pub fn steady(settings: &str) -> Self {
+        Self::spawn(own_program("steady").arg(settings), |_| {})
+    }
+
     /// Writes a line to its standard input.
     pub async fn tell(&mut self, line: &str) {
         let (input, line) = (self.child.stdin.as_mut().expect("an open pipe"), format!("{line}\n"));
@@ -104,9 +109,28 @@ impl Process {
     /// The most memory that it has had resident, in bytes.
     #[cfg(target_os = "linux")]
     pub fn peak_memory(&self) -> usize {
+        self.memory_figure("VmHWM:")
+    }
+
+    /// The memory that it has resident and that no file backs, in bytes.
+    #[cfg(target_os = "linux")]
+    pub fn heap(&self) -> usize {
+        self.memory_figure("RssAnon:")
+    }
+
+    /// How many sockets it has open.
+    #[cfg(target_os = "linux")]
+    pub fn sockets(&self) -> usize {
+        let files = std::fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().flatten();
+        let targets = files.filter_map(|file| std::fs::read_link(file.path()).ok());
+        targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
+    }
+
+    #[cfg(target_os = "linux")]
+    fn memory_figure(&self, label: &str) -> usize {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() * 1024
+        let figure = status.lines().find_map(|line| line.strip_prefix(label)).unwrap();
+        figure.trim_end_matches("kB").trim().parse::<usize>().unwrap() * 1024
     }
 }
 

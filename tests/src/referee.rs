@@ -160,7 +160,9 @@ impl Referee {
     pub async fn committed(&self, group: &str, queue: &MessageQueue) -> Option<u64> {
         let all = self.demand(queue.broker(), Frame::new(code::ALL_OFFSETS)).await.text();
         // The reply covers every group that a shared broker has seen, so only our part is parsed.
-        let (_, rest) = all.split_once(&format!("\"{}@{group}\":{{", queue.topic()))?;
+        // On 5.x a table of the same form follows, with how far each group has pulled.
+        let stored = all.split("pullOffsetTable").next()?;
+        let (_, rest) = stored.split_once(&format!("\"{}@{group}\":{{", queue.topic()))?;
         let mut pairs = rest.split_once('}')?.0.split(',').filter_map(|pair| pair.split_once(':'));
         let (_, offset) = pairs.find(|(id, _)| id.trim_matches('"') == queue.id().to_string())?;
         Some(offset.parse().expect("an offset"))

@@ -17,6 +17,16 @@ pub async fn within<T>(what: &str, future: impl Future<Output = T>) -> T {
 /// Repeats `probe` until its answer is `wanted`, for state that announces no change.
 pub async fn eventually<T: Debug>(
     what: &str,
+    probe: impl AsyncFnMut() -> T,
+    wanted: impl Fn(&T) -> bool,
+) -> T {
+    eventually_within(DEADLINE, what, probe, wanted).await
+}
+
+/// [`eventually`], for what is known to take long.
+pub async fn eventually_within<T: Debug>(
+    deadline: Duration,
+    what: &str,
     mut probe: impl AsyncFnMut() -> T,
     wanted: impl Fn(&T) -> bool,
 ) -> T {
@@ -27,7 +37,7 @@ pub async fn eventually<T: Debug>(
         if wanted(&seen) {
             return seen;
         }
-        assert!(began.elapsed() < DEADLINE, "timed out waiting for {what}; last saw {seen:?}");
+        assert!(began.elapsed() < deadline, "timed out waiting for {what}; last saw {seen:?}");
     }
 }
 

@@ -150,6 +150,8 @@ impl Actor for Consumer {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
+        #[cfg(all(test, feature = "testing"))]
+        self.group.tripwires.lay(crate::actors::sabotage::Level::Consumer, ctx);
         // After a restart the group is registered already, which is as it should be.
         let _ = self.group.client.register(self.group.registration());
         let joined = self.joined.take();

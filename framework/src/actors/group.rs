@@ -67,6 +67,8 @@ pub(crate) struct Group {
     pub(super) leaving: RefCell<CancellationToken>,
     pub(super) hurried: Cell<bool>,
     pub(super) shortfalls: RefCell<Vec<String>>,
+    #[cfg(all(test, feature = "testing"))]
+    pub(crate) tripwires: super::sabotage::Tripwires,
 }
 
 impl Group {
@@ -112,6 +114,8 @@ impl Group {
             leaving: RefCell::default(),
             hurried: Cell::new(false),
             shortfalls: RefCell::default(),
+            #[cfg(all(test, feature = "testing"))]
+            tripwires: Default::default(),
         })
     }
 

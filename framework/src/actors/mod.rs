@@ -25,6 +25,8 @@ mod peers;
 mod process_queue;
 mod rebalance;
 mod report;
+#[cfg(all(test, feature = "testing"))]
+pub(crate) mod sabotage;
 mod supervise;
 
 pub(crate) use consumer::run_group;

@@ -64,7 +64,8 @@ impl Rebalance {
         Self {
             locking,
             allocation: Allocation::new(group.clone()),
-            handover: Handover::new(locking, group.plan().drain_timeout),
+            handover: Handover::new(locking, group.plan().drain_timeout)
+                .renewing_after(group.client.environment().idling.lock_renewal),
             group,
             children: BTreeMap::new(),
             brokers: BTreeMap::new(),
@@ -326,6 +327,8 @@ impl Actor for Rebalance {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
+        #[cfg(all(test, feature = "testing"))]
+        self.group.tripwires.lay(crate::actors::sabotage::Level::Rebalance, ctx);
         let mut events = self.group.client.listen(self.group.name());
         ctx.add_stream(poll_fn(move |cx| events.poll_recv(cx)));
         self.then(

@@ -49,7 +49,7 @@ use crate::{Config, Handler, Message, OffsetStore, QueueChange};
 /// ```
 #[must_use = "an app does nothing until `run` or `start` is awaited"]
 pub struct App {
-    config: Config,
+    pub(crate) config: Config,
     states: States,
     handlers: Vec<Handler>,
     strategies: BTreeMap<String, Arc<dyn AllocationStrategy>>,
@@ -285,7 +285,7 @@ impl App {
         };
         let store =
             self.stores.iter().find(is_ours).map(|(_, store)| (store.clone(), runtime.clone()));
-        GroupBlueprint { parts, store }
+        GroupBlueprint { parts, store, observers: Vec::new() }
     }
 
     fn missing_states(&self) -> Vec<Problem> {

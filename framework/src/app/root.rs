@@ -19,6 +19,7 @@ use super::{AppHandle, DrainError, StartError};
 use crate::actors::{Group, GroupParts, run_group};
 use crate::client::{Client, RequestError, Tracer};
 use crate::flow::memory::Budget;
+use crate::handler::Observer;
 use crate::offsets::{AnyStore, Offsets};
 use crate::telemetry::AppMeters;
 
@@ -37,11 +38,12 @@ pub(crate) struct GroupBlueprint {
     pub parts: GroupParts,
     /// The user's own store, and the runtime for its calls.
     pub store: Option<(Arc<dyn AnyStore>, Handle)>,
+    pub observers: Vec<Observer>,
 }
 
 /// An app that is ready to run, on whichever thread calls [`Self::run`].
 pub(crate) struct Root {
-    blueprint: Blueprint,
+    pub blueprint: Blueprint,
     control: Control,
 }
 
@@ -129,10 +131,16 @@ async fn assemble(
     let client = connect.await?;
     let (budget, tracer) = (Budget::new(client.plan().memory), Tracer::start(&client));
     let mut groups = Vec::new();
-    for GroupBlueprint { parts, store } in blueprints {
+    for GroupBlueprint { parts, store, mut observers } in blueprints {
         let offsets =
             Offsets::open(&parts.plan, store, &client).await.map_err(StartError::OffsetFile)?;
-        tracer.iter().for_each(|tracer| parts.pool.trace_with(tracer.clone()));
+        if let Some(tracer) = tracer.clone() {
+            let group = parts.plan.name.clone();
+            observers.push(Box::new(move |_, message, verdict, took| {
+                tracer.handled(&group, message, verdict, took)
+            }));
+        }
+        parts.pool.observe_with(observers);
         groups.push(Group::new(parts, offsets, client.clone(), budget.add_group()));
     }
     let app = Running {

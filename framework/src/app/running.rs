@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use futures::future::{join_all, try_join_all};
 use tokio::sync::Mutex;
@@ -16,8 +16,6 @@ use crate::flow::memory::Budget;
 use crate::flow::trouble::Trouble;
 use crate::telemetry::AppMeters;
 use crate::{MessageQueue, Status};
-
-const HEALTH_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A place in a queue.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -173,7 +171,7 @@ impl Running {
             } else if let Some(reason) = trouble.fail(status.problems.join("; "), Instant::now()) {
                 tracing::error!(reason, "the consumer hangs");
             }
-            sleep(HEALTH_INTERVAL).await;
+            sleep(self.client.environment().idling.health_check).await;
         }
     }
 }

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -24,6 +24,29 @@ pub(crate) struct Environment {
     connector: Arc<Connector>,
     clock: Arc<dyn Fn() -> SystemTime + Send + Sync>,
     seed: u64,
+    pub process_id: u32,
+    pub idling: Idling,
+}
+
+/// How often a member with nothing to do looks around. On a paused clock the test kit lengthens
+/// these, so that hours pass in a few requests.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Idling {
+    /// How long a broker may hold a pull.
+    pub hold: Duration,
+    /// Between a queue's looks for a reset, or for a commit that the broker lost.
+    pub offset_check: Duration,
+    pub health_check: Duration,
+    pub lock_renewal: Duration,
+}
+
+impl Idling {
+    pub const USUAL: Self = Self {
+        hold: Duration::from_secs(15),
+        offset_check: Duration::from_secs(15),
+        health_check: Duration::from_secs(10),
+        lock_renewal: Duration::from_secs(10),
+    };
 }
 
 impl Environment {
@@ -37,7 +60,13 @@ impl Environment {
         F: Future<Output = io::Result<Box<dyn Io>>> + Send + 'static,
     {
         let connector = Arc::new(move |address: &str| connect(address).boxed());
-        Self { connector, clock: Arc::new(clock), seed }
+        Self {
+            connector,
+            clock: Arc::new(clock),
+            seed,
+            process_id: std::process::id(),
+            idling: Idling::USUAL,
+        }
     }
 
     /// TCP, the system's clock and a seed from the operating system.

@@ -23,7 +23,8 @@ mod routes;
 mod send;
 #[cfg(test)]
 mod tests;
-#[cfg(feature = "cli")]
+#[cfg(any(feature = "cli", all(test, feature = "testing")))]
+#[cfg_attr(not(feature = "cli"), allow(dead_code))]
 mod tools;
 mod trace;
 mod wire;
@@ -38,6 +39,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use admin::{Admin, AdminError};
+pub(crate) use environment::Idling;
 #[cfg(feature = "embedded")]
 pub(crate) use environment::Io;
 pub(crate) use environment::{Environment, epoch_millis};
@@ -47,7 +49,7 @@ pub(crate) use inquiry::{Inquiry, Question, Responder};
 pub use producer::{Compression, Outgoing, Producer, Receipt, SendError};
 pub(crate) use requests::{PullReply, PullRequest, PullStatus};
 pub(crate) use trace::Tracer;
-#[cfg(feature = "embedded")]
+#[cfg(any(feature = "embedded", test, fuzzing))]
 pub(crate) use wire::read_frame;
 #[cfg(feature = "cli")]
 pub(crate) use {
@@ -116,7 +118,7 @@ impl Client {
         let client = Self {
             _keep_open: Some(Arc::new(closed.clone().drop_guard())),
             shared: Arc::new(Shared {
-                id: plan.id.clone().unwrap_or_else(|| generate_id(&plan, environment.seed())),
+                id: plan.id.clone().unwrap_or_else(|| generate_id(&plan, &environment)),
                 plan,
                 environment,
                 runtime: Handle::current(),
@@ -182,11 +184,11 @@ impl Client {
     }
 }
 
-fn generate_id(plan: &ClientPlan, seed: u64) -> String {
+fn generate_id(plan: &ClientPlan, environment: &Environment) -> String {
     let instance = plan
         .instance
         .clone()
         .unwrap_or_else(|| hostname::get().unwrap_or_default().to_string_lossy().into_owned());
-    let random = fastrand::Rng::with_seed(seed).u64(..) >> 16;
-    format!("{instance}@{}#{random:012x}{ID_SUFFIX}", std::process::id())
+    let random = fastrand::Rng::with_seed(environment.seed()).u64(..) >> 16;
+    format!("{instance}@{}#{random:012x}{ID_SUFFIX}", environment.process_id)
 }

@@ -17,6 +17,8 @@
 
 // `servers` holds all state and is the one place where requests are dispatched; `network` moves its
 // frames. `broker` answers requests, from the plain tables in `state`.
+#[cfg(feature = "testing")]
+mod backstage;
 mod broker;
 mod clock;
 mod name_server;
@@ -36,6 +38,8 @@ use rocketmq_actors_syntax::{MAX_DURATION, check_topic};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
+#[cfg(feature = "testing")]
+pub(crate) use backstage::{Backstage, Port};
 use broker::Settings;
 use clock::Clock;
 use servers::{Server, Servers};

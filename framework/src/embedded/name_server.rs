@@ -58,7 +58,7 @@ fn route<A: Serialize>(brokers: &[Broker], request: &Request, form: fn(Addresses
     let name: String = request.required("topic")?;
     let (broker_datas, queue_datas): (Vec<_>, _) = (brokers.iter())
         .filter_map(|broker| {
-            let topic = broker.topics.get(&name)?;
+            let topic = broker.topics.get(&name).filter(|_| broker.is_up)?;
             let queues = QueueData {
                 broker_name: broker.name.clone(),
                 read_queue_nums: topic.read_queues as i32,
@@ -83,9 +83,10 @@ fn cluster_info(brokers: &[Broker]) -> Answer {
         cluster_addr_table: BTreeMap<&'a str, Vec<&'a str>>,
     }
 
-    let names = || brokers.iter().map(|broker| broker.name.as_str());
+    let up = || brokers.iter().filter(|broker| broker.is_up);
+    let names = || up().map(|broker| broker.name.as_str());
     success_with(&Info {
-        broker_addr_table: names().zip(brokers.iter().map(|at| listing(at, BareKeys))).collect(),
+        broker_addr_table: names().zip(up().map(|at| listing(at, BareKeys))).collect(),
         cluster_addr_table: [(CLUSTER_NAME, names().collect())].into(),
     })
 }

@@ -52,6 +52,8 @@ struct State {
 
 /// The servers' end of an open connection.
 struct Link {
+    #[cfg_attr(not(feature = "testing"), expect(dead_code))]
+    server: Server,
     outgoing: UnboundedSender<Bytes>,
     last_used: Instant,
     _closes: DropGuard,
@@ -86,9 +88,10 @@ impl Servers {
         let mut state = self.state.lock();
         state.connections_made += 1;
         let connection = ConnectionId(state.connections_made);
-        state
-            .links
-            .insert(connection, Link { outgoing, last_used: Instant::now(), _closes: closes });
+        state.links.insert(
+            connection,
+            Link { server, outgoing, last_used: Instant::now(), _closes: closes },
+        );
         Peer { connection, address, server }
     }
 
@@ -128,6 +131,19 @@ impl Servers {
                 }
             }
         }
+    }
+
+    /// Does something to the brokers, and sends what that leaves to be sent.
+    #[cfg(feature = "testing")]
+    pub fn with_brokers<T>(&self, action: impl FnOnce(&mut [Broker], Now) -> T) -> T {
+        let (mut state, now) = (self.state.lock(), self.clock.now());
+        let result = action(&mut state.brokers, now);
+        let State { brokers, links, .. } = &mut *state;
+        links.retain(
+            |_, link| !matches!(link.server, Server::Broker(index) if !brokers[index].is_up),
+        );
+        state.flush(now);
+        result
     }
 
     /// Does all that happens without a request. It never returns.

@@ -100,6 +100,7 @@ struct Claim {
 pub struct Handover {
     locking: Locking,
     patience: Duration,
+    renew_after: Duration,
     claims: BTreeMap<MessageQueue, Claim>,
     /// Brokers with a request in flight, and whether their connection has broken since it left.
     busy: BTreeMap<String, bool>,
@@ -112,10 +113,17 @@ impl Handover {
         Self {
             locking,
             patience: drain_timeout + PATIENCE_MARGIN,
+            renew_after: RENEW_AFTER,
             claims,
             busy,
             actions: Vec::new(),
         }
+    }
+
+    /// Renews this often, as far as that keeps the locks fresh.
+    pub fn renewing_after(self, interval: Duration) -> Self {
+        let life = if self.locking == Locking::Strict { STALE_AFTER } else { STALE_AFTER * 2 };
+        Self { renew_after: interval.min(life - PATIENCE_MARGIN), ..self }
     }
 
     pub fn set_drain_timeout(&mut self, drain_timeout: Duration) {
@@ -160,7 +168,7 @@ impl Handover {
                 Some(true) if broken => false,
                 Some(true) => {
                     (claim.lock, claim.refused_since) = (Lock::Held { asked }, None);
-                    claim.ask_at = asked + RENEW_AFTER;
+                    claim.ask_at = asked + self.renew_after;
                     false
                 }
                 _ if claim.lock == Lock::Waived => {

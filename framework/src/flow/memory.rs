@@ -264,6 +264,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::seeded())]
+
         #[test]
         fn the_total_stays_below_the_limit_plus_one_reply(
             steps in prop::collection::vec((0..8_usize, 0..400_usize, 0..3_u8), 0..200),

@@ -165,6 +165,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::seeded())]
+
         #[test]
         fn every_offset_is_released_once_and_in_order(seed: u64, end in 1..2000_u64) {
             let mut random = fastrand::Rng::with_seed(seed);

@@ -93,6 +93,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::seeded())]
+
         #[test]
         fn the_committable_offset_never_passes_an_unfinished_message(
             order in prop::collection::btree_set(0..500_u64, 1..100)

@@ -19,6 +19,6 @@ pub use callbacks::QueueChange;
 pub(crate) use callbacks::{CallbackList, Callbacks, Tenure};
 pub use erased::Handler;
 pub use extract::{FromMessage, Json, Rejection};
-pub(crate) use pool::Pool;
+pub(crate) use pool::{Observer, Pool};
 pub use state::{RequiredStates, State, States};
 pub(crate) use tap::Tap;

@@ -15,7 +15,6 @@ use super::Tap;
 use super::meters::HandlerMeters;
 use super::worker::{Signals, Worker};
 use super::{Handler, States};
-use crate::client::Tracer;
 use crate::config::{GroupPlan, Order};
 use crate::flow::scheduler::{Call, EpochId, Scheduler};
 use crate::middleware::{Chain, Layers};
@@ -28,6 +27,9 @@ use tokio_util::task::AbortOnDropHandle;
 /// A call that outlasts its timeout by this much, or a worker that is not run for this long, hangs.
 const HUNG_AFTER: Duration = Duration::from_secs(30);
 
+/// Is shown each delivery that has ended: its handler's place, the message, the verdict and the time.
+pub(crate) type Observer = Box<dyn Fn(usize, &Message, &Verdict, Duration) + Send + Sync>;
+
 /// Dropping the pool ends its workers.
 pub(crate) struct Pool(Arc<Shared>);
 
@@ -38,7 +40,7 @@ pub(super) struct Shared {
     pub handlers: Vec<Bound>,
     pub meters: Vec<HandlerMeters>,
     pub states: States,
-    pub tracer: OnceLock<Tracer>,
+    observers: OnceLock<Vec<Observer>>,
     pub floor: Mutex<Floor>,
     /// The last call of an ended epoch is over.
     pub quieted: Notify,
@@ -59,9 +61,9 @@ impl Shared {
     /// Counts and traces a call that has ended.
     pub fn record(&self, call: &Call, verdicts: &Verdicts, took: Duration) {
         self.meters[call.handler].record_call(verdicts, call.messages.len(), took);
-        if let Some(tracer) = self.tracer.get() {
+        for observe in self.observers.get().into_iter().flatten() {
             for (message, verdict) in call.messages.iter().zip(verdicts.as_slice().iter().cycle()) {
-                tracer.handled(&self.group, message, verdict, took);
+                observe(call.handler, message, verdict, took);
             }
         }
     }
@@ -124,7 +126,7 @@ impl Pool {
             ordered: plan.order != Order::None,
             handlers: bound.collect(),
             meters: plan.handlers.iter().map(|it| HandlerMeters::new(&plan.name, it)).collect(),
-            tracer: OnceLock::new(),
+            observers: OnceLock::new(),
             states,
             floor: Mutex::new(floor),
             quieted: Notify::new(),
@@ -138,8 +140,8 @@ impl Pool {
         &self.0.meters[handler]
     }
 
-    pub fn trace_with(&self, tracer: Tracer) {
-        self.0.tracer.get_or_init(|| tracer);
+    pub fn observe_with(&self, observers: Vec<Observer>) {
+        self.0.observers.get_or_init(|| observers);
     }
 
     /// The way for a stream to take the calls of a pool that has no handlers.

@@ -12,6 +12,8 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
 use tokio::runtime::Handle;
 
+#[cfg(any(test, fuzzing))]
+pub(crate) use file::format::Contents as FileContents;
 pub(crate) use start::StartPositions;
 
 use self::broker::BrokerStore;

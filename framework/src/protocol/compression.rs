@@ -75,7 +75,7 @@ pub(crate) fn decompress(
     let mut body = match codec {
         Codec::Zlib => read_up_to(most, flate2::bufread::ZlibDecoder::new(stored)),
         Codec::Lz4 => read_lz4(most, stored),
-        Codec::Zstd => zstd::Decoder::with_buffer(stored).and_then(|zstd| read_up_to(most, zstd)),
+        Codec::Zstd => read_zstd(most, stored),
     }
     .map_err(|error| {
         DecodeError::new(format_args!("the body will not decompress as {codec:?}: {error}"))
@@ -94,6 +94,14 @@ fn read_up_to(most: u64, decoder: impl Read) -> io::Result<Vec<u8>> {
     let mut body = Vec::new();
     decoder.take(most).read_to_end(&mut body)?;
     Ok(body)
+}
+
+/// The decoder allocates the window that a frame claims, so that is held to the limit. Levels up
+/// to 19 use at most 8 MiB.
+fn read_zstd(most: u64, stored: &[u8]) -> io::Result<Vec<u8>> {
+    let mut decoder = zstd::Decoder::with_buffer(stored)?;
+    decoder.window_log_max(most.ilog2().clamp(23, 27))?;
+    read_up_to(most, decoder)
 }
 
 fn read_lz4(most: u64, stored: &[u8]) -> io::Result<Vec<u8>> {

@@ -127,7 +127,11 @@ impl StreamBuilder {
         };
         let blueprint = Blueprint {
             connect: ready(Ok(self.client.client)).boxed(),
-            groups: vec![GroupBlueprint { parts, store: self.store.map(|store| (store, runtime)) }],
+            groups: vec![GroupBlueprint {
+                parts,
+                store: self.store.map(|store| (store, runtime)),
+                observers: Vec::new(),
+            }],
             settings: None,
             keepsake: Box::new(claim),
         };

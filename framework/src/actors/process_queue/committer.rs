@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
@@ -13,9 +12,6 @@ use crate::BoxError;
 use crate::flow::backoff::Backoff;
 use crate::flow::ledger::Ledger;
 use crate::flow::trouble::Trouble;
-
-/// How often a queue that does not move looks for a reset, or for a commit that the broker lost.
-const CHECK_INTERVAL: Duration = Duration::from_secs(15);
 
 pub struct Committer {
     seat: Rc<Seat>,
@@ -48,6 +44,7 @@ impl Committer {
         let mut ledger = Ledger::default();
         ledger.confirm(None, seat.group.client.connection_changes(seat.queue.broker()));
         Self {
+            check_at: now + seat.idling().offset_check,
             seat,
             ledger,
             sync: None,
@@ -56,7 +53,6 @@ impl Committer {
             stood_down: false,
             hurried: false,
             commit_at: now,
-            check_at: now + CHECK_INTERVAL,
             backoff: RETRY,
             trouble: Trouble::default(),
         }
@@ -190,7 +186,7 @@ impl Committer {
         self.sync =
             Some(Sync { offset, connections, outdated: false, future: future.boxed_local() });
         (self.commit_at, self.check_at) =
-            (now + self.seat.group.plan().commit_interval, now + CHECK_INTERVAL);
+            (now + self.seat.group.plan().commit_interval, now + self.seat.idling().offset_check);
         self.hurried = false;
     }
 }

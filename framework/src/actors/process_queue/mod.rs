@@ -320,6 +320,8 @@ impl Actor for ProcessQueue {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
+        #[cfg(all(test, feature = "testing"))]
+        self.seat.group.tripwires.lay(crate::actors::sabotage::Level::ProcessQueue, ctx);
         self.seat.group.queues.borrow_mut().insert(self.seat.queue.clone(), ctx.address());
         self.refresh();
         ctx.spawn(Driver);

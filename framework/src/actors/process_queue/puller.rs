@@ -24,7 +24,6 @@ use crate::flow::window::Window;
 use crate::protocol::response;
 use crate::protocol::stored::{self, Stop};
 
-const HOLD: Duration = Duration::from_secs(15);
 const FIRST_ESTIMATE: usize = 32 * 1024;
 /// A broker that has forgotten the subscription needs a heartbeat, not a rest.
 const PAUSE_AFTER_HEARTBEAT: Duration = Duration::from_millis(250);
@@ -117,7 +116,10 @@ impl Puller {
     /// For how long no request has begun or ended, if that is past every deadline.
     pub fn hang(&self, now: Instant) -> Option<Duration> {
         let rest = self.seat.group.plan().pull.interval;
-        let longest = HOLD * 2 + self.seat.group.client.plan().request_timeout * 4 + rest + MARGIN;
+        let longest = self.seat.idling().hold * 2
+            + self.seat.group.client.plan().request_timeout * 4
+            + rest
+            + MARGIN;
         Some(now - self.active_at).filter(|silence| *silence > longest)
     }
 
@@ -196,7 +198,7 @@ impl Puller {
                 queue,
                 offset: pull.offset,
                 count: pull.count,
-                hold: pull.long_poll.then_some(HOLD),
+                hold: pull.long_poll.then_some(seat.idling().hold),
                 subscription: seat.filter().subscription(seat.with_sql.get()),
                 broker_id,
             };
@@ -304,17 +306,20 @@ impl Puller {
             PullStatus::NoNewMessage | PullStatus::NoMatchedMessage if reply.next > pull.offset => {
                 self.planner.store(pull, reply.next, None);
             }
-            PullStatus::NoNewMessage if now - sent >= HOLD / 2 && pull.offset <= reply.max => {}
-            _ if !reply.from_master && pull.offset > reply.max => {
+            PullStatus::NoNewMessage
+                if now - sent >= self.seat.idling().hold / 2 && pull.offset <= reply.max => {}
+            _ if pull.offset > reply.max
+                && !self.seat.group.client.has_master(self.seat.queue.broker()) =>
+            {
                 let behind = pull.offset - reply.max;
-                let cause = format!(
-                    "the replica is {behind} messages behind; waiting for it or the master"
-                );
+                let cause =
+                    format!("the replica is behind by {behind}; waiting for it or the master");
                 self.fail(pull.offset, cause, now);
                 return Ok(());
             }
             // The broker neither moved on nor held the pull: asking again at once would spin.
             _ => {
+                self.broker_id = 0;
                 self.recover(now);
                 self.pause(now);
                 return Ok(());

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::RETRY;
 use crate::MessageQueue;
 use crate::actors::Group;
+use crate::client::Idling;
 use crate::filter::TopicFilter;
 use crate::flow::memory::Account;
 use crate::flow::trouble::Trouble;
@@ -75,6 +76,10 @@ impl Seat {
                 }
             }
         }
+    }
+
+    pub fn idling(&self) -> Idling {
+        self.group.client.environment().idling
     }
 
     pub fn filter(&self) -> &TopicFilter {

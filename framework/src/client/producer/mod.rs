@@ -182,12 +182,11 @@ impl Producer {
         }
     }
 
-    fn in_namespace(&self, mut message: Outgoing) -> Outgoing {
+    fn in_namespace(&self, message: Outgoing) -> Outgoing {
         let namespace = &self.client.plan().namespace;
         let Some(name) = namespace.name() else { return message };
-        message.topic = namespace.wrap(&message.topic);
-        message.queue = message.queue.map(|queue| namespace.wrap_queue(&queue));
-        message.property("INSTANCE_ID", name)
+        let topic = namespace.wrap(&message.topic);
+        message.in_topic(topic).property("INSTANCE_ID", name)
     }
 
     fn prepare(&self, index: usize, message: &Outgoing) -> Result<Prepared, String> {

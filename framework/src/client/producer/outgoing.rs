@@ -100,6 +100,23 @@ impl Outgoing {
         self
     }
 
+    /// The topic that it is for.
+    pub fn topic(&self) -> &str {
+        &self.topic
+    }
+
+    /// The same message for `topic`, and for that topic's queue if it has one.
+    pub(crate) fn in_topic(self, topic: String) -> Self {
+        let moved = |queue: MessageQueue| {
+            if queue.topic() == self.topic {
+                MessageQueue::new(&*topic, queue.broker(), queue.id())
+            } else {
+                queue
+            }
+        };
+        Self { queue: self.queue.clone().map(moved), topic, ..self }
+    }
+
     pub(super) fn can_be_batched(&self) -> bool {
         !self.topic.starts_with(RETRY_PREFIX)
             && !DELAYS.iter().any(|name| self.properties.contains_key(*name))

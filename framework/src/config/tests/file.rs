@@ -143,6 +143,8 @@ fn deep_nesting_is_refused_without_exhausting_the_stack() {
 }
 
 proptest! {
+    #![proptest_config(crate::seeded())]
+
     #[test]
     fn any_value_for_any_key_gives_a_plan_or_names_its_variable(
         key in any::<prop::sample::Index>(),

@@ -3,6 +3,8 @@
 mod admin;
 mod delay;
 mod filter;
+#[cfg(feature = "testing")]
+mod inspect;
 mod membership;
 mod offsets;
 mod pull;
@@ -56,6 +58,7 @@ pub(super) struct Broker {
     pub name: String,
     pub address: SocketAddr,
     pub topics: BTreeMap<String, Topic>,
+    pub is_up: bool,
     settings: Settings,
     /// Every group that exists, online or not.
     groups: BTreeMap<String, SubscriptionGroup>,
@@ -78,6 +81,7 @@ impl Broker {
             name,
             address,
             topics: [(DEFAULT_TOPIC.to_owned(), Topic::TEMPLATE)].into(),
+            is_up: true,
             settings,
             groups: BTreeMap::new(),
             online: BTreeMap::new(),
@@ -140,6 +144,7 @@ impl Broker {
 
     /// The checks that a real broker makes only every few seconds.
     pub fn sweep(&mut self, now: Now) {
+        self.offsets.flush();
         self.expire_members(now);
         self.review_held_pulls(now);
         self.expire_questions(now);

@@ -11,6 +11,8 @@ pub struct Offsets(BTreeMap<String, BTreeMap<QueueKey, Progress>>);
 #[derive(Default)]
 struct Progress {
     committed: Option<i64>,
+    /// What a restart would find.
+    flushed: Option<i64>,
     /// Where the last pull ended. Only statistics show it.
     pulled: i64,
     /// The target of a reset that no pull has reported yet.
@@ -48,6 +50,18 @@ impl Offsets {
     /// Clears the marker of a reset and returns its target.
     pub fn take_reset(&mut self, group: &str, queue: &QueueKey) -> Option<i64> {
         self.0.get_mut(group)?.get_mut(queue)?.reset.take()
+    }
+
+    pub fn flush(&mut self) {
+        self.0.values_mut().flat_map(BTreeMap::values_mut).for_each(|it| it.flushed = it.committed);
+    }
+
+    /// Loses all that has happened since the last flush.
+    #[cfg(feature = "testing")]
+    pub fn crash(&mut self) {
+        for progress in self.0.values_mut().flat_map(BTreeMap::values_mut) {
+            (progress.committed, progress.reset) = (progress.flushed, None);
+        }
     }
 
     /// Every stored offset, with its group and queue.

@@ -62,6 +62,11 @@ impl Store {
         Some(&self.log[index])
     }
 
+    #[cfg(feature = "testing")]
+    pub fn log(&self) -> &[Stored] {
+        &self.log
+    }
+
     /// One past the queue's last offset.
     pub fn end(&self, queue: &QueueKey) -> i64 {
         self.entries(queue).len() as i64

@@ -1,7 +1,7 @@
 //! Offsets in a local file, for a broadcasting member.
 
 mod disk;
-mod format;
+pub(super) mod format;
 mod recover;
 #[cfg(test)]
 mod tests;

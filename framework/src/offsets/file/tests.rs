@@ -108,6 +108,8 @@ async fn a_folder_that_is_deleted_comes_back_with_its_lock() {
 }
 
 proptest! {
+    #![proptest_config(crate::seeded())]
+
     #[test]
     fn damage_gives_an_error_or_contents_that_can_be_written(
         edits in prop::collection::vec((0..VERSION_1.len(), any::<u8>()), 1..4),

@@ -1,0 +1,30 @@
+//! What the test kit changes in an app's settings.
+
+use std::time::Duration;
+
+use super::{Config, OperationPlan};
+
+impl Config {
+    /// The same settings, less all that would reach outside a test.
+    pub(crate) fn sealed(mut self, name_server: &str) -> Self {
+        let client = &mut self.settings.client;
+        (client.credentials, client.tls, client.plan.id) = (None, None, None);
+        self.settings.operation = OperationPlan { http_address: None, watch_interval: None };
+        self.with_name_servers([name_server])
+    }
+
+    /// Lengthens the intervals at which an idle member asks the servers.
+    pub(crate) fn slow_polling(&mut self, interval: Duration) {
+        let client = &mut self.settings.client.plan;
+        (client.route_interval, client.heartbeat_interval) = (interval, Duration::from_secs(60));
+        self.settings
+            .groups
+            .values_mut()
+            .for_each(|group| group.plan.rebalance_interval = interval);
+    }
+
+    /// Names the member in its client id.
+    pub(crate) fn set_instance(&mut self, name: &str) {
+        self.settings.client.plan.instance = Some(name.to_owned());
+    }
+}

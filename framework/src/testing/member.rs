@@ -1,0 +1,184 @@
+//! An app on the kit: how it starts, stalls and ends.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use send_wrapper::SendWrapper;
+use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::task::LocalSet;
+use tokio::time::{Instant, sleep_until};
+
+use super::network::Plug;
+use super::{DOZE, TestKit};
+use crate::app::Root;
+use crate::config::Model;
+use crate::embedded::Backstage;
+use crate::{App, AppHandle, BoxError, DrainError, MessageQueue, OffsetStore, StartError};
+
+/// One running app: a member of each of its groups. It runs until it is ended, or the kit is.
+#[derive(Clone)]
+pub struct Member {
+    name: String,
+    handle: AppHandle,
+    pub(super) plug: Arc<Plug>,
+    /// Its groups, as the brokers name them.
+    pub(super) groups: Vec<Membership>,
+}
+
+#[derive(Clone)]
+pub(super) struct Membership {
+    pub name: String,
+    pub topics: Vec<String>,
+    pub model: Model,
+}
+
+impl TestKit {
+    /// Starts an app on the cluster, and creates the topics that it reads. Call it again for more members.
+    ///
+    /// The app's name servers, keys, TLS, HTTP and file watching are ignored. Broadcasting offsets
+    /// stay in memory.
+    pub async fn start(&self, app: App) -> Result<Member, StartError> {
+        let name = format!("member-{}", self.members.lock().len() + 1);
+        self.start_as(&name, app).await
+    }
+
+    /// Like [`start`](Self::start). A broadcasting member finds the offsets of the last one of this name.
+    pub async fn start_as(&self, name: &str, mut app: App) -> Result<Member, StartError> {
+        app.config = app.config.sealed(Backstage::NAME_SERVER);
+        app.config.set_instance(name);
+        if self.is_dozy {
+            app.config.slow_polling(DOZE);
+        }
+        *self.namespace.lock() = app.config.client()?.namespace;
+        let (plug, mut groups) = (self.network.plug(Some(name.to_owned())), Vec::new());
+        let launch = |mut root: Root| {
+            for group in &mut root.blueprint.groups {
+                let plan = &group.parts.plan;
+                let topics: Vec<_> =
+                    plan.handlers.iter().map(|handler| handler.topic.clone()).collect();
+                topics.iter().for_each(|topic| self.ensure_topic(topic));
+                group.observers.push(self.journal.observer(
+                    name,
+                    self.namespace.lock().unwrap(&plan.name),
+                    plan,
+                ));
+                if plan.model == Model::Broadcasting && group.store.is_none() {
+                    group.store = Some((Arc::new(self.stores.of(name)), Handle::current()));
+                }
+                groups.push(Membership { name: plan.name.clone(), topics, model: plan.model });
+            }
+            run(root, plug.clone())
+        };
+        let handle = app.start_in(self.environment(plug.clone()), launch).await?;
+        let member = Member { name: name.to_owned(), handle, plug, groups };
+        self.members.lock().push(member.clone());
+        Ok(member)
+    }
+
+    pub(super) fn running(&self) -> Vec<Member> {
+        self.members
+            .lock()
+            .iter()
+            .filter(|member| !member.plug.pulled.is_cancelled())
+            .cloned()
+            .collect()
+    }
+}
+
+/// On a runtime of one thread the actors join the test's tasks, so that they share its clock.
+fn run(root: Root, plug: Arc<Plug>) -> std::io::Result<()> {
+    let runtime = Handle::current();
+    if runtime.runtime_flavor() == RuntimeFlavor::CurrentThread {
+        runtime.spawn(SendWrapper::new(live(root, plug)));
+        return Ok(());
+    }
+    std::thread::Builder::new().spawn(move || runtime.block_on(live(root, plug))).map(drop)
+}
+
+async fn live(root: Root, plug: Arc<Plug>) {
+    let _is_over = plug.pulled.clone().drop_guard();
+    let actors = LocalSet::new();
+    let (mut running, mut thawed) =
+        (pin!(actors.run_until(root.run())), pin!(sleep_until(Instant::now())));
+    let unless_frozen = poll_fn(|cx| {
+        if let Some(thaw) = plug.thaw() {
+            thawed.as_mut().reset(thaw);
+            if thawed.as_mut().poll(cx).is_pending() {
+                return Poll::Pending;
+            }
+        }
+        running.as_mut().poll(cx)
+    });
+    tokio::select! {
+        biased;
+        () = plug.pulled.cancelled() => {}
+        () = unless_frozen => {}
+    }
+}
+
+impl Member {
+    /// The name that its [`Delivery`](super::Delivery)s carry.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// For its status, and to pause, seek or reconfigure it.
+    pub fn handle(&self) -> &AppHandle {
+        &self.handle
+    }
+
+    /// Drains it, as SIGTERM would.
+    pub async fn stop(&self) -> Result<(), DrainError> {
+        let drained = self.handle.shutdown().await;
+        self.plug.pulled.cancel();
+        drained
+    }
+
+    /// Ends it as `kill -9` would: its calls are dropped, and it commits and unlocks nothing.
+    pub fn crash(&self) {
+        self.plug.pulled.cancel();
+    }
+
+    /// Freezes its actors and its connections for a time. Handlers that have their messages go on.
+    pub fn stall(&self, time: Duration) {
+        self.plug.freeze(time);
+    }
+}
+
+impl fmt::Debug for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Member").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+/// By member, group and queue.
+type Offsets = BTreeMap<(String, String, MessageQueue), u64>;
+
+/// Stands in for the offset files of broadcasting members.
+#[derive(Clone, Default)]
+pub(super) struct MemoryStores(pub Arc<Mutex<Offsets>>);
+
+struct MemoryStore(MemoryStores, String);
+
+impl MemoryStores {
+    fn of(&self, member: &str) -> MemoryStore {
+        MemoryStore(self.clone(), member.to_owned())
+    }
+}
+
+impl OffsetStore for MemoryStore {
+    async fn load(&self, group: &str, queue: &MessageQueue) -> Result<Option<u64>, BoxError> {
+        Ok(self.0.0.lock().get(&(self.1.clone(), group.to_owned(), queue.clone())).copied())
+    }
+
+    async fn save(&self, group: &str, queue: &MessageQueue, offset: u64) -> Result<(), BoxError> {
+        self.0.0.lock().insert((self.1.clone(), group.to_owned(), queue.clone()), offset);
+        Ok(())
+    }
+}

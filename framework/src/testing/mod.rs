@@ -1,0 +1,276 @@
+//! Runs your real handlers and settings against an in-memory cluster, in a plain `#[tokio::test]`.
+//!
+//! No port is opened. On tokio's paused clock, hours of retries pass in a moment.
+//!
+//! ```
+//! use rocketmq_actors::testing::TestKit;
+//! use rocketmq_actors::{App, Config, Outcome, Outgoing, consumer, handlers};
+//!
+//! #[consumer(topic = "orders", retry(attempts = 3))]
+//! async fn bill(card: String) -> Result<(), &'static str> {
+//!     if card == "valid" { Ok(()) } else { Err("declined") }
+//! }
+//!
+//! # #[tokio::main(flavor = "current_thread", start_paused = true)]
+//! # async fn main() -> Result<(), rocketmq_actors::BoxError> {
+//! let kit = TestKit::new();
+//! let config = Config::from_toml("groups.billing.handlers = ['bill']")?;
+//! kit.start(App::new(config).handlers(handlers![bill])).await?;
+//!
+//! let receipt = kit.publish(Outgoing::new("orders", "stolen")).await;
+//! kit.settled().await;
+//!
+//! assert_eq!(kit.outcomes(receipt.id()), [Outcome::Retry, Outcome::Retry, Outcome::Retry]);
+//! assert_eq!(kit.dead_letters("billing").len(), 1);
+//! assert_eq!(kit.committed("billing", "orders"), 1);
+//! # Ok(()) }
+//! ```
+
+mod member;
+mod network;
+mod record;
+#[cfg(test)]
+mod simulation;
+mod waiting;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+use tokio::time::Instant;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+pub use self::member::Member;
+use self::member::MemoryStores;
+pub use self::network::{Fault, code};
+use self::network::{Interceptor, Network, Plug};
+pub use self::record::Delivery;
+use self::record::Journal;
+use crate::client::{Client, Environment};
+use crate::embedded::Backstage;
+use crate::protocol::{Namespace, dead_letter_topic};
+use crate::{Config, Message, MessageQueue, Outcome, Outgoing, Producer, Receipt, Request};
+
+/// An in-memory cluster with the apps that run on it. Dropping it ends them all at once.
+///
+/// Its methods panic where a test could only fail, and say why.
+pub struct TestKit {
+    backstage: Backstage,
+    network: Network,
+    queues: u32,
+    is_clock_paused: bool,
+    /// Members poll as seldom as they may, so that hours pass quickly.
+    is_dozy: bool,
+    clock: (Instant, SystemTime),
+    seeds: AtomicU64,
+    members: Mutex<Vec<Member>>,
+    stores: MemoryStores,
+    journal: Journal,
+    /// That of the latest app.
+    namespace: Mutex<Namespace>,
+    producer: OnceCell<Producer>,
+    _ends_everything: DropGuard,
+}
+
+/// The shape of a [`TestKit`]'s cluster.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct TestKitBuilder {
+    brokers: u16,
+    queues: u32,
+    server_side_reset: bool,
+    may_doze: bool,
+    origin: SystemTime,
+}
+
+impl TestKitBuilder {
+    /// How many brokers to run, from 1 (the default) to 26: `broker-a`, `broker-b` and so on.
+    pub fn brokers(self, count: u16) -> Self {
+        Self { brokers: count.clamp(1, 26), ..self }
+    }
+
+    /// How many queues a topic gets on each broker when the kit creates it. The default is 4.
+    pub fn queues(self, count: u32) -> Self {
+        Self { queues: count.clamp(1, 1024), ..self }
+    }
+
+    /// Starts the cluster on the current runtime.
+    pub fn build(self) -> TestKit {
+        let (backstage, ended) = (
+            Backstage::new(self.brokers, self.server_side_reset, self.origin),
+            CancellationToken::new(),
+        );
+        tokio::spawn(ended.clone().run_until_cancelled_owned(backstage.clone().keep_time()));
+        let is_clock_paused = is_clock_paused();
+        TestKit {
+            network: Network::new(backstage.clone(), ended.clone()),
+            backstage,
+            queues: self.queues,
+            is_clock_paused,
+            is_dozy: is_clock_paused && self.may_doze,
+            clock: (Instant::now(), self.origin),
+            seeds: AtomicU64::new(0),
+            members: Mutex::default(),
+            stores: MemoryStores::default(),
+            journal: Journal::default(),
+            namespace: Mutex::default(),
+            producer: OnceCell::new(),
+            _ends_everything: ended.drop_guard(),
+        }
+    }
+}
+
+/// Whether tokio's clock stands while the system's moves.
+fn is_clock_paused() -> bool {
+    let (tokios, systems) = (Instant::now(), std::time::Instant::now());
+    while systems.elapsed().is_zero() {
+        std::hint::spin_loop();
+    }
+    Instant::now() == tokios
+}
+
+impl TestKit {
+    /// One broker, on which each topic gets 4 queues.
+    #[expect(clippy::new_without_default, reason = "it starts tasks, so it needs a runtime")]
+    pub fn new() -> Self {
+        Self::builder().build()
+    }
+
+    /// Describes another cluster.
+    pub fn builder() -> TestKitBuilder {
+        let origin = SystemTime::now();
+        TestKitBuilder { brokers: 1, queues: 4, server_side_reset: true, may_doze: true, origin }
+    }
+
+    /// Creates a topic with this many queues on each broker, or resizes it.
+    ///
+    /// [`start`](Self::start) and [`publish`](Self::publish) create those that are missing.
+    pub fn create_topic(&self, topic: &str, queues: u32) {
+        self.backstage.set_topic(&self.whole(topic), queues.clamp(1, 1024));
+    }
+
+    /// Sends a message. No [`Fault`] applies to this.
+    pub async fn publish(&self, message: Outgoing) -> Receipt {
+        let topic = self.whole(message.topic());
+        self.ensure_topic(&topic);
+        match self.producer().await.send(message.in_topic(topic)).await {
+            Ok(receipt) => receipt,
+            Err(error) => panic!("the message was not sent: {error}"),
+        }
+    }
+
+    /// A producer for this cluster, to give to handlers that send. It applies no namespace.
+    pub async fn producer(&self) -> Producer {
+        self.producer.get_or_init(async || Producer::new(self.own_client().await)).await.clone()
+    }
+
+    /// Every delivery that has ended, in that order.
+    pub fn deliveries(&self) -> Vec<Delivery> {
+        self.journal.all()
+    }
+
+    /// How each delivery of the message with this id ended. An error, a panic and a timeout all
+    /// show as [`Outcome::Retry`], at the last attempt too.
+    pub fn outcomes(&self, id: &str) -> Vec<Outcome> {
+        self.deliveries()
+            .into_iter()
+            .filter(|it| it.message.id() == id)
+            .map(|it| it.outcome)
+            .collect()
+    }
+
+    /// The messages that the brokers hold in `topic`.
+    pub fn messages(&self, topic: &str) -> Vec<Message> {
+        let (topic, namespace) = (self.whole(topic), self.namespace.lock().clone());
+        self.backstage.messages(|name| name == topic, namespace.name())
+    }
+
+    /// What `group` has given up. The reason is in the property `DEAD_LETTER_REASON`.
+    pub fn dead_letters(&self, group: &str) -> Vec<Message> {
+        self.messages(&dead_letter_topic(group))
+    }
+
+    /// The offset that the brokers have stored for each queue of `topic`.
+    pub fn offsets(&self, group: &str, topic: &str) -> Vec<(MessageQueue, Option<u64>)> {
+        let (group, queues) =
+            (self.whole(group), self.backstage.ends(&self.whole(topic)).into_iter());
+        queues.map(|(queue, _)| (queue.clone(), self.backstage.committed(&group, &queue))).collect()
+    }
+
+    /// The sum of those: how many of the topic's messages the group is past.
+    pub fn committed(&self, group: &str, topic: &str) -> u64 {
+        self.offsets(group, topic).into_iter().filter_map(|(_, offset)| offset).sum()
+    }
+
+    /// Shows `decide` each request of every member from now on, in place of any earlier one.
+    ///
+    /// ```
+    /// use rocketmq_actors::testing::{Fault, TestKit, code};
+    ///
+    /// # fn example(kit: &TestKit) {
+    /// kit.intercept(|request| if request.code() == code::COMMIT { Fault::Drop } else { Fault::None });
+    /// # }
+    /// ```
+    pub fn intercept(&self, mut decide: impl FnMut(&Request<'_>) -> Fault + Send + 'static) {
+        let interceptor: Interceptor = Box::new(move |_, request| decide(request));
+        self.network.intercept(interceptor);
+    }
+
+    /// Kills a broker. It keeps its messages, and loses its locks and up to 5 s of commits.
+    pub fn stop_broker(&self, name: &str) {
+        assert!(
+            self.backstage.set_up(name, false),
+            "there is no broker {name:?}; the first is \"broker-a\""
+        );
+    }
+
+    /// Starts a broker again, after killing it if it runs.
+    pub fn restart_broker(&self, name: &str) {
+        self.stop_broker(name);
+        self.backstage.set_up(name, true);
+    }
+
+    fn whole(&self, name: &str) -> String {
+        self.namespace.lock().wrap(name)
+    }
+
+    fn ensure_topic(&self, topic: &str) {
+        if self.backstage.ends(topic).is_empty() {
+            self.backstage.set_topic(topic, self.queues);
+        }
+    }
+
+    async fn own_client(&self) -> Client {
+        let config =
+            Config::from_toml("").map(|config| config.with_name_servers([Backstage::NAME_SERVER]));
+        let plan = config.and_then(|config| config.client()).expect("the defaults are valid");
+        let client = Client::connect(plan, self.environment(self.network.plug(None))).await;
+        client.expect("the name server always runs")
+    }
+
+    fn environment(&self, plug: Arc<Plug>) -> Environment {
+        let (started, origin) = self.clock;
+        let connect = move |address: &str| std::future::ready(plug.connect(address));
+        let seed = self.seeds.fetch_add(1, Ordering::Relaxed);
+        let mut environment = Environment::new(connect, move || origin + started.elapsed(), seed);
+        environment.process_id = 1;
+        if self.is_dozy {
+            let idling = &mut environment.idling;
+            (idling.hold, idling.offset_check, idling.health_check, idling.lock_renewal) =
+                (DOZE, DOZE, DOZE, DOZE);
+        }
+        environment
+    }
+}
+
+/// How long an idle member goes without a look around, on the paused clock.
+const DOZE: Duration = Duration::from_secs(1200);
+
+impl fmt::Debug for TestKit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TestKit").field("members", &*self.members.lock()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,203 @@
+//! In-memory connections, on which a test sees and disturbs the requests.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use futures::future::BoxFuture;
+use futures::stream::{FuturesUnordered, unfold};
+use futures::{FutureExt, StreamExt};
+use parking_lot::Mutex;
+use tokio::io::{AsyncWriteExt, BufReader, DuplexStream};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use crate::Request;
+use crate::client::{Io, read_frame};
+use crate::embedded::{Backstage, Port};
+use crate::protocol::{Frame, MAX_FRAME};
+
+/// What happens to a request. See [`TestKit::intercept`](super::TestKit::intercept).
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// It goes through.
+    None,
+    /// It reaches the server this much later, and others pass it.
+    Delay(Duration),
+    /// It takes effect at once, and its reply is this late.
+    DelayReply(Duration),
+    /// It never reaches the server.
+    Drop,
+    /// It takes effect, and its reply is lost.
+    DropReply,
+    /// It never reaches the server, and is answered with this code and remark.
+    Answer(i32, String),
+}
+
+/// Values of [`Request::code`].
+pub mod code {
+    use crate::protocol::request;
+
+    /// Asks for a queue's messages.
+    pub const PULL: i32 = request::PULL;
+    /// Reads a stored offset.
+    pub const QUERY_OFFSET: i32 = request::QUERY_OFFSET;
+    /// Stores an offset.
+    pub const COMMIT: i32 = request::UPDATE_OFFSET;
+    /// Joins the groups, or stays in them.
+    pub const HEARTBEAT: i32 = request::HEARTBEAT;
+    /// Hands a message back for a retry.
+    pub const SEND_BACK: i32 = request::SEND_BACK;
+    /// Stores a message, such as a dead letter.
+    pub const SEND: i32 = request::SEND;
+    /// Lists a group's members.
+    pub const MEMBERS: i32 = request::CONSUMER_LIST;
+    /// Takes or renews the locks of queues.
+    pub const LOCK: i32 = request::LOCK;
+    /// Releases them.
+    pub const UNLOCK: i32 = request::UNLOCK;
+    /// Asks the name server for a topic's queues.
+    pub const ROUTE: i32 = request::ROUTE;
+}
+
+/// It is given the member's name too.
+pub(super) type Interceptor = Box<dyn FnMut(&str, &Request<'_>) -> Fault + Send>;
+
+#[derive(Clone)]
+pub(super) struct Network {
+    backstage: Backstage,
+    interceptor: Arc<Mutex<Option<Interceptor>>>,
+    ended: CancellationToken,
+}
+
+/// One process's link to the network.
+pub(super) struct Plug {
+    network: Network,
+    /// `None` for the kit's own client, which no fault touches.
+    member: Option<String>,
+    /// The process has ended.
+    pub pulled: CancellationToken,
+    frozen_until: Mutex<Instant>,
+}
+
+impl Network {
+    pub fn new(backstage: Backstage, ended: CancellationToken) -> Self {
+        Self { backstage, interceptor: Arc::default(), ended }
+    }
+
+    pub fn intercept(&self, interceptor: Interceptor) {
+        *self.interceptor.lock() = Some(interceptor);
+    }
+
+    pub fn plug(&self, member: Option<String>) -> Arc<Plug> {
+        let (pulled, frozen_until) = (self.ended.child_token(), Mutex::new(Instant::now()));
+        Arc::new(Plug { network: self.clone(), member, pulled, frozen_until })
+    }
+}
+
+enum Event {
+    ToServer(Frame),
+    ToClient(Bytes),
+}
+
+impl Plug {
+    pub fn connect(self: &Arc<Self>, address: &str) -> io::Result<Box<dyn Io>> {
+        let (port, replies) = self.network.backstage.connect(address)?;
+        let (near, far) = tokio::io::duplex(MAX_FRAME);
+        let carrying = self.clone().carry(address.to_owned(), far, port, replies);
+        tokio::spawn(self.pulled.clone().run_until_cancelled_owned(carrying));
+        Ok(Box::new(near))
+    }
+
+    pub fn freeze(&self, time: Duration) {
+        *self.frozen_until.lock() = Instant::now() + time;
+    }
+
+    /// When the process runs again, if it is frozen.
+    pub fn thaw(&self) -> Option<Instant> {
+        Some(*self.frozen_until.lock()).filter(|until| *until > Instant::now())
+    }
+
+    async fn carry(
+        self: Arc<Self>,
+        server: String,
+        stream: DuplexStream,
+        port: Port,
+        mut replies: UnboundedReceiver<Bytes>,
+    ) {
+        let (reader, mut writer) = tokio::io::split(stream);
+        let mut requests = Box::pin(unfold(BufReader::new(reader), async |mut reader| {
+            Some((read_frame(&mut reader).await.ok()??, reader))
+        }));
+        let mut late = FuturesUnordered::<BoxFuture<'static, Event>>::new();
+        // By the number of the request. `None` is a reply that is lost.
+        let mut reply_delays = BTreeMap::new();
+        loop {
+            let (event, is_new) = tokio::select! {
+                biased;
+                Some(event) = late.next() => (Some(event), false),
+                bytes = replies.recv() => (bytes.map(Event::ToClient), true),
+                frame = requests.next() => (frame.map(Event::ToServer), true),
+            };
+            while let Some(thaw) = self.thaw() {
+                sleep_until(thaw).await;
+            }
+            let Some(event) = event else { return };
+            let (event, delay) = match event {
+                event if !is_new => (event, Some(Duration::ZERO)),
+                Event::ToServer(frame) => self.disturb(&server, frame, &mut reply_delays),
+                Event::ToClient(bytes) => {
+                    let frame =
+                        (!reply_delays.is_empty()).then(|| Frame::decode(bytes.slice(4..)).ok());
+                    let reply = frame.flatten().filter(Frame::is_response);
+                    let delay = reply.and_then(|reply| reply_delays.remove(&reply.opaque));
+                    (Event::ToClient(bytes), delay.unwrap_or(Some(Duration::ZERO)))
+                }
+            };
+            match (event, delay) {
+                (_, None) => {}
+                (Event::ToServer(frame), Some(Duration::ZERO)) => port.send(frame),
+                (Event::ToClient(bytes), Some(Duration::ZERO)) => {
+                    _ = writer.write_all(&bytes).await
+                }
+                (event, Some(delay)) => late.push(sleep(delay).map(|()| event).boxed()),
+            }
+        }
+    }
+
+    /// What becomes of a frame from the client, and how late. `None` is never.
+    fn disturb(
+        &self,
+        server: &str,
+        frame: Frame,
+        reply_delays: &mut BTreeMap<i32, Option<Duration>>,
+    ) -> (Event, Option<Duration>) {
+        let request = Request { server, frame };
+        let fault = match (&self.member, &mut *self.network.interceptor.lock()) {
+            (Some(member), Some(decide)) if !request.frame.is_response() => {
+                decide(member, &request)
+            }
+            _ => Fault::None,
+        };
+        let (frame, mut delay) = (request.frame, Some(Duration::ZERO));
+        match fault {
+            Fault::None => {}
+            Fault::Delay(time) => delay = Some(time),
+            Fault::Drop => delay = None,
+            Fault::DelayReply(time) => _ = reply_delays.insert(frame.opaque, Some(time)),
+            Fault::DropReply => _ = reply_delays.insert(frame.opaque, None),
+            Fault::Answer(code, remark) => {
+                let (mut reply, mut bytes) =
+                    (Frame::response(code).with_remark(remark), BytesMut::new());
+                reply.opaque = frame.opaque;
+                reply.encode(&mut bytes);
+                return (Event::ToClient(bytes.freeze()), delay);
+            }
+        }
+        (Event::ToServer(frame), delay)
+    }
+}

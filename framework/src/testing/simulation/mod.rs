@@ -1,0 +1,41 @@
+//! The real actors, client and codec under faults, on the paused clock and from one seed.
+//!
+//! A [`script`] is drawn from the seed, [`run`] plays it, and the [`judge`] watches every call and
+//! commit. `SEEDS=0..10000` chooses the seeds, and `TRACE=1` prints what happens.
+
+mod handlers;
+mod judge;
+mod run;
+mod script;
+
+use std::ops::Range;
+
+fn seeds(default: Range<u64>) -> Range<u64> {
+    let Ok(text) = std::env::var("SEEDS") else { return default };
+    let number =
+        |text: &str| text.parse::<u64>().expect("SEEDS is a number, or a range such as 0..100");
+    let one = || number(&text)..number(&text) + 1;
+    text.split_once("..").map_or_else(one, |(from, to)| number(from)..number(to))
+}
+
+#[test]
+fn the_promises_hold() {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let share = |first| {
+        let reports = seeds(0..160).skip(first).step_by(threads).map(run::simulate);
+        Vec::from_iter(reports.filter_map(Result::err))
+    };
+    let failures: Vec<_> = std::thread::scope(|scope| {
+        let shares = Vec::from_iter((0..threads).map(|first| scope.spawn(move || share(first))));
+        shares.into_iter().flat_map(|share| share.join().unwrap()).collect()
+    });
+    assert!(failures.is_empty(), "{} runs failed:\n\n{}", failures.len(), failures.join("\n\n"));
+}
+
+#[test]
+fn a_seed_gives_the_same_trace_each_time() {
+    let traces = || Vec::from_iter((0..8).map(|seed| run::simulate(seed).unwrap()));
+    let (first, second) = (traces(), traces());
+    assert_eq!(first, second);
+    assert_ne!(first[0], first[1]);
+}

@@ -1,0 +1,162 @@
+//! Waits that end with the reason why they failed.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::time::{Instant, timeout_at};
+
+use super::{Delivery, Member, TestKit};
+use crate::config::Model;
+use crate::protocol::retry_topic;
+use crate::{GroupState, Status};
+
+/// Past RocketMQ's whole retry schedule, which takes 4 h 46 min.
+const PAUSED_PATIENCE: Duration = Duration::from_secs(6 * 3600);
+const REAL_PATIENCE: Duration = Duration::from_secs(30);
+const FIRST_LOOK: Duration = Duration::from_millis(10);
+const LAST_DELIVERIES: usize = 5;
+
+impl TestKit {
+    /// Waits until the running members have finished and committed every message, and no retry or
+    /// delayed message is waiting.
+    ///
+    /// # Panics
+    ///
+    /// With the members' status, after 30 s, or after 6 hours of a paused clock.
+    pub async fn settled(&self) {
+        self.settled_within(self.patience()).await;
+    }
+
+    /// Like [`settled`](Self::settled), with another deadline on tokio's clock.
+    pub async fn settled_within(&self, patience: Duration) {
+        if let Err(report) = self.try_settle(patience).await {
+            panic!("{report}");
+        }
+    }
+
+    /// Waits until `condition` holds of the deliveries so far.
+    ///
+    /// # Panics
+    ///
+    /// As [`settled`](Self::settled) does.
+    pub async fn until(&self, condition: impl Fn(&[Delivery]) -> bool) {
+        let (mut journal, deadline) =
+            (self.journal.0.subscribe(), Instant::now() + self.patience());
+        if timeout_at(deadline, journal.wait_for(|all| condition(all))).await.map(drop).is_err() {
+            panic!("{}", self.report("the condition did not come true", self.patience()).await);
+        }
+    }
+
+    fn patience(&self) -> Duration {
+        if self.is_clock_paused { PAUSED_PATIENCE } else { REAL_PATIENCE }
+    }
+
+    pub(super) async fn try_settle(&self, patience: Duration) -> Result<(), String> {
+        let (mut journal, deadline, mut pause) =
+            (self.journal.0.subscribe(), Instant::now() + patience, FIRST_LOOK);
+        let longest_pause =
+            if self.is_clock_paused { Duration::from_secs(60) } else { FIRST_LOOK * 5 };
+        loop {
+            let due = self.backstage.next_due();
+            if due.is_none() && self.is_settled().await {
+                return Ok(());
+            }
+            if Instant::now() >= deadline {
+                return Err(self.report("the messages did not settle", patience).await);
+            }
+            self.backstage.hurry();
+            let next_look = due.unwrap_or_else(Instant::now) + pause;
+            let has_news = timeout_at(next_look.min(deadline), journal.changed()).await.is_ok();
+            pause = if has_news { FIRST_LOOK } else { (pause * 2).min(longest_pause) };
+        }
+    }
+
+    async fn statuses(&self) -> Vec<(Member, Status)> {
+        let ask = async |member: Member| {
+            let status = member.handle().status().await;
+            (member, status)
+        };
+        join_all(self.running().into_iter().map(ask)).await
+    }
+
+    async fn is_settled(&self) -> bool {
+        let statuses = self.statuses().await;
+        let groups = statuses.iter().flat_map(|(member, status)| {
+            member.groups.iter().zip(&status.groups).map(move |(group, own)| (member, group, own))
+        });
+        let groups: Vec<_> =
+            groups.filter(|(.., status)| status.state != GroupState::Out).collect();
+        let is_past = |(member, group, _): &(&Member, &super::member::Membership, _)| {
+            let is_shared = group.model == Model::Clustering;
+            let sharers = groups.iter().filter(|(other, of, _)| {
+                of.name == group.name && (is_shared || other.name() == member.name())
+            });
+            let owned: Vec<_> = sharers.flat_map(|(.., status)| &status.queues).collect();
+            let topics =
+                group.topics.iter().cloned().chain(is_shared.then(|| retry_topic(&group.name)));
+            topics.flat_map(|topic| self.backstage.ends(&topic)).all(|(queue, end)| {
+                let mut owners = owned.iter().filter(|it| it.queue == queue).peekable();
+                let is_stored =
+                    self.backstage.committed(&group.name, &queue).is_none_or(|it| it == end);
+                let is_there = |it: &&&crate::QueueStatus| {
+                    it.committed == Some(end) && it.position == Some(end)
+                };
+                is_stored
+                    && (end == 0 || (owners.peek().is_some() && owners.all(|it| is_there(&it))))
+            })
+        };
+        statuses.iter().all(|(_, status)| status.live)
+            && groups.iter().all(is_past)
+            && self.backstage.next_due().is_none()
+    }
+
+    async fn report(&self, what: &str, patience: Duration) -> String {
+        let mut text = format!("{what} within {}", humantime::format_duration(patience));
+        // Writing to a `String` cannot fail.
+        let mut line = |indent: usize, line: std::fmt::Arguments<'_>| {
+            _ = write!(text, "\n{:indent$}{line}", "")
+        };
+        if let Some(due) = self.backstage.next_due() {
+            let wait = due.saturating_duration_since(Instant::now());
+            line(
+                0,
+                format_args!(
+                    "a retry or a delayed message is due in {wait:?}; `start_paused = true` skips such waits"
+                ),
+            );
+        }
+        for (member, status) in self.statuses().await {
+            line(0, format_args!("{}:", member.name()));
+            status
+                .problems
+                .iter()
+                .chain(&status.warnings)
+                .for_each(|it| line(2, format_args!("{it}")));
+            for group in &status.groups {
+                line(2, format_args!("group {} is {:?}", group.name, group.state));
+                group.warnings.iter().for_each(|it| line(4, format_args!("{it}")));
+                for it in &group.queues {
+                    let (position, reason) =
+                        (it.position.unwrap_or_default(), it.reason.as_deref().unwrap_or("-"));
+                    line(
+                        4,
+                        format_args!("{} is at {position}, {} behind: {reason}", it.queue, it.lag),
+                    );
+                }
+            }
+        }
+        let deliveries = self.deliveries();
+        line(0, format_args!("{} deliveries have ended, the last of them:", deliveries.len()));
+        for it in &deliveries[deliveries.len().saturating_sub(LAST_DELIVERIES)..] {
+            line(
+                2,
+                format_args!(
+                    "{:?} in {}: {:?}, error {:?}",
+                    it.message, it.handler, it.outcome, it.error
+                ),
+            );
+        }
+        text
+    }
+}

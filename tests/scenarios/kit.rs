@@ -1,0 +1,170 @@
+//! The test kit, as a user's tests use it.
+
+use std::panic::AssertUnwindSafe;
+use std::time::Duration;
+
+use futures::FutureExt;
+use harness::Journal;
+use rocketmq_actors::testing::{Fault, TestKit, code};
+use rocketmq_actors::{App, Config, Outcome, Outgoing, consumer, handlers};
+use tokio::time::Instant;
+
+#[consumer(topic = "orders", tag = "paid")]
+async fn bill(card: String) -> Result<(), &'static str> {
+    tokio::time::sleep(Duration::from_millis(10)).await;
+    if card == "stolen" { Err("declined") } else { Ok(()) }
+}
+
+fn app(settings: &str) -> App {
+    let config =
+        Config::from_toml(format!("groups.billing.handlers = ['bill']\n{settings}")).unwrap();
+    App::new(config).handlers(handlers![bill])
+}
+
+fn order(card: &str) -> Outgoing {
+    Outgoing::new("orders", card).tag("paid")
+}
+
+async fn publish(kit: &TestKit, count: usize) {
+    for _ in 0..count {
+        kit.publish(order("valid")).await;
+    }
+}
+
+async fn runs_production_settings() {
+    let kit = TestKit::new();
+    let settings =
+        "client = { name_servers = ['mq.invalid:9876'], namespace = 'shop', tls = true, \
+                    credentials = { access_key = 'app', secret_key_file = '/absent' } }
+                    handlers.bill.retry.attempts = 1";
+    kit.start(app(settings)).await.unwrap();
+    let (good, bad) = (kit.publish(order("valid")).await, kit.publish(order("stolen")).await);
+    kit.publish(order("valid").tag("other")).await;
+    kit.settled().await;
+    assert_eq!(
+        [kit.outcomes(good.id()), kit.outcomes(bad.id())],
+        [[Outcome::Done], [Outcome::Retry]]
+    );
+    assert_eq!(
+        kit.dead_letters("billing")[0].property("DEAD_LETTER_REASON"),
+        Some("gave up at attempt 1: declined")
+    );
+    assert_eq!(kit.committed("billing", "orders"), 3);
+}
+
+#[tokio::test]
+async fn it_runs_production_settings_on_the_real_clock() {
+    runs_production_settings().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_runs_them_on_many_threads() {
+    runs_production_settings().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_whole_retry_schedule_takes_few_requests() {
+    let (kit, requests) = (TestKit::new(), Journal::default());
+    kit.start(app("")).await.unwrap();
+    let seen = requests.clone();
+    kit.intercept(move |request| {
+        seen.push(request.code());
+        Fault::None
+    });
+    kit.publish(order("stolen")).await;
+    kit.settled().await;
+
+    let deliveries = kit.deliveries();
+    assert!(deliveries.iter().map(|it| it.message.attempt()).eq(1..=17));
+    assert_eq!((deliveries[16].began - deliveries[0].began).as_secs(), 17_140);
+    assert_eq!(
+        (kit.dead_letters("billing").len(), deliveries[0].error.as_deref()),
+        (1, Some("declined"))
+    );
+    assert!(requests.size() < 1500, "{} requests", requests.size());
+}
+
+#[tokio::test(start_paused = true)]
+async fn members_are_added_stopped_and_crashed() {
+    let kit = TestKit::builder().brokers(2).queues(2).build();
+    let settings = "groups.billing.concurrency = 1";
+    let first = kit.start(app(settings)).await.unwrap();
+    publish(&kit, 100).await;
+    let second = kit.start(app(settings)).await.unwrap();
+    kit.until(|all| all.iter().any(|it| it.member == second.name())).await;
+    first.stop().await.unwrap();
+    kit.settled().await;
+    assert_eq!(kit.deliveries().len(), 100);
+
+    publish(&kit, 100).await;
+    kit.until(|all| all.len() >= 110).await;
+    second.crash();
+    kit.start(app(settings)).await.unwrap();
+    kit.settled().await;
+    assert!(kit.deliveries().len() > 200, "a crash repeats what was not committed");
+    assert_eq!(kit.committed("billing", "orders"), 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restarted_broker_is_told_the_offsets_that_it_lost() {
+    let kit = TestKit::new();
+    kit.start(app("")).await.unwrap();
+    publish(&kit, 8).await;
+    kit.settled().await;
+    kit.restart_broker("broker-a");
+    assert_eq!(kit.committed("billing", "orders"), 0);
+    publish(&kit, 8).await;
+    kit.settled().await;
+    assert_eq!((kit.committed("billing", "orders"), kit.deliveries().len()), (16, 16));
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_fault_holds_up_a_commit_and_loses_nothing() {
+    let second = Duration::from_secs(1);
+    for (fault, least_wait) in [
+        (Fault::Delay(second), second),
+        (Fault::DelayReply(second * 2), second * 2),
+        (Fault::Drop, second * 5),
+        (Fault::DropReply, second * 5),
+        (Fault::Answer(2, "busy".into()), Duration::from_millis(50)),
+    ] {
+        let kit = TestKit::builder().queues(1).build();
+        kit.start(app("")).await.unwrap();
+        let (began, mut once) = (Instant::now(), Some(fault));
+        kit.intercept(move |request| {
+            let is_it =
+                request.code() == code::COMMIT && request.field("commitOffset") == Some("1");
+            once.take_if(|_| is_it).unwrap_or(Fault::None)
+        });
+        publish(&kit, 1).await;
+        kit.settled().await;
+        assert!(began.elapsed() >= least_wait && kit.deliveries().len() == 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_broadcasting_member_finds_its_offsets_again_without_a_file() {
+    let (kit, settings) = (TestKit::new(), "groups.billing.model = 'broadcasting'");
+    let first = kit.start_as("cache", app(settings)).await.unwrap();
+    publish(&kit, 4).await;
+    kit.settled().await;
+    first.stop().await.unwrap();
+    publish(&kit, 4).await;
+    kit.start_as("cache", app(settings)).await.unwrap();
+    kit.settled().await;
+    assert_eq!(kit.deliveries().len(), 8);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_fails_says_why() {
+    let kit = TestKit::new();
+    kit.start(app("groups.billing.order = 'key'")).await.unwrap();
+    kit.publish(order("stolen").order_key("order-7")).await;
+    let failure =
+        AssertUnwindSafe(kit.settled_within(Duration::from_secs(60))).catch_unwind().await;
+    let text = *failure.unwrap_err().downcast::<String>().unwrap();
+    assert!(
+        text.contains("blocked by offset 0, key \"order-7\": attempt 6 failed with \"declined\""),
+        "{text}"
+    );
+}

@@ -1,0 +1,124 @@
+//! An Apache cluster that one test starts, of the version `RMQA_TEST_VERSION`.
+
+use std::path::Path;
+use std::process::Command;
+
+use rocketmq_actors::{App, Config};
+use tempfile::TempDir;
+
+use crate::{Recorder, Signal, stock_app};
+
+/// A 5.x broker would spend a third of a core on saving its timers.
+const CALM: &str = "timerFlushIntervalMs=600000";
+
+/// A name server and `broker-a`, which are killed when this is dropped.
+pub struct OwnCluster {
+    folder: TempDir,
+    port: u16,
+    /// For every JVM that is started from now on.
+    pub java_options: String,
+}
+
+/// Whether the real broker under test is a 4.x release.
+pub fn is_version_4() -> bool {
+    version().starts_with('4')
+}
+
+fn version() -> String {
+    std::env::var("RMQA_TEST_VERSION").unwrap_or_else(|_| "5.5.0".to_owned())
+}
+
+impl OwnCluster {
+    /// Chooses a folder and ports, and starts nothing.
+    pub fn prepare() -> Self {
+        let mut cluster =
+            Self { folder: tempfile::tempdir().unwrap(), port: 0, java_options: String::new() };
+        cluster.port = cluster.launcher(&["free-port"]).trim().parse().unwrap();
+        cluster
+    }
+
+    fn launcher(&self, arguments: &[&str]) -> String {
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/cluster"));
+        command
+            .args(arguments)
+            .env("JAVA_OPTS", format!("-XX:TieredStopAtLevel=1 {}", self.java_options));
+        let output = command.output().unwrap();
+        assert!(output.status.success() || std::thread::panicking(), "{arguments:?}: {output:?}");
+        String::from_utf8_lossy(&output.stdout).into_owned()
+    }
+
+    fn run(&self, command: &str, arguments: &[&str]) -> String {
+        self.launcher(&[&[command, self.folder.path().to_str().unwrap()], arguments].concat())
+    }
+
+    /// Starts the servers, the broker with these settings.
+    pub fn up(&self, settings: &[&str]) {
+        self.run("up", &[&[&*version(), &*self.port.to_string(), CALM], settings].concat());
+    }
+
+    /// Runs Apache's tool with these arguments, which are split at spaces.
+    pub fn mqadmin(&self, arguments: &str) {
+        self.run("mqadmin", &Vec::from_iter(arguments.split(' ')));
+    }
+
+    /// Starts or restarts a broker, this far above the name server's port.
+    pub fn broker(&self, name: &str, above: u16, settings: &[&str]) {
+        self.run("broker", &[&[name, &*(self.port + above).to_string(), CALM], settings].concat());
+    }
+
+    /// Restarts the name server.
+    pub fn restart_name_server(&self) {
+        self.run("name-server", &[]);
+    }
+
+    /// Signals a broker, or the name server as `namesrv`.
+    pub fn signal(&self, server: &str, signal: Signal) {
+        let id = std::fs::read_to_string(self.folder.path().join(format!("{server}.pid"))).unwrap();
+        nix::sys::signal::kill(nix::unistd::Pid::from_raw(id.trim().parse().unwrap()), signal)
+            .unwrap();
+    }
+
+    /// Writes a file in the cluster's folder, and gives its whole path.
+    pub fn write(&self, name: &str, text: &str) -> String {
+        let path = self.folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap_or(Path::new("."))).unwrap();
+        std::fs::write(&path, text).unwrap();
+        path.display().to_string()
+    }
+
+    /// The name server's address.
+    pub fn name_server(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    /// The group `billing` on the topic `orders`, with these further dotted keys.
+    pub fn config(&self, keys: &str) -> Config {
+        Config::from_toml(format!(
+            "client.name_servers = [{:?}]
+             groups.billing.handlers = ['record']
+             handlers.record.topic = 'orders'
+             handlers.record.retry.backoff = '1s'
+             handlers.record_other.enabled = false
+             handlers.record_batch.enabled = false
+             {keys}",
+            self.name_server()
+        ))
+        .unwrap()
+    }
+
+    /// The stock handlers under [`Self::config`].
+    pub fn app(&self, seen: &Recorder, keys: &str) -> App {
+        stock_app(self.config(keys), seen)
+    }
+
+    /// Why [`Self::app`] does not start.
+    pub async fn refusal(&self, keys: &str) -> String {
+        self.app(&Recorder::default(), keys).start().await.unwrap_err().to_string()
+    }
+}
+
+impl Drop for OwnCluster {
+    fn drop(&mut self) {
+        self.run("down", &[]);
+    }
+}
