@@ -8,6 +8,26 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} hangs. /livez says where; a restart mends it."
+      - alert: RocketMQConsumerSilent
+        expr: >
+          time() - rocketmq_consumer_health_timestamp_seconds > 120
+          or (up == 0 and on (instance, job) max_over_time(rocketmq_consumer_live[1h]) >= 0)
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has stopped reporting. Its actors' thread may hang."
+      - alert: RocketMQQueueNotStarted
+        expr: sum by (group) (rocketmq_consumer_waiting_queues) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "A queue has an owner that cannot start it. Run: rmqa status {{ $labels.group }}"
+      - alert: RocketMQGroupWarns
+        expr: sum by (group) (rocketmq_consumer_warnings) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "A topic or a broker is missing, or members disagree. Run: rmqa status {{ $labels.group }}"
       - alert: RocketMQConsumerNotReady
         expr: rocketmq_consumer_ready == 0
         for: 5m

@@ -208,6 +208,11 @@ impl Message {
         self.stored_topic()
     }
 
+    /// The key that `property` holds. Of `KEYS`, the first counts.
+    pub(crate) fn order_key(&self, property: &str) -> Option<&str> {
+        if property == properties::KEYS { self.keys().next() } else { self.property(property) }
+    }
+
     /// The topic that this copy is in.
     pub(crate) fn stored_topic(&self) -> &str {
         self.reply.queue.topic()

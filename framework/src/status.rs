@@ -43,6 +43,8 @@ pub struct GroupStatus {
     pub state: GroupState,
     /// The most handler calls at once, as it stands.
     pub concurrency: usize,
+    /// What hangs in the group, or keeps it from being ready.
+    pub problems: Vec<String>,
     /// What is wrong with the group rather than with one queue, such as a missing topic.
     pub warnings: Vec<String>,
     /// The queues that are allocated to this member.

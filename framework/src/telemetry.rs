@@ -28,6 +28,11 @@ pub(crate) fn describe() {
             "The queue's messages that are in line for a handler or inside one.",
         ),
         ("queues", "Queues that run in this process."),
+        (
+            "waiting_queues",
+            "Queues that are allocated here and have not started, as for want of a lock.",
+        ),
+        ("health_timestamp_seconds", "When the health was last judged."),
         ("concurrency_limit", "The most handler calls at once."),
         ("warnings", "Warnings in the group's status."),
         ("live", "1 unless something hangs."),
@@ -52,6 +57,7 @@ pub(crate) fn messages(group: &str, topic: &str, handler: &str, outcome: &str) -
 }
 
 pub(crate) struct AppMeters {
+    pub checked: Gauge,
     pub live: Gauge,
     pub ready: Gauge,
     pub reloads_applied: Counter,
@@ -61,6 +67,7 @@ pub(crate) struct AppMeters {
 impl AppMeters {
     pub fn new() -> Self {
         Self {
+            checked: gauge!("rocketmq_consumer_health_timestamp_seconds"),
             live: gauge!("rocketmq_consumer_live"),
             ready: gauge!("rocketmq_consumer_ready"),
             reloads_applied: counter!("rocketmq_consumer_reloads_total", "result" => "applied"),
@@ -71,6 +78,7 @@ impl AppMeters {
 
 pub(crate) struct GroupMeters {
     pub queues: Gauge,
+    pub waiting_queues: Gauge,
     pub concurrency: Gauge,
     pub warnings: Gauge,
     pub queues_gained: Counter,
@@ -89,6 +97,7 @@ impl GroupMeters {
         };
         Self {
             queues: gauge!("rocketmq_consumer_queues", labels),
+            waiting_queues: gauge!("rocketmq_consumer_waiting_queues", labels),
             concurrency: gauge!("rocketmq_consumer_concurrency_limit", labels),
             warnings: gauge!("rocketmq_consumer_warnings", labels),
             queues_gained: counter!("rocketmq_consumer_queues_gained_total", labels),

@@ -168,7 +168,7 @@ async fn a_replay_selects_reaches_only_its_group_and_resumes_where_it_was_cut_of
     relay.intercept(Call::forward);
     seen.done.count(3).await;
     let tally = fixture.rmqa("dlq replay GROUP --all --json").await.json();
-    assert_eq!(tally, [json!({ "replayed": 3, "replayed_before": 3 })]);
+    assert_eq!(tally, [json!({ "replayed": 3, "replayed_before": 3, "refused": [] })]);
 
     let done = seen.done.count(6).await;
     assert_eq!(numbers(&done), Vec::from_iter(0..6));
@@ -187,4 +187,20 @@ async fn dev_runs_a_cluster_until_it_is_interrupted() {
     let address = dev.events.count(1).await[0]["name_server"].as_str().unwrap().to_owned();
     assert!(rmqa(&address, "send orders hello", b"").await.text().starts_with("Sent "));
     assert!(dev.stop(Signal::SIGINT).await.success());
+}
+
+#[tokio::test]
+async fn a_letter_that_cannot_be_replayed_is_named_and_holds_up_no_other() {
+    let fixture = Fixture::new(1).await;
+    let seen = Recorder::default();
+    let app = fixture.start(&seen, "").await;
+    let letters = format!("%DLQ%{}", fixture.group);
+    fixture.referee.create_topic(&letters, BROKER_A, 1).await;
+    let drafts =
+        [Draft::from("orphan"), Draft::from("good").property("RETRY_TOPIC", &fixture.topic)];
+    fixture.referee.send_all(&fixture.referee.queues(&letters).await[0], &drafts).await;
+    let ran = fixture.rmqa("dlq replay GROUP --all").await;
+    assert!(ran.code == 1 && ran.out.contains("does not name the topic"), "{ran:?}");
+    assert_eq!(seen.done.count(1).await[0].body, "good");
+    stop(app).await;
 }

@@ -65,7 +65,7 @@ async fn a_hook_sees_and_changes_each_request_and_secrets_show_nowhere() {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all("\u{feff}hunter2\r\n".as_bytes()).unwrap();
     let settings = format!(
-        "client.credentials = {{ access_key = 'app', secret_key_file = {:?} }}",
+        "client.credentials = {{ access_key = 'app', security_token = 'hunter2 too', secret_key_file = {:?} }}",
         file.path()
     );
     let (hooked, seen) = (Journal::default(), Recorder::default());
@@ -87,6 +87,7 @@ async fn a_hook_sees_and_changes_each_request_and_secrets_show_nowhere() {
         assert!(hooked.all().contains(&(code.into(), Some(0), false)), "{code}");
         assert!(relay.sent(code).iter().all(|it| it.frame.field("tenant") == "shop"));
         assert!(relay.sent(code).iter().all(|it| it.frame.field("Signature").len() == 28));
+        assert!(relay.sent(code).iter().all(|it| it.frame.field("SecurityToken") == "hunter2 too"));
     }
 }
 

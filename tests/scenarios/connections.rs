@@ -94,3 +94,31 @@ async fn servers_are_reached_over_ipv6() {
     assert!(!relay.sent(code::PULL).is_empty());
     stop(app).await;
 }
+
+#[tokio::test]
+async fn new_messages_at_the_offsets_of_lost_ones_are_not_skipped() {
+    for order in ["none", "queue"] {
+        // The second topic stands for the broker after its crash: the same start, and another tail.
+        let (fixture, relay) = Fixture::new(1).await.relayed().await;
+        let (after, seen) = (fixture.other_topic(&[BROKER_A], 1).await, Recorder::default());
+        let app = fixture.start(&seen, &format!("group.order = '{order}'")).await;
+        after.publish_then_mark(0..5).await;
+        fixture.publish_then_mark(0..10).await;
+        fixture.until_committed(10).await;
+        after.publish(100..120).await;
+
+        let (before, topic) = (fixture.topic.clone(), after.topic.clone());
+        relay.intercept(async move |mut call: Call| {
+            if [code::PULL, code::SEARCH_OFFSET].contains(&call.frame.code)
+                && call.frame.field("topic") == before
+            {
+                call.frame = call.frame.with("topic", topic);
+            }
+            call.forward().await
+        });
+        relay.cut(BROKER_A);
+        fixture.until_committed(25).await;
+        stop(app).await;
+        assert_eq!(numbers(&seen.done.all()), Vec::from_iter((0..10).chain(100..120)));
+    }
+}

@@ -147,3 +147,22 @@ async fn a_store_that_fails_delays_a_message_and_loses_none() {
     let keys = asked.all();
     assert!(keys.len() == 2 && keys[0] == keys[1], "{keys:?}");
 }
+
+#[tokio::test]
+async fn what_follows_a_failure_in_an_ordered_batch_is_no_duplicate() {
+    let fixture = Fixture::new(1).await;
+    fixture.publish(0..2).await;
+    let seen = Recorder::with(async |it| {
+        if it.number() == 0 && it.attempt == 1 { Outcome::Retry } else { Outcome::Done }
+    });
+    let settings = "group = { handlers = ['record_batch'], order = 'queue', start_from = 'first' }";
+    let app = start(
+        fixture
+            .app(&seen, settings)
+            .middleware(Deduplicate::by_id(RecentKeys::with_memory(1 << 20))),
+    )
+    .await;
+    fixture.until_committed(2).await;
+    stop(app).await;
+    assert_eq!(Vec::from_iter(seen.began.all().iter().map(|it| it.number())), [0, 1, 0, 1]);
+}

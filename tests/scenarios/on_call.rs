@@ -39,6 +39,9 @@ async fn a_poison_message_is_found_dead_lettered_by_a_reload_and_replayed_to_a_m
     let replayed = seen.done.count(3).await.remove(2);
     assert_eq!((&*replayed.body, replayed.attempt, &replayed.topic), ("poison", 1, &fixture.topic));
     assert!(fixture.rmqa(&replay).await.text().contains("1 had been replayed before"));
+    fixture.rmqa(&format!("{replay} --again --via {}", harness::unique("via"))).await.text();
+    fixture.until_committed(3).await;
+    assert_eq!(seen.done.count(4).await[3].body, "poison");
     assert!(
         fixture
             .rmqa("status GROUP")

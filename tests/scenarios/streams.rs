@@ -2,8 +2,8 @@
 
 use futures::{FutureExt, StreamExt};
 use harness::{Draft, Fixture, eventually, within};
-use rocketmq_actors::Position;
 use rocketmq_actors::pull::{Filter, MessageStream, PullClient, StreamBuilder};
+use rocketmq_actors::{AllocationStrategy, BoxError, GroupView, MessageQueue, Position};
 
 use crate::pulling::client;
 
@@ -116,7 +116,7 @@ async fn a_group_runs_once_on_a_client_and_reads_something_that_exists() {
     let fixture = Fixture::new(1).await;
     let client = client(&fixture, "").await;
     let stream = subscriber(&client, &fixture).start().await.unwrap();
-    let absent = rocketmq_actors::MessageQueue::new(&*fixture.topic, "broker-a", 9);
+    let absent = MessageQueue::new(&*fixture.topic, "broker-a", 9);
     for (builder, mistake) in [
         (subscriber(&client, &fixture), "already runs on this client"),
         (client.stream("other"), "reads nothing"),
@@ -128,4 +128,43 @@ async fn a_group_runs_once_on_a_client_and_reads_something_that_exists() {
     }
     stream.close().await.unwrap();
     subscriber(&client, &fixture).start().await.unwrap().close().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_stream_takes_a_condition_a_strategy_and_callbacks() {
+    struct Last;
+    impl AllocationStrategy for Last {
+        fn allocate(&self, group: &GroupView<'_>) -> Result<Vec<MessageQueue>, BoxError> {
+            Ok(group.queues().last().cloned().into_iter().collect())
+        }
+    }
+    let (fixture, gained) = (Fixture::new(2).await, harness::Journal::default());
+    fixture.publish((0..10).map(|n| Draft::from(n).property("n", &n.to_string()))).await;
+    let (client, noted) = (client(&fixture, FROM_FIRST).await, gained.clone());
+    let stream =
+        client.stream(&fixture.group).subscribe(&fixture.topic, Filter::sql("n > 4").unwrap());
+    let stream = stream.strategy(Last).on_queue_gained(move |change| {
+        noted.push(change.queue().id());
+        async {}
+    });
+    let mut stream = stream.start().await.unwrap();
+    assert_eq!((take(&mut stream, 3).await, gained.all()), (vec![5, 7, 9], vec![1]));
+    stream.close().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_broadcasting_stream_goes_on_from_its_offset_file() {
+    let (fixture, folder) = (Fixture::new(1).await, tempfile::tempdir().unwrap());
+    fixture.publish(0..4).await;
+    let file = folder.path().join("offsets.json");
+    let settings = format!(
+        "streams.GROUP = {{ model = 'broadcasting', start_from = 'first', offset_file = {file:?} }}"
+    );
+    let client = client(&fixture, &settings).await;
+    for expected in [[0, 1], [2, 3]] {
+        let mut stream = subscriber(&client, &fixture).start().await.unwrap();
+        assert_eq!(take(&mut stream, 2).await, expected);
+        stream.close().await.unwrap();
+    }
+    assert_eq!(fixture.committed().await, [None]);
 }

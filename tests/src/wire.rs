@@ -16,6 +16,7 @@ pub mod code {
     pub const QUERY_OFFSET: i16 = 14;
     pub const COMMIT: i16 = 15;
     pub const CREATE_TOPIC: i16 = 17;
+    pub const SEARCH_OFFSET: i16 = 29;
     pub const MAX_OFFSET: i16 = 30;
     pub const HEARTBEAT: i16 = 34;
     pub const UNREGISTER: i16 = 35;

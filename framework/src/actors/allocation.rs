@@ -154,9 +154,7 @@ impl Allocation {
         let troubles = topics.filter_map(move |(topic, share)| {
             Some(format!("topic {:?}: {}", topic.name(), share.trouble.summary(now)?))
         });
-        let idle =
-            self.idle.then(|| "this member is idle: the strategy gives it no queue".to_owned());
-        troubles.chain(self.duplicate.summary(now)).chain(idle)
+        troubles.chain(self.duplicate.summary(now))
     }
 
     /// Logs what an operator would otherwise have to guess.

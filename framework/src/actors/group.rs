@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::control::{Pauses, Presence, Wish};
 use super::peers::Peers;
-use super::process_queue::ProcessQueue;
+use super::process_queue::{Landmark, ProcessQueue};
 use super::rebalance::Rebalance;
 use crate::MessageQueue;
 use crate::allocate::AllocationStrategy;
@@ -54,6 +54,10 @@ pub(crate) struct Group {
     /// The topics and brokers for which the log has said who evaluates the SQL.
     pub(super) sql_announced: RefCell<BTreeSet<(usize, String, bool)>>,
     pub(super) started_millis: i64,
+    /// Of the queues that stopped without a hand-over.
+    pub(super) landmarks: RefCell<BTreeMap<MessageQueue, Landmark>>,
+    /// What the app's last reload refused or left out.
+    pub(crate) reload_warning: RefCell<Option<String>>,
 
     pub(super) queues: RefCell<BTreeMap<MessageQueue, Addr<ProcessQueue>>>,
     pub(super) rebalance: RefCell<Option<Addr<Rebalance>>>,
@@ -104,6 +108,8 @@ impl Group {
             callbacks,
             peers: Peers::default(),
             sql_announced: RefCell::default(),
+            landmarks: RefCell::default(),
+            reload_warning: RefCell::default(),
             started_millis,
             queues: RefCell::default(),
             rebalance: RefCell::default(),

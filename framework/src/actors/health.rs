@@ -17,10 +17,8 @@ pub(super) const MARGIN: Duration = Duration::from_secs(30);
 
 pub(crate) struct Health {
     pub status: GroupStatus,
-    /// What a restart would mend.
-    pub hangs: Vec<String>,
-    /// Why it is not ready.
-    pub obstacle: Option<String>,
+    /// Nothing hangs that a restart would mend.
+    pub is_live: bool,
 }
 
 impl Group {
@@ -52,9 +50,15 @@ impl Group {
         let concurrency = self.pool.with(|scheduler| scheduler.concurrency());
         self.meters.concurrency.set(concurrency as f64);
         self.meters.warnings.set(warnings.len() as f64);
-        let status =
-            GroupStatus { name: self.name().to_owned(), state, concurrency, warnings, queues };
-        Health { status, hangs, obstacle: self.obstacle(state) }
+        self.meters
+            .waiting_queues
+            .set(queues.iter().filter(|queue| queue.end.is_none()).count() as f64);
+        let (name, is_live) = (self.name().to_owned(), hangs.is_empty());
+        let problems = hangs.into_iter().chain(self.obstacle(state)).collect();
+        Health {
+            status: GroupStatus { name, state, concurrency, problems, warnings, queues },
+            is_live,
+        }
     }
 
     fn state(&self) -> GroupState {

@@ -394,10 +394,17 @@ impl Handler<Survey> for Rebalance {
 
 impl Driven for Rebalance {
     fn step(&mut self, ctx: &mut Context<Self>, cx: &mut task::Context<'_>) -> bool {
+        #[cfg(all(test, feature = "testing"))]
+        if self.group.tripwires.is_wedged(crate::actors::sabotage::Level::Rebalance) {
+            return false;
+        }
         while let Poll::Ready(Some(react)) = self.pending.poll_next_unpin(cx) {
             react(self, Instant::now());
         }
         let (now, polled) = (Instant::now(), self.pending.len());
+        // A reload may have shortened the interval.
+        let regular = self.asked.map(|asked| asked + self.group.plan().rebalance_interval);
+        self.ask_at = regular.map_or(self.ask_at, |regular| regular.min(self.ask_at));
         if self.ask_at <= now {
             self.ask_for_members(now);
         }

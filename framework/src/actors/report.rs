@@ -28,7 +28,8 @@ pub async fn answer_inquiries(group: &Group) {
 }
 
 async fn running_info(group: &Group) -> RunningInfo {
-    let (status, registration) = (group.health().await.status, group.registration());
+    let (mut status, registration) = (group.health().await.status, group.registration());
+    status.warnings.extend(group.reload_warning.borrow().clone());
     let text = |value| serde_json::to_value(value).unwrap_or_default();
     // `mqadmin consumerStatus` throws without the first two.
     let properties = [
@@ -83,6 +84,9 @@ async fn deliver(group: &Group, broker: &str, stored: Bytes, responder: Responde
     let Some(message) = message.filter(|it| it.defect().is_none() && !it.is_inner()) else {
         return responder.refuse("the message is damaged, or is a whole batch");
     };
+    if group.pauses.borrow().covers(message.queue()) {
+        return responder.refuse("the message's queue is paused here");
+    }
     let Some(handler) = group.router.handler_for(&message) else {
         return responder.refuse("no handler of the group takes the message");
     };

@@ -54,7 +54,7 @@ impl Running {
             merged.unwrap_or(Err(ControlError::Stopped)).inspect_err(|error| {
                 let reason = error.to_string().replace("\n ", "");
                 tracing::error!(reason, "the settings were not reloaded, and the old ones stay");
-                self.reload_warning.replace(Some(format!("the last reload was refused: {reason}")));
+                self.warn_of_reload(Some(format!("the last reload was refused: {reason}")));
                 self.meters.reloads_refused.increment(1);
             })?;
 
@@ -70,14 +70,19 @@ impl Running {
         if let Some(keys) = &waiting {
             tracing::warn!(keys, "some changed settings need a restart");
         }
-        self.reload_warning.replace(waiting.map(|keys| format!("these need a restart: {keys}")));
+        self.warn_of_reload(waiting.map(|keys| format!("these need a restart: {keys}")));
         Ok(Reloaded { applied, need_restart })
+    }
+
+    /// Each group holds it, since an operator asks a group.
+    fn warn_of_reload(&self, warning: Option<String>) {
+        self.groups.iter().for_each(|group| group.reload_warning.borrow_mut().clone_from(&warning));
     }
 
     /// Goes by the file's contents, so it does not matter whether it is rewritten, renamed or
     /// swapped by a link. It waits for them to stand still, so as not to apply half a file.
-    pub(super) async fn watch_file(&self, file: PathBuf, interval: Duration) {
-        let (mut seen, mut tried) = (None, None);
+    pub(super) async fn watch_file(&self, file: PathBuf, loaded: Vec<u8>, interval: Duration) {
+        let (mut seen, mut tried) = (None, Some(Ok(loaded)));
         loop {
             let file = file.clone();
             let read = spawn_blocking(move || std::fs::read(file)).await.map_err(io::Error::from);

@@ -72,6 +72,7 @@ impl Root {
         let watched = settings.as_ref().and_then(|settings| {
             Some((
                 settings.started_with.file()?.to_owned(),
+                settings.started_with.text().into(),
                 settings.plan.operation.watch_interval?,
             ))
         });
@@ -102,7 +103,7 @@ impl Root {
                 jobs.for_each_concurrent(None, |job| job(app.clone())),
                 ending.cancelled().map(|()| app.groups.iter().for_each(|group| group.end())),
                 app.watch_health(),
-                OptionFuture::from(watched.map(|(file, interval)| app.watch_file(file, interval))),
+                OptionFuture::from(watched.map(|(file, text, interval)| app.watch_file(file, text, interval))),
             );
         };
         select(join_all(groups), pin!(serve)).await;
@@ -148,7 +149,6 @@ async fn assemble(
         client,
         budget,
         settings: settings.map(Into::into),
-        reload_warning: Default::default(),
         meters: AppMeters::new(),
     };
     Ok((app, tracer))

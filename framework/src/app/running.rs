@@ -1,6 +1,5 @@
 //! A running app as its own thread sees it. The handle's calls end here.
 
-use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::SystemTime;
 
@@ -11,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::ControlError;
 use super::reload::Settings;
 use crate::actors::{Group, Scope};
-use crate::client::Client;
+use crate::client::{Client, epoch_millis};
 use crate::flow::memory::Budget;
 use crate::flow::trouble::Trouble;
 use crate::telemetry::AppMeters;
@@ -60,8 +59,6 @@ pub(crate) struct Running {
     pub(super) budget: Budget,
     /// `None` for a stream, which is not reloaded.
     pub(super) settings: Option<Mutex<Settings>>,
-    /// What the last reload refused or left out.
-    pub(super) reload_warning: RefCell<Option<String>>,
     pub(super) meters: AppMeters,
 }
 
@@ -142,12 +139,17 @@ impl Running {
     }
 
     pub(super) async fn status(&self) -> Status {
-        let warnings = self.reload_warning.borrow().iter().cloned().collect();
+        let warnings = self
+            .groups
+            .first()
+            .and_then(|group| group.reload_warning.borrow().clone())
+            .into_iter()
+            .collect();
         let client_id = self.client.id().to_owned();
         let mut status = Status { client_id, live: true, warnings, ..Status::default() };
         for health in join_all(self.groups.iter().map(|group| group.health())).await {
-            status.live &= health.hangs.is_empty();
-            let problems = health.hangs.into_iter().chain(health.obstacle);
+            status.live &= health.is_live;
+            let problems = health.status.problems.iter();
             status
                 .problems
                 .extend(problems.map(|it| format!("group {}: {it}", health.status.name)));
@@ -155,6 +157,7 @@ impl Running {
         }
         status.ready = status.problems.is_empty();
         if self.settings.is_some() {
+            self.meters.checked.set(epoch_millis(self.client.environment().now()) as f64 / 1000.0);
             self.meters.live.set(u8::from(status.live));
             self.meters.ready.set(u8::from(status.ready));
         }

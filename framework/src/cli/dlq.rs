@@ -16,6 +16,7 @@ use super::output::{clean, count, note, time};
 use super::reading::{Shown, labels, position};
 use super::{Done, Session, Usage};
 use crate::client::{DEAD_LETTER_REASON, REPLAY_OF};
+use crate::protocol::stored::BAD_CHECKSUM;
 use crate::protocol::{dead_letter_topic, properties, response, retry_topic};
 use crate::pull::Filter;
 use crate::{BoxError, Message, MessageQueue, Position};
@@ -71,6 +72,8 @@ struct Letter<'a> {
 struct Tally {
     replayed: u64,
     replayed_before: u64,
+    /// Why each of those could not be replayed that no later run can replay either.
+    refused: Vec<String>,
 }
 
 impl Dlq {
@@ -112,7 +115,7 @@ fn render(letter: &Letter<'_>, message: &Message) -> String {
     let mark = if letter.replayed { "  (replayed)" } else { "" };
     let heading = clean(format_args!("{}  {}{mark}", time(message.stored_at()), message.id()));
     let origin = format!("topic {}{}", letter.topic.unwrap_or("unknown"), labels(message));
-    let reason = letter.reason.unwrap_or("its consumer gave no reason");
+    let reason = letter.reason.or(message.defect()).unwrap_or("its consumer gave no reason");
     format!("{heading}\n{}{}", note(" ", origin), note(" ", reason))
 }
 
@@ -127,32 +130,54 @@ async fn replay(session: &Session, selection: &Selection, again: bool, via: &str
             tally.replayed_before += 1;
             return Ok(());
         }
-        let topic = letter.property(properties::RETRY_TOPIC).ok_or_else(|| {
-            format!("{:?} does not name the topic that it came from; leave it out", letter.id())
-        })?;
+        let mut refuse = |cause: &dyn std::fmt::Display| {
+            tally.refused.push(format!("{}: {cause}", letter.id()));
+            Ok(())
+        };
+        let Some(topic) = letter.property(properties::RETRY_TOPIC) else {
+            return refuse(&"it does not name the topic that it came from");
+        };
+        if letter.defect() == Some(BAD_CHECKSUM) {
+            // A copy would get a valid checksum.
+            return refuse(&BAD_CHECKSUM);
+        }
         let is_direct =
             holds_no_locks || session.client.is_version_4(letter.queue().broker()).await?;
         let via = Some(via.as_str()).filter(|_| !is_direct);
-        session.client.replay(&group, letter, topic, via).await.map_err(|error| match via {
-            Some(via) if error.code() == Some(response::TOPIC_NOT_EXIST) || error.is_denied() => {
-                format!("it needs the topic {via:?}, or another given with --via: {error}")
+        match (session.client.replay(&group, letter, topic, via).await, via) {
+            (Ok(()), _) => {}
+            (Err(error), _) if error.code() == Some(response::MESSAGE_ILLEGAL) => {
+                return refuse(&error);
             }
-            _ => error.to_string(),
-        })?;
+            (Err(error), Some(via))
+                if error.code() == Some(response::TOPIC_NOT_EXIST) || error.is_denied() =>
+            {
+                return Err(format!(
+                    "it needs the topic {via:?}, or another given with --via: {error}"
+                )
+                .into());
+            }
+            (Err(error), _) => return Err(error.into()),
+        }
         tally.replayed += 1;
         Ok(())
     };
     let visited = selection.visit(session, true, send).await;
-    session.out.print(&tally, |Tally { replayed, replayed_before }| {
+    session.out.print(&tally, |Tally { replayed, replayed_before, refused }| {
         let passed_over = match replayed_before {
             0 => String::new(),
             _ => format!(" {replayed_before} had been replayed before; --again repeats those."),
         };
-        format!("Replayed {}.{passed_over}", count(*replayed, "dead letter"))
+        let refusals: String = refused.iter().map(|cause| note("not replayed:", cause)).collect();
+        format!("{refusals}Replayed {}.{passed_over}", count(*replayed, "dead letter"))
     })?;
     visited.map_err(|error| {
-        format!("{error}\nRunning it again passes over what has been replayed.").into()
-    })
+        format!("{error}\nRunning it again passes over what has been replayed.")
+    })?;
+    match tally.refused.len() {
+        0 => Ok(()),
+        refused => Err(format!("{} cannot be replayed", count(refused, "dead letter")).into()),
+    }
 }
 
 impl Selection {

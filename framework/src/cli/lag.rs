@@ -90,7 +90,7 @@ impl Lag {
             let mut lead =
                 if self.watch && io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" };
             for ((group, before), now) in groups.iter().zip(&before).zip(&now) {
-                session.out.print(&compare(group, before, now), |report| {
+                session.out.print_while_read(&compare(group, before, now), |report| {
                     lead.to_owned() + &render(report)
                 })?;
                 lead = "\n";

@@ -15,7 +15,20 @@ pub(super) struct Output {
 
 impl Output {
     /// Prints `value` as a line of JSON, or else what `for_people` makes of it.
+    ///
+    /// A reader that has gone, as `head` does, stops no work and hides no failure.
     pub fn print<T: Serialize + ?Sized>(
+        self,
+        value: &T,
+        for_people: impl FnOnce(&T) -> String,
+    ) -> io::Result<()> {
+        let is_unread = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+        self.print_while_read(value, for_people)
+            .or_else(|error| if is_unread(&error) { Ok(()) } else { Err(error) })
+    }
+
+    /// Like [`Self::print`], for a command that has nothing to do without a reader.
+    pub fn print_while_read<T: Serialize + ?Sized>(
         self,
         value: &T,
         for_people: impl FnOnce(&T) -> String,

@@ -52,12 +52,16 @@ impl Reset {
             moves.push(Move { from, to: self.to.find(&session.client, &queue).await?, queue });
         }
         if self.execute {
-            let has_members = !roll.members.is_empty();
+            let infos = roll.members.iter().filter_map(|member| member.info.as_ref().ok());
+            let running =
+                infos.flat_map(|info| &info.queues).filter(|(_, it)| it.commit_offset >= 0);
+            let running: Vec<_> = running.map(|(queue, _)| queue).collect();
+            let members = (!roll.members.is_empty()).then_some(&running[..]);
             for moves in
                 moves.chunk_by_mut(|left, right| left.queue.broker() == right.queue.broker())
             {
                 let broker = moves[0].queue.broker().to_owned();
-                self.execute(session, &group, has_members, moves).await.map_err(|error| {
+                self.execute(session, &group, members, moves).await.map_err(|error| {
                     format!("the reset stopped at {broker}, and is safe to run again: {error}")
                 })?;
             }
@@ -66,18 +70,21 @@ impl Reset {
     }
 
     /// `moves` are those of one broker. They end as what the broker has made of them.
+    ///
+    /// `running` has the queues that members run, and is `None` if there is no member.
     async fn execute(
         &self,
         session: &Session,
         group: &str,
-        has_members: bool,
+        running: Option<&[&MessageQueue]>,
         moves: &mut [Move],
     ) -> Result<(), BoxError> {
-        // Members would overwrite an offset that is simply stored, and 4.9 resets no queue without one.
-        for planned in moves.iter().filter(|planned| !has_members || planned.from.is_none()) {
+        // 4.9 only tells the members, which move the queues that they run, and needs an offset for each.
+        let is_run = |planned: &Move| running.is_some_and(|all| all.contains(&&planned.queue));
+        for planned in moves.iter().filter(|planned| !is_run(planned) || planned.from.is_none()) {
             session.puller.commit(group, &planned.queue, planned.to).await?;
         }
-        if has_members {
+        if running.is_some() {
             let millis = match self.to {
                 Position::Time(time) if time <= std::time::SystemTime::now() => {
                     Some(epoch_millis(time))

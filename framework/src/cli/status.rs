@@ -85,23 +85,27 @@ fn render(report: &Report) -> String {
             Some(state) => format!("{state:?}").to_lowercase(),
         };
         text += &format!("\n{}\n", clean(format_args!("{id} ({state})")));
-        let warnings = error.iter().chain(status.iter().flat_map(|status| &status.warnings));
+        let warnings = status.iter().flat_map(|status| &status.warnings);
         text.extend(warnings.map(|warning| note("warning:", warning)));
         let queues = status.as_ref().map_or(&[][..], |status| &status.queues);
         let titles = ["TOPIC", "QUEUE", ">OFFSET", ">LAG", ">AGE", ">BUFFERED", ">RUNNING"];
         if !queues.is_empty() {
             text += &table(titles, queues.iter().map(row));
         }
-        stuck.extend(queues.iter().filter_map(|it| Some((&it.queue, it.reason.as_deref()?))));
+        let problems = error.iter().chain(status.iter().flat_map(|status| &status.problems));
+        stuck.extend(problems.map(|problem| (id.clone(), problem.as_str())));
+        stuck.extend(
+            queues.iter().filter_map(|it| Some((it.queue.to_string(), it.reason.as_deref()?))),
+        );
     }
-    stuck.extend(report.unowned.iter().map(|queue| (queue, "no member has it")));
+    stuck.extend(report.unowned.iter().map(|queue| (queue.to_string(), "no member has it")));
     text += if stuck.is_empty() {
         "\nNo member reports a queue that is stuck.\n"
     } else {
         "\nNot moving:\n"
     };
-    for (queue, reason) in stuck {
-        text += &format!("{queue}\n{}", note(" ", reason));
+    for (subject, reason) in stuck {
+        text += &format!("{}\n{}", clean(subject), note(" ", reason));
     }
     text + &report.warnings.iter().map(|warning| note("warning:", warning)).collect::<String>()
 }

@@ -60,7 +60,7 @@ impl Tail {
         }
         let mut messages = select_all(readers).take(self.count.unwrap_or(usize::MAX));
         while let Some(message) = messages.try_next().await? {
-            session.out.print(&Shown::from(&message), |_| render(&message))?;
+            session.out.print_while_read(&Shown::from(&message), |_| render(&message))?;
         }
         Ok(())
     }

@@ -74,6 +74,7 @@ pub struct Config {
     /// stray one does no harm where code names others.
     default_name_servers: Option<String>,
     origins: Origins,
+    text: Secret,
     /// What code has set, to be set again on a reloaded file.
     from_code: FromCode,
 }
@@ -143,6 +144,10 @@ impl Config {
     /// The file that the settings were loaded from.
     pub(crate) fn file(&self) -> Option<&Path> {
         self.origins.file.as_deref()
+    }
+
+    pub(crate) fn text(&self) -> &str {
+        self.text.expose()
     }
 
     /// Reads the file again.
@@ -215,7 +220,13 @@ impl Config {
             .clone()
             .filter(|addresses| is_needed && !addresses.trim().is_empty());
         let from_code = FromCode::default();
-        let config = Self { settings, default_name_servers, origins: origins.clone(), from_code };
+        let config = Self {
+            settings,
+            default_name_servers,
+            origins: origins.clone(),
+            text: Secret::new(text),
+            from_code,
+        };
         checks::across_tables(&config, &mut findings.problems);
         origins.verdict(config, findings.problems)
     }

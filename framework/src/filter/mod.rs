@@ -107,6 +107,10 @@ impl Router {
         message: &Message,
         selected: bool,
     ) -> Option<Destination> {
+        // The properties of its messages cannot be read, so no filter can tell whose they are.
+        if let Some(defect) = message.defect().filter(|_| message.is_inner()) {
+            return Some(Destination::Nowhere(defect.into()));
+        }
         let claimant = if source.is_retry() {
             self.handler_for(message)
         } else {
@@ -162,10 +166,7 @@ impl Router {
 
     /// The key by which the message is kept in order, in a group that has one.
     pub fn key_of<'a>(&self, message: &'a Message) -> Option<&'a str> {
-        match self.order_key.as_deref()? {
-            "KEYS" => message.keys().next(),
-            property => message.property(property),
-        }
+        message.order_key(self.order_key.as_deref()?)
     }
 
     fn lane(&self, message: &Message) -> LaneId {

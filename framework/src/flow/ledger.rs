@@ -21,6 +21,10 @@ impl Ledger {
         self.confirmed
     }
 
+    pub fn connections(&self) -> u64 {
+        self.connections
+    }
+
     /// The store is known to hold `offset`.
     pub fn confirm(&mut self, offset: Option<u64>, connections: u64) {
         (self.confirmed, self.connections) = (offset, connections);

@@ -1,14 +1,15 @@
 //! A stream's place in the pool: each message that it yields is a call, open until it is settled.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use tokio::time::Instant;
 
 use super::pool::Shared;
-use crate::Message;
 use crate::flow::scheduler::Call;
 use crate::outcome::{Verdict, Verdicts};
+use crate::{Message, MessageQueue};
 
 pub(crate) struct Tap {
     pool: Arc<Shared>,
@@ -36,6 +37,13 @@ impl Tap {
         let message = call.messages.first().cloned();
         self.open.push((call, now));
         Poll::Ready(message)
+    }
+
+    /// The queues of the open calls that a hand-over or a seek has cancelled.
+    pub fn cancelled(&self) -> BTreeSet<MessageQueue> {
+        let floor = self.pool.floor.lock();
+        let calls = self.open.iter().filter(|(call, _)| floor.scheduler.is_cancelled(call));
+        calls.flat_map(|(call, _)| &call.messages).map(|message| message.queue().clone()).collect()
     }
 
     /// Ends every open call with `verdict`.

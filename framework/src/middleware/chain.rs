@@ -30,8 +30,9 @@ impl Layers {
         let applying =
             self.0.iter().filter(|(only, _)| only.as_ref().is_none_or(|it| it == handler));
         let layers: Vec<_> = applying.map(|(_, layer)| layer.clone()).collect();
+        let order_key = (group.order == Order::Key).then(|| group.order_key.clone());
         let (group, ordered) = (group.name.clone(), group.order != Order::None);
-        (!layers.is_empty()).then(|| Arc::new(Chain { group, handler, ordered, layers }))
+        (!layers.is_empty()).then(|| Arc::new(Chain { group, handler, ordered, order_key, layers }))
     }
 }
 
@@ -40,6 +41,7 @@ pub(crate) struct Chain {
     pub group: String,
     pub handler: &'static str,
     pub ordered: bool,
+    pub order_key: Option<String>,
     pub layers: Vec<Arc<dyn AnyMiddleware>>,
 }
 
@@ -72,9 +74,18 @@ impl Chain {
             result.unwrap_or_else(|panic| Verdicts::All(Verdict::from_panic(&*panic)))
         };
         let mut verdicts = verdicts.for_each_of(arrived.len());
-        let leaving = ways.into_iter().map(|way| {
+        let mut failed_lanes = Vec::new();
+        let leaving = ways.into_iter().zip(messages).map(|(way, message)| {
             let verdict = matches!(way, Way::Arrived(..)).then(|| verdicts.next()).flatten();
-            leave(way, verdict.unwrap_or(Verdict::Interrupted))
+            let verdict = verdict.unwrap_or(Verdict::Interrupted);
+            let lane =
+                (message.queue(), self.order_key.as_deref().and_then(|it| message.order_key(it)));
+            // Its lane delivers it again, so no middleware may remember it as done.
+            let repeats = failed_lanes.contains(&lane);
+            if self.ordered && verdict.asks_for_retry() {
+                failed_lanes.push(lane);
+            }
+            leave(way, verdict, repeats)
         });
         Verdicts::Each(join_all(leaving.collect::<Vec<_>>()).await)
     }
@@ -91,7 +102,7 @@ impl Chain {
 }
 
 /// Shows the middleware the handler's verdict. That stands, with its reason, unless it is changed.
-async fn leave(way: Way<'_>, verdict: Verdict) -> Verdict {
+async fn leave(way: Way<'_>, verdict: Verdict, repeats: bool) -> Verdict {
     let (answer, rest) = match way {
         Way::Answered(outcome) => return Verdict::Returned(outcome),
         // The handler never saw the message, so there is no outcome to show.
@@ -99,6 +110,7 @@ async fn leave(way: Way<'_>, verdict: Verdict) -> Verdict {
         Way::Arrived(answer, rest) => (answer, rest),
     };
     let shown = match &verdict {
+        _ if repeats => Outcome::Retry,
         Verdict::Returned(outcome) => outcome.clone(),
         Verdict::Undecodable(reason) => Outcome::dead_letter(reason),
         _ => Outcome::Retry,

@@ -86,13 +86,16 @@ type KeyOf = Box<dyn Fn(&Message) -> Option<&str> + Send + Sync>;
 pub struct Deduplicate<S> {
     store: S,
     key_of: KeyOf,
+    /// Two messages with one key and different bodies are both handled.
+    with_body: bool,
     running: Mutex<HashSet<String>>,
 }
 
 impl<S: SeenStore> Deduplicate<S> {
-    /// By [`Message::id`], which a redelivery and a producer's own retry both keep.
+    /// By [`Message::id`], which a redelivery and a producer's own retry both keep, and by
+    /// the body's checksum, since Java's retries on 4.9 give all the messages of a batch one id.
     pub fn by_id(store: S) -> Self {
-        Self::by(store, |message| Some(message.id()))
+        Self { with_body: true, ..Self::by(store, |message| Some(message.id())) }
     }
 
     /// By the first of [`Message::keys`]. Use it only where that names one event, not one entity.
@@ -102,7 +105,7 @@ impl<S: SeenStore> Deduplicate<S> {
 
     /// By any part of the message. One for which `key_of` gives `None` is always handled.
     pub fn by(store: S, key_of: impl Fn(&Message) -> Option<&str> + Send + Sync + 'static) -> Self {
-        Self { store, key_of: Box::new(key_of), running: Mutex::default() }
+        Self { store, key_of: Box::new(key_of), with_body: false, running: Mutex::default() }
     }
 }
 
@@ -111,7 +114,10 @@ impl<S: SeenStore> Middleware for Deduplicate<S> {
         let Some(key) = (self.key_of)(&message) else { return next.run().await };
         let group = next.group().to_owned();
         // Only the last part can hold a slash.
-        let key = format!("{group}/{}/{}/{key}", next.handler(), message.topic());
+        let mut key = format!("{group}/{}/{}/{key}", next.handler(), message.topic());
+        if self.with_body {
+            key += &format!("#{:08x}", crc32fast::hash(message.body()));
+        }
         if !self.running.lock().insert(key.clone()) {
             return Outcome::Retry;
         }

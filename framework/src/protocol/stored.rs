@@ -83,6 +83,20 @@ pub(crate) fn decode(body: Bytes, queue: &MessageQueue, options: &DecodeOptions<
     Decoded { messages, inflated_bytes, stop }
 }
 
+/// Keeps the messages before the first whose offset is out of order or range. True if there is one.
+///
+/// The checksum covers only the body, so a damaged offset would otherwise hide its message.
+pub(crate) fn cut_at_misplaced(messages: &mut Vec<Message>, offsets: std::ops::Range<u64>) -> bool {
+    let mut previous = None;
+    let misplaced = messages.iter().position(|message| {
+        let offset = message.offset();
+        // A pull into the middle of a batch returns all of the batch.
+        let in_range = offsets.contains(&offset) || (message.is_inner() && offset < offsets.end);
+        previous.replace(offset) >= Some(offset) || !in_range
+    });
+    misplaced.inspect(|place| messages.truncate(*place)).is_some()
+}
+
 /// The queue on `broker` that the first of the stored messages in `body` names as its own.
 pub(crate) fn queue_of(body: &[u8], broker: &str) -> Result<MessageQueue, DecodeError> {
     let (_, claims) = layout::read(&mut Reader::new(body))?;

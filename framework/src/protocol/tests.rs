@@ -4,12 +4,7 @@ mod codecs;
 mod frames;
 mod messages;
 
-use proptest::test_runner::{Config, RngSeed};
-
-/// The same cases on every run.
-fn seeded() -> Config {
-    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
-}
+use crate::seeded;
 
 /// `bytes` with a few of them overwritten and perhaps its end cut off. Such input gets further
 /// into a decoder than noise does.

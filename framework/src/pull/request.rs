@@ -109,6 +109,9 @@ impl Pull {
         let reply = self.client.checked(&self.queue, self.send().await).await?;
         let options = self.client.client.decoding(&self.group);
         let Decoded { mut messages, stop, .. } = stored::decode(reply.body, &self.queue, &options);
+        if stored::cut_at_misplaced(&mut messages, self.offset..reply.next) {
+            return Err(PullError::Unreadable("a message's offset is out of place".to_owned()));
+        }
         // A pull into the middle of a batch returns all of the batch.
         messages.retain(|message| message.offset() >= self.offset);
         let mut next_offset = match (stop, messages.last()) {
@@ -119,7 +122,9 @@ impl Pull {
                 return Err(PullError::Unreadable(error.to_string()));
             }
         };
-        messages.retain(|message| self.filter.matches(message));
+        messages.retain(|message| {
+            self.filter.matches(message) || (message.is_inner() && message.defect().is_some())
+        });
         if let Some(place) = messages.iter().position(|message| message.defect().is_some()) {
             let message = messages.split_off(place).swap_remove(0);
             next_offset = message.offset();

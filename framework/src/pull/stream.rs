@@ -29,12 +29,18 @@ pub struct MessageStream {
 }
 
 impl MessageStream {
-    /// Finishes every message so far, and waits until the offsets are stored.
+    /// Finishes every message that has been yielded, and waits until the offsets are stored.
+    ///
+    /// So call it only when all of those have been handled.
     pub async fn commit(&mut self) -> Result<(), ControlError> {
+        let (group, mut lost) = (self.group.clone(), self.tap.cancelled());
         self.tap.settle(&DONE);
-        let group = self.group.clone();
-        let failed =
-            self.handle.ask(async move |app| Ok(app.group(&group)?.commit().await)).await?;
+        let commit = self.handle.ask(async move |app| {
+            let group = app.group(&group)?;
+            group.owned().iter().for_each(|queue| _ = lost.remove(queue));
+            Ok(Vec::from_iter(group.commit().await.into_iter().chain(lost)))
+        });
+        let failed = commit.await?;
         if failed.is_empty() { Ok(()) } else { Err(ControlError::NotCommitted(failed)) }
     }
 

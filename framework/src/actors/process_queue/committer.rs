@@ -66,6 +66,11 @@ impl Committer {
         self.ledger.confirmed()
     }
 
+    /// What the store holds, unless a reset or a failure has put that in doubt.
+    pub fn surely_stored(&self) -> Option<u64> {
+        self.confirmed().filter(|_| !self.unsure)
+    }
+
     /// Takes what the store held at the start.
     pub fn begin(&mut self, stored: Option<u64>) {
         self.ledger.confirm(stored, self.connections());
@@ -112,7 +117,10 @@ impl Committer {
         } else if self.is_behind(offset) {
             Some(self.commit_at)
         } else {
-            self.seat.group.offsets.on_broker.then_some(self.check_at)
+            // A broker that restarted is told at once, before a newcomer takes the group for a new one.
+            let has_reconnected = self.ledger.connections() != self.connections();
+            let due = if has_reconnected { self.commit_at } else { self.check_at };
+            self.seat.group.offsets.on_broker.then_some(due)
         }
     }
 

@@ -21,6 +21,7 @@ use tokio::time::Instant;
 
 use self::committer::Committer;
 use self::run::{Interruption, Run};
+pub use self::seat::Landmark;
 use self::seat::Seat;
 use super::Group;
 use super::drive::{Alarm, Driven, Driver, earliest};
@@ -186,6 +187,7 @@ impl ProcessQueue {
     }
 
     fn drain(&mut self, ctx: &mut Context<Self>, now: Instant) {
+        self.seat.landmark.take();
         self.drain_deadline.get_or_insert(now + self.seat.group.plan().drain_timeout);
         match &mut self.stage {
             Stage::Locating { .. } => ctx.stop(),
@@ -348,6 +350,10 @@ impl Handler<Command> for ProcessQueue {
 
 impl Driven for ProcessQueue {
     fn step(&mut self, ctx: &mut Context<Self>, cx: &mut task::Context<'_>) -> bool {
+        #[cfg(all(test, feature = "testing"))]
+        if self.seat.group.tripwires.is_wedged(crate::actors::sabotage::Level::ProcessQueue) {
+            return false;
+        }
         let now = Instant::now();
         let advanced = self.advance(ctx, cx, now);
         if ctx.state().stopping() {
@@ -355,7 +361,7 @@ impl Driven for ProcessQueue {
         }
         let committed = self.commit(cx, now);
         self.meters.buffered.set(self.seat.account.used() as f64);
-        let stored = self.committer.confirmed();
+        let stored = self.committer.surely_stored();
         let is_over = |(offset, done): &mut (u64, oneshot::Sender<()>)| {
             Some(*offset) <= stored || done.is_closed()
         };

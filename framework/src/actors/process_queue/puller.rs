@@ -53,6 +53,8 @@ enum Landing {
         reply: Result<PullReply, RequestError>,
     },
     Probe(Option<u64>),
+    /// The broker's queue differs from what was received, somewhere below this offset.
+    LostTail(u64),
 }
 
 pub struct Puller {
@@ -202,7 +204,16 @@ impl Puller {
                 subscription: seat.filter().subscription(seat.with_sql.get()),
                 broker_id,
             };
-            let reply = group.client.pull(request).await;
+            let mut reply = group.client.pull(request).await;
+            if let Ok(PullReply { max, from_master: true, status, .. }) = reply
+                && status != PullStatus::OffsetReset
+            {
+                match Box::pin(seat.has_lost_tail()).await {
+                    Ok(true) => return Landing::LostTail(max.min(pull.offset)),
+                    Ok(false) => {}
+                    Err(error) => reply = Err(error),
+                }
+            }
             if let Err(error) = &reply
                 && error.is_sql_off()
             {
@@ -243,6 +254,9 @@ impl Puller {
         while let Poll::Ready(Some(landing)) = self.in_flight.poll_next_unpin(cx) {
             (any, self.active_at) = (true, now);
             match landing {
+                Landing::LostTail(end) => {
+                    return Err(Surprise::EndsAt(end.min(self.planner.next())));
+                }
                 Landing::Probe(end) => self.end = end.unwrap_or(self.end),
                 Landing::Pull { pull, sent, reserved, reply: Ok(reply) } => {
                     self.take(pull, sent, reserved, reply, now)?;
@@ -282,7 +296,9 @@ impl Puller {
                 self.paused_until = self.paused_until.max((!rest.is_zero()).then(|| now + rest));
                 return Ok(());
             }
-            PullStatus::OffsetIllegal if foremost && pull.offset < reply.min => {
+            PullStatus::OffsetIllegal
+                if foremost && reply.from_master && pull.offset < reply.min =>
+            {
                 let Seat { group, queue, .. } = &*self.seat;
                 let (offset, skipped) = (reply.min, reply.min - pull.offset);
                 // A queue without a stored offset starts at 0, and has missed nothing of its own.
@@ -317,6 +333,16 @@ impl Puller {
                 self.fail(pull.offset, cause, now);
                 return Ok(());
             }
+            _ if pull.offset < reply.min
+                && !self.seat.group.client.has_master(self.seat.queue.broker()) =>
+            {
+                let cause = format!(
+                    "the replica begins only at offset {}; waiting for the master",
+                    reply.min
+                );
+                self.fail(pull.offset, cause, now);
+                return Ok(());
+            }
             // The broker neither moved on nor held the pull: asking again at once would spin.
             _ => {
                 self.broker_id = 0;
@@ -347,7 +373,7 @@ impl Puller {
         if !self.make_room(pull, &mut charge, size) {
             return;
         }
-        let misplaced = cut_at_misplaced(&mut messages, pull.offset..reply.next);
+        let misplaced = stored::cut_at_misplaced(&mut messages, pull.offset..reply.next);
         let decoded_until =
             messages.last().map_or(pull.offset, |last| last.offset().saturating_add(1));
         let (until, fault) = match stop {
@@ -416,20 +442,6 @@ impl Drop for Puller {
         self.seat.group.pulling[self.seat.topic].update(|queues| queues - 1);
         self.seat.account.leave_line();
     }
-}
-
-/// Keeps the messages before the first whose offset is out of order or range. True if there is one.
-///
-/// The checksum covers only the body, so a damaged offset would otherwise hide its message.
-fn cut_at_misplaced(messages: &mut Vec<Message>, offsets: Range<u64>) -> bool {
-    let mut previous = None;
-    let misplaced = messages.iter().position(|message| {
-        let offset = message.offset();
-        // A pull into the middle of a batch returns all of the batch.
-        let in_range = offsets.contains(&offset) || (message.is_inner() && offset < offsets.end);
-        previous.replace(offset) >= Some(offset) || !in_range
-    });
-    misplaced.inspect(|place| messages.truncate(*place)).is_some()
 }
 
 fn needs_heartbeat(error: &RequestError) -> bool {

@@ -11,14 +11,14 @@ use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use tokio::time::Instant;
 
-use super::Seat;
 use super::puller::{Delivery, Puller, Surprise};
 use super::returns::Returns;
+use super::{Landmark, Seat};
 use crate::actors::drive::earliest;
 use crate::flow::backlog::{Backlog, Destination};
 use crate::flow::retry::Decision;
 use crate::flow::scheduler::{EpochId, Permit};
-use crate::telemetry::{self, QueueMeters};
+use crate::telemetry::QueueMeters;
 
 /// How soon finished calls are collected when nothing waits for them but the commit.
 const BUSY_TICK: Duration = Duration::from_millis(25);
@@ -48,8 +48,6 @@ pub struct Run {
     backlog: Backlog,
     source: Source,
     returns: Returns,
-    /// When the broker stored the last message that was received.
-    last_stored: Option<SystemTime>,
     end: u64,
     /// Messages that were shed and are not in the log yet, and when they may be.
     shed: u64,
@@ -69,7 +67,6 @@ impl Run {
             source: Source::Pulling(Box::new(Puller::new(seat.clone(), offset, now))),
             seat,
             returns: Returns::default(),
-            last_stored: None,
             end: offset,
             shed: 0,
             report_shed_at: now,
@@ -87,6 +84,10 @@ impl Run {
         self.end().saturating_sub(self.committable())
     }
 
+    fn last_stored(&self) -> Option<SystemTime> {
+        self.seat.landmark.get().map(|landmark| landmark.stored_at)
+    }
+
     pub fn end(&self) -> u64 {
         self.end.max(self.backlog.window().next())
     }
@@ -94,7 +95,7 @@ impl Run {
     /// The age of the oldest unfinished message, or of the last one received before it.
     pub fn lag_time(&self) -> Duration {
         let oldest = self.backlog.window().first().map(|entry| entry.message.stored_at());
-        let stored = oldest.or(self.last_stored.filter(|_| self.lag() > 0));
+        let stored = oldest.or(self.last_stored().filter(|_| self.lag() > 0));
         let age = |stored| self.seat.group.client.environment().now().duration_since(stored).ok();
         stored.and_then(age).unwrap_or_default()
     }
@@ -279,7 +280,7 @@ impl Run {
                     Err(Surprise::Reset(offset)) => Err(Interruption::Reset(offset)),
                     Err(Surprise::EndsAt(end)) => {
                         self.source = Source::Rewinding(
-                            rewind(self.seat.clone(), end, self.last_stored).boxed_local(),
+                            rewind(self.seat.clone(), end, self.last_stored()).boxed_local(),
                         );
                         Ok(true)
                     }
@@ -291,6 +292,7 @@ impl Run {
                 Ok(true)
             }
             Source::Rewound(offset) if self.backlog.window().len() == 0 => {
+                self.seat.landmark.take();
                 Err(Interruption::PastTheEnd(*offset))
             }
             Source::Rewound(_) | Source::Draining => Ok(false),
@@ -301,15 +303,23 @@ impl Run {
         let Some(Delivery { messages, charge }) = delivery else {
             return self.backlog.pass(offsets.end);
         };
-        self.last_stored = messages.last().map(|last| last.stored_at()).or(self.last_stored);
+        if let Some(last) = messages.last() {
+            // Only a check against the master moves the count on.
+            let first = || self.seat.group.client.connection_changes(self.seat.queue.broker());
+            let connections = self.seat.landmark.get().map_or_else(first, |it| it.connections);
+            self.seat.landmark.set(Some(Landmark {
+                offset: last.offset(),
+                stored_at: last.stored_at(),
+                connections,
+            }));
+        }
         let (seat, count) = (&*self.seat, messages.len());
         let fresh = messages.into_iter().filter(|message| offsets.contains(&message.offset()));
         let routed = fresh.filter_map(|message| {
             let destination =
                 seat.group.router.route(seat.filter(), &message, seat.with_sql.get())?;
             if let Destination::Nowhere(_) = destination {
-                telemetry::messages(seat.group.name(), seat.queue.topic(), "", "dead_letter")
-                    .increment(1);
+                seat.unroutable.increment(1);
             }
             Some((message, destination))
         });

@@ -2,17 +2,20 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
+
+use metrics::Counter;
 
 use tokio::time::{Instant, sleep};
 
 use super::RETRY;
 use crate::MessageQueue;
 use crate::actors::Group;
-use crate::client::Idling;
+use crate::client::{Idling, PullStatus, RequestError};
 use crate::filter::TopicFilter;
 use crate::flow::memory::Account;
 use crate::flow::trouble::Trouble;
+use crate::protocol::stored::{self, DecodeOptions};
 
 pub struct Seat {
     pub group: Rc<Group>,
@@ -24,6 +27,26 @@ pub struct Seat {
     pub trouble: RefCell<Trouble>,
     /// The broker evaluates the topic's SQL.
     pub with_sql: Cell<bool>,
+    pub landmark: Cell<Option<Landmark>>,
+    /// Messages that are given up without a call.
+    pub unroutable: Counter,
+}
+
+/// The last message that was received, by which to tell whether the broker still has the same queue.
+#[derive(Debug, Clone, Copy)]
+pub struct Landmark {
+    pub offset: u64,
+    pub stored_at: SystemTime,
+    /// The count of connection changes at which the broker was last seen to have it.
+    pub connections: u64,
+}
+
+impl Drop for Seat {
+    /// An ordered queue stops at every lost connection, just when the landmark is needed.
+    fn drop(&mut self) {
+        let kept = self.landmark.get().map(|landmark| (self.queue.clone(), landmark));
+        self.group.landmarks.borrow_mut().extend(kept);
+    }
 }
 
 impl Seat {
@@ -31,7 +54,18 @@ impl Seat {
         let topic = group.router.topics().iter().position(|topic| topic.name() == queue.topic());
         let topic = topic.expect("only queues of the router's topics are allocated");
         let (account, trouble) = (group.budget.open(), RefCell::default());
-        Self { group, queue, topic, account, trouble, with_sql: Cell::new(false) }
+        let landmark = Cell::new(group.landmarks.borrow_mut().remove(&queue));
+        let unroutable = crate::telemetry::messages(group.name(), queue.topic(), "", "dead_letter");
+        Self {
+            group,
+            queue,
+            topic,
+            account,
+            trouble,
+            with_sql: Cell::new(false),
+            landmark,
+            unroutable,
+        }
     }
 
     /// Finds out who evaluates the SQL, then reads the stored offset.
@@ -58,6 +92,29 @@ impl Seat {
             queue_event!(warn, group, queue, offset, "the offset is a replica's, so {repeats}");
         }
         offset
+    }
+
+    /// Whether a crash or a failover has cost the broker messages that were received here.
+    ///
+    /// It gives their offsets to new messages, so the queue's end alone may not show it.
+    pub async fn has_lost_tail(&self) -> Result<bool, RequestError> {
+        let client = &self.group.client;
+        let connections = client.connection_changes(self.queue.broker());
+        let Some(landmark) = self.landmark.get().filter(|it| it.connections != connections) else {
+            return Ok(false);
+        };
+        let reply = client.peek(&self.queue, landmark.offset, 1).await?;
+        if !reply.from_master || reply.status == PullStatus::OffsetReset {
+            return Ok(false);
+        }
+        let options = DecodeOptions { max_body_size: 0, ..client.decoding("") };
+        let found = stored::decode(reply.body, &self.queue, &options).messages;
+        let is_replaced = found.first().is_some_and(|it| it.stored_at() != landmark.stored_at);
+        let is_lost = is_replaced || landmark.offset >= reply.max;
+        if !is_lost {
+            self.landmark.update(|latest| latest.map(|it| Landmark { connections, ..it }));
+        }
+        Ok(is_lost)
     }
 
     /// Leaves the SQL to the broker, unless there is an `obstacle`.

@@ -69,7 +69,9 @@ fn hindrances(seat: &Seat, run: &Run, now: Instant) -> impl Iterator<Item = Stri
         "client.memory" => "the memory budget is full (`client.memory`)".to_owned(),
         _ => format!("its buffer is full (`{key}`)"),
     });
-    head.map(|head| blockade(seat, run, head, now)).into_iter().chain(limit)
+    let is_waiting = still >= STILL_AFTER && head.is_none() && limit.is_none();
+    let waiting = is_waiting.then(|| format!("no pull has brought a message for {}", rough(still)));
+    head.map(|head| blockade(seat, run, head, now)).into_iter().chain(limit).chain(waiting)
 }
 
 /// What the lowest unfinished message is waiting for.

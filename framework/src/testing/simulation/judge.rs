@@ -38,6 +38,10 @@ pub struct Judge {
     successes: BTreeMap<(Reader, String), u32>,
     /// A broadcasting member may have given these up, which leaves no trace on a broker.
     given_up: BTreeSet<(Reader, Place)>,
+    /// The copies of which the broker has stored a later one, for a retry or as a dead letter.
+    handed_back: BTreeSet<Place>,
+    /// Everything below is known to be finished.
+    finished_until: BTreeMap<(Reader, MessageQueue), u64>,
     /// An operator has moved the queue to here.
     skipped_until: BTreeMap<MessageQueue, u64>,
     /// The running calls, each with its member and its lanes.
@@ -63,6 +67,8 @@ impl Judge {
             done: BTreeMap::new(),
             successes: BTreeMap::new(),
             given_up: BTreeSet::new(),
+            handed_back: BTreeSet::new(),
+            finished_until: BTreeMap::new(),
             skipped_until: BTreeMap::new(),
             calls: BTreeMap::new(),
             last_call: 0,
@@ -109,25 +115,30 @@ impl Judge {
     }
 
     /// Those of `places` that `reader` has not finished: not handled, handed back or skipped.
-    fn unfinished(&self, reader: &Reader, places: impl Iterator<Item = Place>) -> Vec<Place> {
-        let mut open: Vec<_> = places
-            .filter(|(queue, offset)| {
-                self.skipped_until.get(queue).is_none_or(|until| offset >= until)
-            })
-            .map(|place| (reader.clone(), place))
-            .filter(|key| !self.done.contains_key(key) && !self.given_up.contains(key))
-            .map(|(_, place)| place)
-            .collect();
-        if !open.is_empty() {
-            let stored = self.backstage.messages(|_| true, None);
-            let is_handed_back = |original: &Message| {
-                stored
-                    .iter()
-                    .any(|copy| copy.id() == original.id() && copy.attempt() > original.attempt())
-            };
-            open.retain(|open| !stored.iter().any(|it| place(it) == *open && is_handed_back(it)));
+    fn unfinished(&mut self, reader: &Reader, mut places: Vec<Place>) -> Vec<Place> {
+        places.retain(|place @ (queue, offset)| {
+            let key = (reader.clone(), place.clone());
+            self.skipped_until.get(queue).is_none_or(|until| offset >= until)
+                && !(self.done.contains_key(&key)
+                    || self.given_up.contains(&key)
+                    || self.handed_back.contains(place))
+        });
+        if !places.is_empty() {
+            let mut latest = BTreeMap::new();
+            for copy in self.backstage.messages(|_| true, None).iter().rev() {
+                let attempt = latest.entry(copy.id().to_owned()).or_insert(0);
+                if *attempt > copy.attempt() {
+                    self.handed_back.insert(place(copy));
+                }
+                *attempt = copy.attempt().max(*attempt);
+            }
+            places.retain(|place| !self.handed_back.contains(place));
         }
-        open
+        places
+    }
+
+    fn finished_until(&mut self, reader: &Reader, queue: &MessageQueue) -> &mut u64 {
+        self.finished_until.entry((reader.clone(), queue.clone())).or_default()
     }
 
     /// Gives the call's number, how long it works, and what it does with each message.
@@ -179,13 +190,14 @@ impl Judge {
         self.catch_up();
         let (reader, now) = (self.reader(member), Instant::now());
         for (index, message) in messages.iter().enumerate() {
-            let (first, lane) = ((message.queue().clone(), 0), self.lane(message));
+            let from = message.offset().min(*self.finished_until(&reader, message.queue()));
+            let (first, lane) = ((message.queue().clone(), from), self.lane(message));
             let before =
                 self.published.range(first..place(message)).filter(|(_, (_, of))| *of == lane);
             let before = before.map(|(place, _)| place.clone());
             let before =
                 before.filter(|earlier| messages[..index].iter().all(|it| place(it) != *earlier));
-            if let Some((queue, offset)) = self.unfinished(&reader, before).first() {
+            if let Some((queue, offset)) = self.unfinished(&reader, before.collect()).first() {
                 self.breach(
                     "order",
                     format!("{member} begins {queue} @{} before @{offset}", message.offset()),
@@ -240,8 +252,11 @@ impl Judge {
     }
 
     pub fn commit(&mut self, member: &str, queue: &MessageQueue, offset: u64) {
-        let below = (0..offset).map(|offset| (queue.clone(), offset));
-        if let Some((_, open)) = self.unfinished(&self.reader(member), below).first() {
+        let reader = self.reader(member);
+        let known = self.finished_until(&reader, queue);
+        let below = (std::mem::replace(known, offset.max(*known))..offset)
+            .map(|offset| (queue.clone(), offset));
+        if let Some((_, open)) = self.unfinished(&reader, below.collect()).first() {
             self.breach(
                 "at least once",
                 format!("{member} commits {queue} at {offset}, past @{open}"),

@@ -39,3 +39,30 @@ fn a_seed_gives_the_same_trace_each_time() {
     assert_eq!(first, second);
     assert_ne!(first[0], first[1]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pull_loop_or_a_rebalance_that_hangs_fails_liveness() {
+    use crate::actors::sabotage::Level;
+
+    #[crate::consumer(topic = "topic")]
+    async fn idle() {}
+
+    for (level, words) in
+        [(Level::ProcessQueue, "has not pulled for"), (Level::Rebalance, "rebalance has not run")]
+    {
+        let kit = super::TestKitBuilder { may_doze: false, ..super::TestKit::builder() }.build();
+        let config = crate::Config::from_toml("groups.g.handlers = ['idle']").unwrap();
+        let member =
+            kit.start(crate::App::new(config).handlers(crate::handlers![idle])).await.unwrap();
+        let two_minutes = async || tokio::time::sleep(std::time::Duration::from_secs(120)).await;
+        two_minutes().await;
+        assert!(member.handle().status().await.live);
+        let wedge = member
+            .handle()
+            .ask(async move |app| app.group("g").map(|it| it.tripwires.wedged.set(Some(level))));
+        wedge.await.unwrap();
+        two_minutes().await;
+        let status = member.handle().status().await;
+        assert!(!status.live && status.problems[0].contains(words), "{status:?}");
+    }
+}

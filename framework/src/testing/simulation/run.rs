@@ -20,6 +20,7 @@ use crate::{App, Config, MessageQueue, Outgoing, Request, handlers};
 const STEPS: usize = 30;
 const MOST_MEMBERS: usize = 4;
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const OFFSETS_ARE_FLUSHED: Duration = Duration::from_secs(6);
 const RECOVERY: Duration = Duration::from_secs(600);
 
 /// The hash of the run's trace, or what went wrong.
@@ -78,6 +79,10 @@ impl Stage {
         let mut stage =
             Self { script, random, kit, operator, judge, members, joined: 0, queues, errands };
         stage.join().await;
+        if stage.script.start_from == "last" {
+            // A group that a broker has lost every offset of is a new one again.
+            sleep(OFFSETS_ARE_FLUSHED).await;
+        }
         let (judge, backstage, rate) =
             (stage.judge.clone(), stage.kit.backstage.clone(), stage.script.disturbed_requests);
         stage.kit.network.intercept(Box::new(move |member, request| {
