@@ -210,9 +210,9 @@ impl Stage {
     fn deafen(&self, member: &Member, time: Duration) {
         let mut judge = self.judge.lock();
         // Timers fire on the next whole millisecond.
-        judge
-            .deaf_until
-            .insert(member.name().to_owned(), Instant::now() + time + Duration::from_millis(2));
+        let end = Instant::now() + time + Duration::from_millis(2);
+        let until = judge.deaf_until.entry(member.name().to_owned()).or_insert(end);
+        *until = end.max(*until);
         judge.forget_stillness(member.name());
     }
 
