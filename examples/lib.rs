@@ -72,4 +72,7 @@ mod manual {
 
     #[doc = include_str!("../docs/producer.md")]
     struct Producer;
+
+    #[doc = include_str!("../docs/testing.md")]
+    struct Testing;
 }
