@@ -121,6 +121,7 @@ async fn every_acknowledged_message_is_handled_in_order_and_nothing_leaks() {
     })
     .await;
     let acknowledged = acknowledged.all();
+    assert!(acknowledged.len() as u64 > 25 * setting("CHAOS_SECONDS", 600), "most sends failed");
     for (group, handler) in [(&unordered, "unordered"), (&ordered, "ordered")] {
         let calls = || verdict::calls(members.iter().chain(&ended), handler);
         verdict::until_none_is_missing(group, &acknowledged, calls).await;
@@ -128,6 +129,7 @@ async fn every_acknowledged_message_is_handled_in_order_and_nothing_leaks() {
             verdict::assert_in_order(group, calls(), KEYS).await;
         }
     }
+    assert!(members.iter().all(|member| measure(member)[2] > 0), "a member did not start");
     sizes.push(measure(&members[0]));
     verdict::assert_flat(&sizes);
 }

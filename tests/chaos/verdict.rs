@@ -39,6 +39,10 @@ pub async fn until_none_is_missing(
             acknowledged.iter().filter(|it| !handled.contains(it) && !dead.contains(it)),
         );
         if missing.is_empty() {
+            assert!(
+                dead.iter().all(|number| number % 1000 == 7),
+                "needless dead letters: {dead:?}"
+            );
             let (acknowledged, dead, repeats) =
                 (acknowledged.len(), dead.len(), calls.len() - handled.len());
             return println!(
@@ -73,6 +77,7 @@ pub async fn assert_in_order(group: &Fixture, calls: Vec<Span>, keys: usize) {
             pairs += 1;
         }
     }
+    assert!(pairs > keys);
     println!("{pairs} pairs of neighbours, 0 out of order");
 }
 

@@ -113,6 +113,8 @@ async fn a_restarted_broker_is_told_the_offsets_that_it_lost() {
     kit.settled().await;
     kit.restart_broker("broker-a");
     assert_eq!(kit.committed("billing", "orders"), 0);
+    kit.settled().await;
+    assert_eq!(kit.committed("billing", "orders"), 8);
     publish(&kit, 8).await;
     kit.settled().await;
     assert_eq!((kit.committed("billing", "orders"), kit.deliveries().len()), (16, 16));
@@ -166,5 +168,45 @@ async fn a_wait_that_fails_says_why() {
     assert!(
         text.contains("blocked by offset 0, key \"order-7\": attempt 6 failed with \"declined\""),
         "{text}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+#[should_panic = "no member is running"]
+async fn nothing_settles_without_a_member() {
+    let kit = TestKit::new();
+    kit.start(app("")).await.unwrap().crash();
+    publish(&kit, 1).await;
+    kit.settled().await;
+}
+
+#[tokio::test(start_paused = true)]
+#[should_panic = "before publishing"]
+async fn messages_sent_before_the_namespace_is_known_are_not_overlooked() {
+    let kit = TestKit::new();
+    publish(&kit, 1).await;
+    kit.start(app("client.namespace = 'shop'")).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stalled_member_goes_on_after_the_longest_stall() {
+    let kit = TestKit::new();
+    let (member, began) = (kit.start(app("")).await.unwrap(), Instant::now());
+    member.stall(Duration::from_secs(20));
+    member.stall(Duration::from_secs(1));
+    publish(&kit, 1).await;
+    kit.until(|all| !all.is_empty()).await;
+    assert!(kit.deliveries()[0].began >= began + Duration::from_secs(20));
+}
+
+#[tokio::test(start_paused = true)]
+async fn new_settings_are_sealed_like_the_first() {
+    let (kit, settings) =
+        (TestKit::new(), "groups.billing = { handlers = ['bill'], concurrency = 3 }");
+    let member = kit.start(app("")).await.unwrap();
+    let reloaded = member.handle().reconfigure(Config::from_toml(settings).unwrap()).await.unwrap();
+    assert_eq!(
+        (reloaded.applied, reloaded.need_restart),
+        (vec!["groups.billing.concurrency".to_owned()], vec![])
     );
 }

@@ -260,6 +260,7 @@ impl App {
         Ok(Settings {
             plan: self.config.resolve(&declared, &strategies, problems)?,
             started_with: self.config.clone(),
+            adapt: Arc::new(|config| config),
             handlers: declared.into_iter().cloned().collect(),
             strategies: self.strategies.keys().cloned().collect(),
         })

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -27,6 +28,8 @@ pub struct Reloaded {
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub started_with: Config,
+    /// Does to new settings what the test kit did to the first.
+    pub adapt: Arc<dyn Fn(Config) -> Config + Send + Sync>,
     pub plan: Plan,
     pub handlers: Vec<Declared>,
     pub strategies: Vec<String>,
@@ -35,7 +38,7 @@ pub(crate) struct Settings {
 impl Settings {
     /// It reads files, so it may block.
     fn merged(mut self, config: Option<Config>) -> Result<(Self, Changes), ControlError> {
-        let config = config.map_or_else(|| self.started_with.reloaded(), Ok)?;
+        let config = (self.adapt)(config.map_or_else(|| self.started_with.reloaded(), Ok)?);
         let handlers: Vec<_> = self.handlers.iter().collect();
         let strategies: Vec<_> = self.strategies.iter().map(String::as_str).collect();
         let new = config.resolve(&handlers, &strategies, Vec::new())?;

@@ -6,9 +6,10 @@ use super::{Config, OperationPlan};
 
 impl Config {
     /// The same settings, less all that would reach outside a test.
-    pub(crate) fn sealed(mut self, name_server: &str) -> Self {
+    pub(crate) fn sealed(mut self, name_server: &str, instance: &str) -> Self {
         let client = &mut self.settings.client;
         (client.credentials, client.tls, client.plan.id) = (None, None, None);
+        client.plan.instance = Some(instance.to_owned());
         self.settings.operation = OperationPlan { http_address: None, watch_interval: None };
         self.with_name_servers([name_server])
     }
@@ -21,10 +22,5 @@ impl Config {
             .groups
             .values_mut()
             .for_each(|group| group.plan.rebalance_interval = interval);
-    }
-
-    /// Names the member in its client id.
-    pub(crate) fn set_instance(&mut self, name: &str) {
-        self.settings.client.plan.instance = Some(name.to_owned());
     }
 }

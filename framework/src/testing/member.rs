@@ -5,6 +5,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use super::{DOZE, TestKit};
 use crate::app::Root;
 use crate::config::Model;
 use crate::embedded::Backstage;
-use crate::{App, AppHandle, BoxError, DrainError, MessageQueue, OffsetStore, StartError};
+use crate::{App, AppHandle, BoxError, Config, DrainError, MessageQueue, OffsetStore, StartError};
 
 /// One running app: a member of each of its groups. It runs until it is ended, or the kit is.
 #[derive(Clone)]
@@ -36,28 +37,42 @@ pub(super) struct Membership {
     pub name: String,
     pub topics: Vec<String>,
     pub model: Model,
+    pub commits_to_broker: bool,
 }
 
 impl TestKit {
     /// Starts an app on the cluster, and creates the topics that it reads. Call it again for more members.
     ///
-    /// The app's name servers, keys, TLS, HTTP and file watching are ignored. Broadcasting offsets
-    /// stay in memory.
+    /// The app's name servers, credentials, client id, TLS, HTTP and file watching are ignored.
+    /// Broadcasting offsets stay in memory. On a paused clock, idle members look for new queues
+    /// only every 20 minutes.
     pub async fn start(&self, app: App) -> Result<Member, StartError> {
-        let name = format!("member-{}", self.members.lock().len() + 1);
+        let name = format!("member-{}", self.starts.fetch_add(1, Ordering::Relaxed) + 1);
         self.start_as(&name, app).await
     }
 
     /// Like [`start`](Self::start). A broadcasting member finds the offsets of the last one of this name.
     pub async fn start_as(&self, name: &str, mut app: App) -> Result<Member, StartError> {
-        app.config = app.config.sealed(Backstage::NAME_SERVER);
-        app.config.set_instance(name);
-        if self.is_dozy {
-            app.config.slow_polling(DOZE);
-        }
-        *self.namespace.lock() = app.config.client()?.namespace;
+        let (instance, is_dozy) = (name.to_owned(), self.is_dozy);
+        let adapt = move |config: Config| {
+            let mut config = config.sealed(Backstage::NAME_SERVER, &instance);
+            if is_dozy {
+                config.slow_polling(DOZE);
+            }
+            config
+        };
+        app.config = adapt(app.config);
+        let namespace = app.config.client()?.namespace;
+        let before = std::mem::replace(&mut *self.namespace.lock(), namespace.clone());
+        assert!(
+            before == namespace || !self.members.lock().is_empty() || self.producer.get().is_none(),
+            "start an app with a namespace before publishing, so that the kit knows the namespace"
+        );
         let (plug, mut groups) = (self.network.plug(Some(name.to_owned())), Vec::new());
         let launch = |mut root: Root| {
+            if let Some(settings) = &mut root.blueprint.settings {
+                settings.adapt = Arc::new(adapt);
+            }
             for group in &mut root.blueprint.groups {
                 let plan = &group.parts.plan;
                 let topics: Vec<_> =
@@ -71,7 +86,13 @@ impl TestKit {
                 if plan.model == Model::Broadcasting && group.store.is_none() {
                     group.store = Some((Arc::new(self.stores.of(name)), Handle::current()));
                 }
-                groups.push(Membership { name: plan.name.clone(), topics, model: plan.model });
+                let commits_to_broker = group.store.is_none();
+                groups.push(Membership {
+                    name: plan.name.clone(),
+                    topics,
+                    model: plan.model,
+                    commits_to_broker,
+                });
             }
             run(root, plug.clone())
         };

@@ -114,7 +114,8 @@ impl Plug {
     }
 
     pub fn freeze(&self, time: Duration) {
-        *self.frozen_until.lock() = Instant::now() + time;
+        let mut until = self.frozen_until.lock();
+        *until = (Instant::now() + time).max(*until);
     }
 
     /// When the process runs again, if it is frozen.

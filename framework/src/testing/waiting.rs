@@ -97,8 +97,8 @@ impl TestKit {
                 group.topics.iter().cloned().chain(is_shared.then(|| retry_topic(&group.name)));
             topics.flat_map(|topic| self.backstage.ends(&topic)).all(|(queue, end)| {
                 let mut owners = owned.iter().filter(|it| it.queue == queue).peekable();
-                let is_stored =
-                    self.backstage.committed(&group.name, &queue).is_none_or(|it| it == end);
+                let is_stored = !group.commits_to_broker
+                    || self.backstage.committed(&group.name, &queue).unwrap_or(0) == end;
                 let is_there = |it: &&&crate::QueueStatus| {
                     it.committed == Some(end) && it.position == Some(end)
                 };
@@ -106,7 +106,8 @@ impl TestKit {
                     && (end == 0 || (owners.peek().is_some() && owners.all(|it| is_there(&it))))
             })
         };
-        statuses.iter().all(|(_, status)| status.live)
+        !groups.is_empty()
+            && statuses.iter().all(|(_, status)| status.live)
             && groups.iter().all(is_past)
             && self.backstage.next_due().is_none()
     }
@@ -125,6 +126,9 @@ impl TestKit {
                     "a retry or a delayed message is due in {wait:?}; `start_paused = true` skips such waits"
                 ),
             );
+        }
+        if self.running().is_empty() {
+            line(0, format_args!("no member is running"));
         }
         for (member, status) in self.statuses().await {
             line(0, format_args!("{}:", member.name()));

@@ -1,4 +1,5 @@
-//! Holds every call, commit and status against the promises. It trusts only the brokers' stores.
+//! Holds every call, commit and status against the promises. What was sent and stored
+//! comes from the brokers; buffers and reasons come from each member's status.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash};
@@ -47,6 +48,8 @@ pub struct Judge {
     /// The running calls, each with its member and its lanes.
     calls: BTreeMap<usize, (String, BTreeSet<(MessageQueue, u32)>)>,
     last_call: usize,
+    /// The offset that each member began last in each lane.
+    last_begun: BTreeMap<(String, MessageQueue, u32), u64>,
     /// Until when each member cannot learn that it has lost a lock.
     pub deaf_until: BTreeMap<String, Instant>,
     still_since: BTreeMap<(String, MessageQueue), (Option<u64>, Instant)>,
@@ -72,6 +75,7 @@ impl Judge {
             skipped_until: BTreeMap::new(),
             calls: BTreeMap::new(),
             last_call: 0,
+            last_begun: BTreeMap::new(),
             deaf_until: BTreeMap::new(),
             still_since: BTreeMap::new(),
         }
@@ -204,6 +208,7 @@ impl Judge {
                 );
             }
         }
+        messages.iter().for_each(|message| self.check_repeat(member, message));
         let is_deaf = |member: &str| self.deaf_until.get(member).is_some_and(|until| now <= *until);
         let mut rivals = self.calls.values().filter(|(other, theirs)| {
             let is_excused = other != member
@@ -212,6 +217,19 @@ impl Judge {
         });
         if let Some((other, _)) = rivals.next() {
             self.breach("order", format!("{member} and {other} run one of {lanes:?} at once"));
+        }
+    }
+
+    /// A lane that has gone back must not jump forward again, except over what is committed.
+    fn check_repeat(&mut self, member: &str, message: &Message) {
+        let (queue, offset, lane) = (message.queue(), message.offset(), self.lane(message));
+        let key = (member.to_owned(), queue.clone(), lane);
+        let Some(last) = self.last_begun.insert(key, offset) else { return };
+        let skipped = self.skipped_until.get(queue).copied().unwrap_or(0);
+        let from = (last + 1).max(skipped).max(*self.finished_until(&self.reader(member), queue));
+        let mut between = self.published.range((queue.clone(), from.min(offset))..place(message));
+        if let Some(((_, missed), _)) = between.find(|(_, (_, of))| *of == lane) {
+            self.breach("order", format!("{member} goes from {queue} @{last} over @{missed}"));
         }
     }
 

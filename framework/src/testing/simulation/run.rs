@@ -124,7 +124,9 @@ impl Stage {
         let end = Instant::now() + time;
         loop {
             sleep(LOOK_INTERVAL.min(end.saturating_duration_since(Instant::now()))).await;
-            while self.errands.try_join_next().is_some() {}
+            while let Some(errand) = self.errands.try_join_next() {
+                errand.unwrap();
+            }
             for member in &self.members {
                 let is_awake = self
                     .judge
