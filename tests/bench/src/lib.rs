@@ -4,13 +4,47 @@
 //! and `--wait-ms`, and perhaps `--concurrency` and `--orderly`. Each body starts with `{"n":N,`,
 //! and its key is N modulo `--keys`. The consumer prints a [`Progress`] line after its first
 //! message, after half of them and after all, and runs until its standard input ends.
+//! With `--echo` it prints an [`echo`] line for each message instead.
 //! The driver takes times, CPU and memory from outside, so all languages are measured alike.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+
+/// What the driver asks of a consumer.
+#[derive(clap::Parser)]
+#[expect(missing_docs, reason = "the crate's text describes them")]
+pub struct Options {
+    #[arg(long)]
+    pub name_server: String,
+    #[arg(long)]
+    pub group: String,
+    #[arg(long)]
+    pub topic: String,
+    #[arg(long)]
+    pub messages: u64,
+    #[arg(long)]
+    pub keys: u64,
+    #[arg(long)]
+    pub wait_ms: u64,
+    #[arg(long)]
+    pub concurrency: Option<u32>,
+    #[arg(long)]
+    pub orderly: bool,
+    #[arg(long)]
+    pub echo: bool,
+    /// This many groups each read the whole topic, and `messages` counts for them all.
+    #[arg(long, default_value_t = 1)]
+    pub groups: u8,
+}
+
+/// Prints the time in microseconds since 1970, and the body without its padding.
+pub fn echo(body: &[u8]) {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
+    println!("{now} {}", String::from_utf8_lossy(body.trim_ascii_end()));
+}
 
 /// A consumer's totals so far.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -33,7 +67,8 @@ pub fn milestones(messages: u64) -> [u64; 3] {
 /// Keeps a consumer's [`Progress`].
 pub struct Tally {
     messages: u64,
-    seen: Vec<AtomicU64>,
+    copies: u8,
+    seen: Vec<AtomicU8>,
     last_of_key: Option<Vec<AtomicU64>>,
     distinct: AtomicU64,
     duplicates: AtomicU64,
@@ -42,13 +77,13 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// Expects the numbers below `messages`, and checks their order within `ordered_keys` keys.
-    pub fn new(messages: u64, ordered_keys: Option<u64>) -> Self {
-        let zeros = |count| (0..count).map(|_| AtomicU64::new(0)).collect();
+    /// Expects each number once for each group, and checks their order if that is asked for.
+    pub fn new(&Options { messages, groups, keys, orderly, .. }: &Options) -> Self {
         Self {
             messages,
-            seen: zeros(messages.div_ceil(64)),
-            last_of_key: ordered_keys.map(zeros),
+            copies: groups,
+            seen: (0..messages / u64::from(groups)).map(|_| AtomicU8::new(0)).collect(),
+            last_of_key: orderly.then(|| (0..keys).map(|_| AtomicU64::new(0)).collect()),
             distinct: AtomicU64::new(0),
             duplicates: AtomicU64::new(0),
             out_of_order: AtomicU64::new(0),
@@ -61,12 +96,17 @@ impl Tally {
         self.busy_ns.fetch_add(time.as_nanos() as u64, Relaxed);
     }
 
-    /// Counts a delivery, and returns the totals if it reaches one of the [`milestones`].
-    pub fn record(&self, body: &[u8]) -> Option<Progress> {
+    /// Counts a delivery, and prints the totals if it reaches one of the [`milestones`].
+    pub fn record(&self, body: &[u8]) {
+        if let Some(progress) = self.count(body) {
+            println!("{}", serde_json::json!(progress));
+        }
+    }
+
+    fn count(&self, body: &[u8]) -> Option<Progress> {
         let digits = body[br#"{"n":"#.len()..].iter().take_while(|byte| byte.is_ascii_digit());
         let n = digits.fold(0, |n, digit| n * 10 + usize::from(digit - b'0'));
-        let bit = 1 << (n % 64);
-        if self.seen[n / 64].fetch_or(bit, Relaxed) & bit != 0 {
+        if self.seen[n].fetch_add(1, Relaxed) >= self.copies {
             self.duplicates.fetch_add(1, Relaxed);
             return None;
         }

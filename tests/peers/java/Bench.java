@@ -1,3 +1,7 @@
+import java.io.FileDescriptor;
+import java.io.FileOutputStream;
+import java.io.PrintStream;
+import java.nio.charset.StandardCharsets;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.atomic.AtomicIntegerArray;
 import java.util.concurrent.atomic.LongAdder;
@@ -8,12 +12,14 @@ import org.apache.rocketmq.common.message.MessageExt;
 /** The benchmark's consumer. It does the same work for each message as the Rust one in tests/bench. */
 final class Bench {
     private static final int NUMBER_AT = "{\"n\":".length();
+    private static final PrintStream OUTPUT = new PrintStream(new FileOutputStream(FileDescriptor.out));
 
     private final DefaultMQPushConsumer consumer;
     private final String topic;
     private final int messages;
     private final int waitMs;
     private final boolean orderly;
+    private final boolean echo;
     private final AtomicIntegerArray seen;
     private final AtomicIntegerArray lastOfKey;
     private final AtomicInteger distinct = new AtomicInteger();
@@ -30,6 +36,7 @@ final class Bench {
         messages = options.number("--messages", 1);
         waitMs = options.number("--wait-ms", 0);
         orderly = options.flag("--orderly");
+        echo = options.flag("--echo");
         seen = new AtomicIntegerArray(messages / Integer.SIZE + 1);
         lastOfKey = new AtomicIntegerArray(options.number("--keys", 1));
         consumer.setConsumeMessageBatchMaxSize(options.number("--batch", 1));
@@ -44,6 +51,7 @@ final class Bench {
         consumer.subscribe(topic, "*");
         consumer.start();
         Peer.awaitEndOfInput();
+        consumer.shutdown();
     }
 
     private boolean handle(MessageExt message) throws InterruptedException {
@@ -51,6 +59,10 @@ final class Bench {
             long began = System.nanoTime();
             Thread.sleep(waitMs);
             busyNanos.add(System.nanoTime() - began);
+        }
+        if (echo) {
+            OUTPUT.print(Peer.nowInMicros() + " " + new String(message.getBody(), StandardCharsets.UTF_8).trim() + "\n");
+            return true;
         }
         int n = number(message.getBody());
         int bit = 1 << n % Integer.SIZE;

@@ -3,6 +3,7 @@ import java.io.IOException;
 import java.io.InputStreamReader;
 import java.io.OutputStream;
 import java.nio.charset.StandardCharsets;
+import java.time.Instant;
 
 /** Apache's Java client behind a command line. Compiles against the 4.9 and the 5.x jars. */
 public final class Peer {
@@ -27,6 +28,11 @@ public final class Peer {
             Runtime.getRuntime().halt(1);
         }
         System.exit(0);
+    }
+
+    static long nowInMicros() {
+        Instant now = Instant.now();
+        return now.getEpochSecond() * 1_000_000 + now.getNano() / 1000;
     }
 
     static BufferedReader input() {

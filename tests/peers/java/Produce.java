@@ -113,7 +113,9 @@ final class Produce {
     }
 
     private static String fill(String template, int n, String key) {
-        return template.replace("{n}", Integer.toString(n)).replace("{key}", key);
+        return template.replace("{n}", Integer.toString(n))
+                .replace("{key}", key)
+                .replace("{micros}", Long.toString(Peer.nowInMicros()));
     }
 
     private void send(List<Numbered> batch, MessageQueue queue) throws Exception {

@@ -4,30 +4,11 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use rocketmq_actors::{App, Config, Message, State, consumer, handlers};
-use rocketmq_actors_bench::Tally;
-
-#[derive(Parser)]
-struct Options {
-    #[arg(long)]
-    name_server: String,
-    #[arg(long)]
-    group: String,
-    #[arg(long)]
-    topic: String,
-    #[arg(long)]
-    messages: u64,
-    #[arg(long)]
-    keys: u64,
-    #[arg(long)]
-    wait_ms: u64,
-    #[arg(long)]
-    concurrency: Option<u32>,
-    #[arg(long)]
-    orderly: bool,
-}
+use rocketmq_actors_bench::{Options, Tally, echo};
 
 struct Work {
     wait: Duration,
+    echo: bool,
     tally: Tally,
 }
 
@@ -38,32 +19,29 @@ async fn count(message: Message, State(work): State<&'static Work>) {
         tokio::time::sleep(work.wait).await;
         work.tally.add_busy(began.elapsed());
     }
-    if let Some(progress) = work.tally.record(message.body()) {
-        println!("{}", serde_json::json!(progress));
-    }
+    if work.echo { echo(message.body()) } else { work.tally.record(message.body()) }
 }
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let Options { name_server, group, topic, messages, keys, wait_ms, concurrency, orderly } =
-        Options::parse();
-    let order = if orderly { "order = 'key'\norder_key = 'KEYS'" } else { "" };
-    let concurrency = concurrency.map(|calls| format!("concurrency = {calls}")).unwrap_or_default();
-    let config = Config::from_toml(format!(
-        "client.name_servers = [{name_server:?}]
-         handlers.count.topic = {topic:?}
-         [groups.{group:?}]
-         handlers = ['count']
-         start_from = 'first'
-         {order}
-         {concurrency}"
-    ))?;
+    let options = Options::parse();
+    let Options { name_server, group, topic, .. } = &options;
+    let mut settings =
+        format!("client.name_servers = [{name_server:?}]\nhandlers.count.topic = {topic:?}\n");
+    for number in 0..options.groups {
+        settings +=
+            &format!("[groups.{group}_{number}]\nhandlers = ['count']\nstart_from = 'first'\n");
+        settings.extend(options.orderly.then_some("order = 'key'\norder_key = 'KEYS'\n"));
+        settings.extend(options.concurrency.map(|calls| format!("concurrency = {calls}\n")));
+    }
     let work: &Work = Box::leak(Box::new(Work {
-        wait: Duration::from_millis(wait_ms),
-        tally: Tally::new(messages, orderly.then_some(keys)),
+        wait: Duration::from_millis(options.wait_ms),
+        echo: options.echo,
+        tally: Tally::new(&options),
     }));
 
-    let app = App::new(config).state(work).handlers(handlers![count]).start().await?;
+    let app = App::new(Config::from_toml(settings)?).state(work).handlers(handlers![count]);
+    let app = app.start().await?;
     tokio::task::spawn_blocking(|| std::io::stdin().lines().count()).await?;
     Ok(app.shutdown().await?)
 }

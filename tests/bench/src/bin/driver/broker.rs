@@ -3,13 +3,14 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rocketmq_actors::{Admin, Config};
 use tempfile::TempDir;
 use tokio::process::Command;
 
-use crate::workload::{BODY_BYTES, KEYS};
+use crate::relay;
+use crate::workload::Case;
 
 pub const VERSION: &str = "5.5.0";
 
@@ -19,50 +20,85 @@ const SETTINGS: [&str; 3] =
 
 pub struct Broker {
     pub name_server: String,
+    /// As clients reach it.
+    pub address: String,
     folder: TempDir,
     filled: HashSet<String>,
-    groups: u32,
+    names: u32,
 }
 
 impl Broker {
-    pub async fn start() -> Result<Self> {
+    pub async fn start(round_trip: Option<Duration>) -> Result<Self> {
         eprintln!("Starting RocketMQ {VERSION}");
         let port = output(Command::new(script("cluster")).arg("free-port")).await?;
+        let broker_port = port.parse::<u16>()? + 10;
+        // A distant broker gives out the relay's address as its own.
+        let host = if round_trip.is_some() { "127.0.0.2" } else { "127.0.0.1" };
         let broker = Self {
             name_server: format!("127.0.0.1:{port}"),
+            address: format!("{host}:{broker_port}"),
             folder: TempDir::with_prefix("rocketmq-benchmark-")?,
             filled: HashSet::new(),
-            groups: 0,
+            names: 0,
         };
-        let mut up = Command::new(script("cluster"));
-        output(up.arg("up").arg(broker.folder.path()).args([VERSION, &port]).args(SETTINGS))
-            .await?;
+        if let Some(round_trip) = round_trip {
+            relay::start(&broker.address, format!("127.0.0.1:{broker_port}"), round_trip)?;
+        }
+        let mut up = broker.command("up");
+        output(up.args([VERSION, &port, &format!("brokerIP1={host}")]).args(SETTINGS)).await?;
         Ok(broker)
     }
 
-    /// The name of a topic of this shape, which Apache's producer fills on first use.
-    pub async fn topic(&mut self, messages: u64, queues: u32) -> Result<String> {
-        let topic = format!("bench_{messages}_{queues}");
-        if !self.filled.insert(topic.clone()) {
-            return Ok(topic);
-        }
-        eprintln!("Sending {messages} messages to {queues} queues");
-        let config = Config::from_toml(format!("client.name_servers = [{:?}]", self.name_server))?;
-        Admin::connect(&config).await?.create_topic(&topic, queues).await?;
+    fn command(&self, action: &str) -> Command {
+        let mut command = Command::new(script("cluster"));
+        command.arg(action).arg(self.folder.path());
+        command
+    }
 
-        let mut produce = Command::new(script("java-peer"));
-        produce.env("RMQA_TEST_VERSION", VERSION);
-        produce.args(["produce", "--name-server", &self.name_server, "--topic", &topic]);
-        produce.args(["--count", &messages.to_string(), "--keys", &KEYS.to_string()]);
-        produce.args(["--body", r#"{"n":{n},"key":"{key}"}"#, "--size", &BODY_BYTES.to_string()]);
-        output(produce.args(["--tag", "created", "--batch", "512", "--quiet"])).await?;
+    /// The name of a topic of this shape, which Apache's producer fills on first use.
+    pub async fn full_topic(&mut self, case: &Case) -> Result<String> {
+        let Case { queues, keys, body_bytes, .. } = *case;
+        let messages = case.messages / u64::from(case.groups);
+        let topic = format!("bench_{messages}_{queues}_{keys}_{body_bytes}");
+        if self.filled.insert(topic.clone()) {
+            eprintln!("Sending {messages} messages to {queues} queues");
+            self.create_topic(&topic, queues).await?;
+            let batch = ((2 << 20) / body_bytes).min(512).to_string();
+            output(self.producer(&topic, case).args(["--batch", &batch])).await?;
+        }
         Ok(topic)
     }
 
-    /// A group with no stored offsets.
-    pub fn new_group(&mut self) -> String {
-        self.groups += 1;
-        format!("bench_{}", self.groups)
+    pub async fn create_topic(&self, topic: &str, queues: u32) -> Result<()> {
+        let (mut create, queues) = (self.command("mqadmin"), queues.to_string());
+        create.args([
+            "updateTopic",
+            "-c",
+            "DefaultCluster",
+            "-t",
+            topic,
+            "-r",
+            &queues,
+            "-w",
+            &queues,
+        ]);
+        output(&mut create).await.map(drop)
+    }
+
+    pub fn producer(&self, topic: &str, case: &Case) -> Command {
+        let mut produce = Command::new(script("java-peer"));
+        produce.env("RMQA_TEST_VERSION", VERSION);
+        produce.args(["produce", "--name-server", &self.name_server, "--topic", topic]);
+        produce.args(["--count", &(case.messages / u64::from(case.groups)).to_string()]);
+        produce.args(["--keys", &case.keys.to_string(), "--size", &case.body_bytes.to_string()]);
+        produce.args(["--body", r#"{"n":{n},"at":{micros}}"#, "--tag", "created", "--quiet"]);
+        produce
+    }
+
+    /// A name that no group or topic has had.
+    pub fn new_name(&mut self) -> String {
+        self.names += 1;
+        format!("bench_{}", self.names)
     }
 }
 
@@ -82,7 +118,7 @@ pub fn script(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(name)
 }
 
-async fn output(command: &mut Command) -> Result<String> {
+pub async fn output(command: &mut Command) -> Result<String> {
     let label = format!("{:?}", command.as_std());
     let child = command.stdout(Stdio::piped()).kill_on_drop(true).spawn();
     let output = child.with_context(|| format!("cannot run {label}"))?.wait_with_output().await?;

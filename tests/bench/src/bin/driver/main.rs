@@ -2,24 +2,27 @@
 
 mod broker;
 mod contender;
+mod listen;
 mod measure;
+mod relay;
 mod report;
 mod workload;
 
 use anyhow::{Context, Result, bail};
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::broker::Broker;
 use crate::contender::Contender;
-use crate::report::Row;
+use crate::report::{Figure, Row};
 use crate::workload::{Case, Workload};
 
-/// Measures rocketmq-actors beside Apache's Java client, on a RocketMQ broker of its own.
+/// Measures rocketmq-actors beside Apache's Java and Go clients, on a RocketMQ broker of its own.
 #[derive(Parser)]
 #[command(name = "tests/benchmark", bin_name = "tests/benchmark")]
 struct Options {
-    workload: Workload,
+    /// The default is all of them
+    workloads: Vec<Workload>,
     /// Runs of each consumer, of which the median is reported
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
@@ -45,33 +48,42 @@ async fn benchmark(options: &Options) -> Result<()> {
     if cfg!(debug_assertions) {
         eprintln!("This is a debug build: its figures say nothing about speed.");
     }
-    let mut broker = Broker::start().await?;
-    let contenders = Contender::all()?;
-    for mut case in options.workload.cases() {
-        case.messages = options.messages.unwrap_or(case.messages);
-        let rows = compare(&mut broker, &contenders, &case, options.runs).await?;
-        println!("{}", report::table(&case, &rows));
+    let named = &options.workloads[..];
+    for workload in if named.is_empty() { Workload::value_variants() } else { named } {
+        let mut broker = Broker::start(workload.round_trip()).await?;
+        for (index, mut case) in workload.cases().into_iter().enumerate() {
+            case.messages = options.messages.unwrap_or(case.messages);
+            if index == 0 && !matches!(workload, Workload::Large | Workload::Rolling) {
+                // Otherwise whoever goes first pays for compiling the broker's pull path.
+                eprintln!("{}: warming the broker", case.name);
+                measure(&mut broker, &Contender::all(&case)?[0], &case).await?;
+            }
+            let rows = compare(&mut broker, &case, options.runs).await?;
+            println!("{}", report::table(&case.name, &rows));
+        }
     }
     Ok(())
 }
 
-async fn compare(
-    broker: &mut Broker,
-    contenders: &[Contender],
-    case: &Case,
-    runs: u32,
-) -> Result<Vec<Row>> {
-    let mut rows: Vec<_> = contenders.iter().map(|contender| Row::new(contender, case)).collect();
-    // Otherwise whoever goes first pays for compiling the broker's pull path.
-    eprintln!("{}: warming the broker", case.name);
-    measure::run(broker, &contenders[0], case).await.context("the warm-up failed")?;
+async fn compare(broker: &mut Broker, case: &Case, runs: u32) -> Result<Vec<Row>> {
+    let rows =
+        Contender::all(case)?.into_iter().map(|contender| Row { contender, runs: Vec::new() });
+    let mut rows = Vec::from_iter(rows);
     for run in 1..=runs {
-        for (contender, row) in contenders.iter().zip(&mut rows) {
-            let label = format!("{}, run {run} of {runs}, {}", case.name, contender.name);
-            let sample = measure::run(broker, contender, case).await.context(label.clone())?;
-            eprintln!("{label}: {:.0} messages a second", sample.rate);
-            row.samples.push(sample);
+        for row in &mut rows {
+            let label = format!("{}, run {run} of {runs}, {}", case.name, row.contender.name);
+            let figures = measure(broker, &row.contender, case).await.context(label.clone())?;
+            eprintln!("{label}: {}: {:.2}", figures[0].heading, figures[0].value);
+            row.runs.push(figures);
         }
     }
     Ok(rows)
+}
+
+async fn measure(broker: &mut Broker, contender: &Contender, case: &Case) -> Result<Vec<Figure>> {
+    match case.workload {
+        Workload::Latency => listen::latency(broker, contender, case).await,
+        Workload::Rolling => listen::rolling(broker, contender, case).await,
+        _ => measure::drain(broker, contender, case).await,
+    }
 }

@@ -1,35 +1,21 @@
 //! One run of one consumer, observed from outside through its output and /proc.
 
 use std::fs;
-use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rocketmq_actors_bench::{Progress, milestones};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
-use tokio::process::ChildStdout;
-use tokio::time::timeout;
+use tokio::process::{Child, ChildStdout};
+use tokio::time::{sleep, timeout};
 
 use crate::broker::Broker;
 use crate::contender::Contender;
+use crate::report::Figure;
 use crate::workload::Case;
 
 /// How long a consumer may take to its next milestone before messages count as missing.
-const PATIENCE: Duration = Duration::from_secs(300);
-
-/// Rate, CPU and busy calls cover the second half of the run, when a JVM is warm.
-pub struct Sample {
-    /// Messages a second.
-    pub rate: f64,
-    /// User and system time for each message.
-    pub cpu_micros: f64,
-    pub peak_mib: f64,
-    /// From the start of the process to its first message.
-    pub first_seconds: f64,
-    /// The mean number of handler calls in their wait.
-    pub busy_calls: f64,
-    pub duplicates: u64,
-}
+pub const PATIENCE: Duration = Duration::from_secs(300);
 
 struct Mark {
     progress: Progress,
@@ -37,42 +23,49 @@ struct Mark {
     cpu: Duration,
 }
 
-pub async fn run(broker: &mut Broker, contender: &Contender, case: &Case) -> Result<Sample> {
-    let messages = contender.messages(case);
-    let topic = broker.topic(messages, case.queues).await?;
-    let mut command = contender.command(case);
-    command.args(["--topic", &topic, "--group", &broker.new_group()]);
-    command.args(["--name-server", &broker.name_server]);
+/// Rate, CPU and busy calls cover the second half of the run, when a JVM is warm.
+pub async fn drain(broker: &mut Broker, contender: &Contender, case: &Case) -> Result<Vec<Figure>> {
+    let case = &contender.share_of(case);
+    let (topic, group) = (broker.full_topic(case).await?, broker.new_name());
 
     let began = Instant::now();
-    let mut child =
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
+    let mut child = contender.command(broker, case, &topic, &group).spawn()?;
     let pid = child.id().context("the consumer ended at once")?;
     let mut lines = BufReader::new(child.stdout.take().context("no output")?).lines();
-    let [first, half, all] = milestones(messages);
+    let [first, half, all] = milestones(case.messages);
     let first = reach(first, &mut lines, pid).await?;
     let half = reach(half, &mut lines, pid).await?;
     let all = reach(all, &mut lines, pid).await?;
-    let peak_mib = peak_kib(pid)? / 1024.0;
 
-    // Waiting closes the consumer's input, which tells it to stop.
-    let status = timeout(PATIENCE, child.wait()).await.context("the consumer does not stop")??;
-    ensure!(status.success(), "the consumer ended with {status}");
     let Progress { duplicates, out_of_order, .. } = all.progress;
     ensure!(out_of_order == 0, "{out_of_order} messages came out of their key's order");
-
     let counted = (all.progress.distinct - half.progress.distinct) as f64;
     let seconds = (all.at - half.at).as_secs_f64();
-    Ok(Sample {
-        rate: counted / seconds,
-        cpu_micros: (all.cpu - half.cpu).as_secs_f64() * 1e6 / counted,
-        peak_mib,
-        first_seconds: (first.at - began).as_secs_f64(),
-        busy_calls: all.progress.busy_ns.saturating_sub(half.progress.busy_ns) as f64
-            / 1e9
-            / seconds,
-        duplicates,
-    })
+    let mut figures = vec![
+        Figure { better: Some(f64::max), ..Figure::plain("A second", 0, counted / seconds) },
+        Figure::cost("CPU µs each", 2, (all.cpu - half.cpu).as_secs_f64() * 1e6 / counted),
+        Figure::cost("Peak MiB", 0, peak_kib(pid)? / 1024.0),
+        Figure::plain("First after, s", 2, (first.at - began).as_secs_f64()),
+        Figure::plain("Duplicates", 0, duplicates as f64),
+    ];
+    if let Some(calls) = case.concurrency {
+        let busy = all.progress.busy_ns.saturating_sub(half.progress.busy_ns) as f64 / 1e9;
+        figures.push(Figure::plain("Calls busy, %", 1, 100.0 * busy / seconds / f64::from(calls)));
+    }
+    if let Some(idle) = case.idle {
+        sleep(idle).await;
+        let share = (cpu_time(pid)? - all.cpu).div_duration_f64(idle);
+        figures.push(Figure::plain("Idle CPU, %", 2, 100.0 * share));
+    }
+    stop(child).await?;
+    Ok(figures)
+}
+
+/// Waiting closes the consumer's input, which tells it to stop.
+pub async fn stop(mut child: Child) -> Result<()> {
+    let status = timeout(PATIENCE, child.wait()).await.context("the consumer does not stop")??;
+    ensure!(status.success(), "the consumer ended with {status}");
+    Ok(())
 }
 
 async fn reach(count: u64, lines: &mut Lines<BufReader<ChildStdout>>, pid: u32) -> Result<Mark> {

@@ -1,49 +1,98 @@
 //! What is measured.
 
-/// Distinct keys in every topic. Each stays on one queue.
-pub const KEYS: u64 = 1024;
-pub const BODY_BYTES: u32 = 256;
+use std::time::Duration;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Workload {
     /// Drain 2,097,152 messages from 16 queues; the handler only counts
     Backlog,
+    /// 524,288 messages on 4 queues, with 2 ms of round trip to the broker
+    Distant,
     /// 262,144 messages on 4 queues; 256 calls at once that wait 5 ms; in key order, then in any
     Waiting,
+    /// The time from send to handler, at 1,000 messages a second
+    Latency,
+    /// Peak memory behind 2 GiB of 256 KiB messages and a slow handler
+    Large,
+    /// Duplicates while each of three members is replaced
+    Rolling,
+    /// Our cost for each message as queues, groups, keys and the backlog grow
+    Scale,
 }
 
 /// One table of the report: the same task for every consumer.
+#[derive(Clone)]
 pub struct Case {
-    pub name: &'static str,
+    pub workload: Workload,
+    pub name: String,
+    /// For all groups together.
     pub messages: u64,
     pub queues: u32,
+    /// Each stays on one queue.
+    pub keys: u64,
+    pub body_bytes: u64,
+    pub groups: u8,
     pub wait_ms: u64,
     /// Handler calls at once. Without it each consumer keeps its default.
     pub concurrency: Option<u32>,
     pub ordered: bool,
+    /// The floor's pulls in flight on a queue, where it takes part.
+    pub floor_depth: Option<u32>,
+    /// How long to watch the consumer once it has nothing to do.
+    pub idle: Option<Duration>,
 }
 
 impl Workload {
+    pub fn round_trip(self) -> Option<Duration> {
+        (self == Self::Distant).then_some(Duration::from_millis(2))
+    }
+
     pub fn cases(self) -> Vec<Case> {
+        let case = |name: &str, messages, queues| Case {
+            workload: self,
+            name: name.to_owned(),
+            messages,
+            queues,
+            keys: 1024,
+            body_bytes: 256,
+            groups: 1,
+            wait_ms: 0,
+            concurrency: None,
+            ordered: false,
+            floor_depth: None,
+            idle: None,
+        };
+        let slow = |wait_ms, calls, case| Case { wait_ms, concurrency: Some(calls), ..case };
         match self {
-            Self::Backlog => vec![Case {
-                name: "backlog",
-                messages: 2_097_152,
-                queues: 16,
-                wait_ms: 0,
-                concurrency: None,
-                ordered: false,
-            }],
-            Self::Waiting => [("waiting, in key order", true), ("waiting, in any order", false)]
-                .map(|(name, ordered)| Case {
-                    name,
-                    messages: 262_144,
-                    queues: 4,
-                    wait_ms: 5,
-                    concurrency: Some(256),
-                    ordered,
-                })
-                .into(),
+            Self::Backlog => vec![Case { floor_depth: Some(8), ..case("backlog", 2_097_152, 16) }],
+            Self::Distant => vec![Case { floor_depth: Some(16), ..case("distant", 524_288, 4) }],
+            Self::Waiting => vec![
+                slow(5, 256, Case { ordered: true, ..case("waiting, in key order", 262_144, 4) }),
+                slow(5, 256, case("waiting, in any order", 262_144, 4)),
+            ],
+            Self::Latency => vec![Case { floor_depth: Some(1), ..case("latency", 16_000, 4) }],
+            Self::Large => {
+                vec![slow(50, 4, Case { body_bytes: 256 << 10, ..case("large", 8192, 16) })]
+            }
+            Self::Rolling => vec![slow(20, 20, case("rolling", 120_000, 16))],
+            Self::Scale => {
+                let named = |name: String| case(&name, 1_024_000, 16);
+                let queues = [16, 160, 1600].map(|queues| Case {
+                    queues,
+                    keys: 1600,
+                    idle: (queues == 1600).then_some(Duration::from_secs(30)),
+                    ..named(format!("{queues} queues"))
+                });
+                let groups =
+                    [10, 100].map(|groups| Case { groups, ..named(format!("{groups} groups")) });
+                let keys = [1000, 1_000_000].map(|keys| Case {
+                    keys,
+                    ordered: true,
+                    ..named(format!("{keys} keys"))
+                });
+                let longer = case("ten times the backlog", 10_240_000, 16);
+                [&queues[..], &groups, &keys, &[longer]].concat()
+            }
         }
     }
 }

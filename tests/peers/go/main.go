@@ -1,0 +1,102 @@
+// The benchmark's consumer on Apache's Go client. tests/bench/src/lib.rs says what it must do.
+package main
+
+import (
+	"bytes"
+	"context"
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"sync/atomic"
+	"time"
+
+	"github.com/apache/rocketmq-client-go/v2/consumer"
+	"github.com/apache/rocketmq-client-go/v2/primitive"
+	"github.com/apache/rocketmq-client-go/v2/rlog"
+)
+
+var (
+	nameServer  = flag.String("name-server", "", "host:port")
+	group       = flag.String("group", "", "the consumer group")
+	topic       = flag.String("topic", "", "the topic")
+	messages    = flag.Int64("messages", 1, "how many to expect")
+	keys        = flag.Int64("keys", 1, "how many keys they have")
+	waitMs      = flag.Int64("wait-ms", 0, "time spent on each")
+	concurrency = flag.Int("concurrency", 20, "calls at once")
+	batch       = flag.Int("batch", 1, "messages in a call")
+	orderly     = flag.Bool("orderly", false, "keep each queue's order")
+	echo        = flag.Bool("echo", false, "print each message instead of the progress")
+
+	seen, lastOfKey                             []atomic.Int64
+	distinct, duplicates, outOfOrder, busyNanos atomic.Int64
+)
+
+func main() {
+	flag.Parse()
+	if *nameServer == "" {
+		log.Fatal("go-peer needs --name-server")
+	}
+	rlog.SetLogLevel("fatal")
+	seen, lastOfKey = make([]atomic.Int64, *messages/64+1), make([]atomic.Int64, *keys)
+
+	member, err := consumer.NewPushConsumer(
+		consumer.WithNameServer([]string{*nameServer}),
+		consumer.WithGroupName(*group),
+		consumer.WithConsumeFromWhere(consumer.ConsumeFromFirstOffset),
+		consumer.WithConsumerOrder(*orderly),
+		consumer.WithConsumeGoroutineNums(*concurrency),
+		consumer.WithConsumeMessageBatchMaxSize(*batch),
+	)
+	must(err)
+	must(member.Subscribe(*topic, consumer.MessageSelector{}, listen))
+	must(member.Start())
+	_, err = io.Copy(io.Discard, os.Stdin)
+	must(err)
+	must(member.Shutdown())
+}
+
+func must(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func listen(_ context.Context, batch ...*primitive.MessageExt) (consumer.ConsumeResult, error) {
+	for _, message := range batch {
+		if *waitMs > 0 {
+			began := time.Now()
+			time.Sleep(time.Duration(*waitMs) * time.Millisecond)
+			busyNanos.Add(int64(time.Since(began)))
+		}
+		if *echo {
+			fmt.Printf("%d %s\n", time.Now().UnixMicro(), bytes.TrimSpace(message.Body))
+		} else {
+			record(number(message.Body))
+		}
+	}
+	return consumer.ConsumeSuccess, nil
+}
+
+func number(body []byte) (n int64) {
+	for at := len(`{"n":`); body[at] != ','; at++ {
+		n = n*10 + int64(body[at]-'0')
+	}
+	return n
+}
+
+func record(n int64) {
+	bit := int64(1) << (n % 64)
+	if seen[n/64].Or(bit)&bit != 0 {
+		duplicates.Add(1)
+		return
+	}
+	if *orderly && lastOfKey[n%*keys].Swap(n) > n {
+		outOfOrder.Add(1)
+	}
+	if count := distinct.Add(1); count == 1 || count == *messages/2 || count == *messages {
+		fmt.Printf(`{"distinct":%d,"duplicates":%d,"out_of_order":%d,"busy_ns":%d}`+"\n",
+			count, duplicates.Load(), outOfOrder.Load(), busyNanos.Load())
+	}
+}
