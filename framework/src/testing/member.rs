@@ -54,13 +54,13 @@ impl TestKit {
     /// Like [`start`](Self::start). A broadcasting member finds the offsets of the last one of this name.
     pub async fn start_as(&self, name: &str, mut app: App) -> Result<Member, StartError> {
         let (instance, is_dozy) = (name.to_owned(), self.is_dozy);
-        let adapt = move |config: Config| {
+        let adapt = Arc::new(move |config: Config| {
             let mut config = config.sealed(Backstage::NAME_SERVER, &instance);
             if is_dozy {
                 config.slow_polling(DOZE);
             }
             config
-        };
+        });
         app.config = adapt(app.config);
         let namespace = app.config.client()?.namespace;
         let before = std::mem::replace(&mut *self.namespace.lock(), namespace.clone());
@@ -71,7 +71,7 @@ impl TestKit {
         let (plug, mut groups) = (self.network.plug(Some(name.to_owned())), Vec::new());
         let launch = |mut root: Root| {
             if let Some(settings) = &mut root.blueprint.settings {
-                settings.adapt = Arc::new(adapt);
+                settings.adapt = adapt;
             }
             for group in &mut root.blueprint.groups {
                 let plan = &group.parts.plan;

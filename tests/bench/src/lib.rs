@@ -129,13 +129,20 @@ impl Tally {
 mod tests {
     use super::*;
 
+    fn tally(flags: &str) -> Tally {
+        let line = format!(
+            "x --name-server n --group g --topic t --messages 4 --keys 2 --wait-ms 0 {flags}"
+        );
+        Tally::new(&clap::Parser::parse_from(line.split_whitespace()))
+    }
+
     fn reports(tally: &Tally, numbers: &[u64]) -> Vec<Progress> {
-        numbers.iter().filter_map(|n| tally.record(format!(r#"{{"n":{n},"#).as_bytes())).collect()
+        numbers.iter().filter_map(|n| tally.count(format!(r#"{{"n":{n},"#).as_bytes())).collect()
     }
 
     #[test]
     fn a_duplicate_does_not_stand_in_for_a_missing_message() {
-        let tally = Tally::new(4, None);
+        let tally = tally("");
         let reached: Vec<_> = reports(&tally, &[0, 1, 1, 2]).iter().map(|at| at.distinct).collect();
         assert_eq!(reached, [1, 2]);
         let end = Progress { distinct: 4, duplicates: 1, ..Progress::default() };
@@ -144,7 +151,7 @@ mod tests {
 
     #[test]
     fn order_counts_only_within_a_key() {
-        assert_eq!(reports(&Tally::new(4, Some(2)), &[1, 3, 0, 2])[2].out_of_order, 0);
-        assert_eq!(reports(&Tally::new(4, Some(2)), &[3, 1, 0, 2])[2].out_of_order, 1);
+        assert_eq!(reports(&tally("--orderly"), &[1, 3, 0, 2])[2].out_of_order, 0);
+        assert_eq!(reports(&tally("--orderly"), &[3, 1, 0, 2])[2].out_of_order, 1);
     }
 }
