@@ -1,3 +1,4 @@
+import java.lang.reflect.Field;
 import java.nio.charset.StandardCharsets;
 import java.util.List;
 import java.util.Map;
@@ -75,6 +76,28 @@ final class Consume {
     void start() throws Exception {
         consumer.subscribe(topic, filter);
         consumer.start();
+        stopSecondLockRenewal();
+    }
+
+    /**
+     * A 5.x orderly client also renews its locks from its POP service, which it never shuts down. With
+     * a renewal every second, a member that leaves would often take its locks again for a minute.
+     */
+    @SuppressWarnings("deprecation")
+    private void stopSecondLockRenewal() throws ReflectiveOperationException {
+        Object client = consumer.getDefaultMQPushConsumerImpl();
+        try {
+            Object service = field(client, "consumeMessagePopService").get(client);
+            field(service, "stopped").set(service, true);
+        } catch (NoSuchFieldException absent) {
+            // 4.9 has no such service, and an unordered one takes no locks.
+        }
+    }
+
+    private static Field field(Object owner, String name) throws NoSuchFieldException {
+        Field field = owner.getClass().getDeclaredField(name);
+        field.setAccessible(true);
+        return field;
     }
 
     /** Lets events flow, with `started` as the first. */
