@@ -115,7 +115,7 @@ impl Puller {
         self.trouble.summary(now)
     }
 
-    /// For how long no request has begun or ended, if that is past every deadline.
+    /// For how long no request has ended, if that is past every deadline.
     pub fn hang(&self, now: Instant) -> Option<Duration> {
         let rest = self.seat.group.plan().pull.interval;
         let longest = self.seat.idling().hold * 2

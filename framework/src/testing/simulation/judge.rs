@@ -16,6 +16,8 @@ use crate::{Message, MessageQueue, Outcome, Status};
 
 /// What one reply of the embedded broker may add to the budget.
 const ONE_REPLY: usize = 280 << 10;
+/// A member that froze for long reports a hang until the requests that it then sends have ended.
+const WAKING: Duration = Duration::from_secs(30);
 const UNEXPLAINED_STILLNESS: Duration = Duration::from_secs(5);
 
 /// Who must see a message: the group as `""`, or one broadcasting member.
@@ -292,7 +294,8 @@ impl Judge {
                 format!("{member} holds {held} bytes, with a budget of {memory}"),
             );
         }
-        if !status.live {
+        let is_waking = |until: &Instant| Instant::now() < *until + WAKING;
+        if !status.live && !self.deaf_until.get(member).is_some_and(is_waking) {
             self.breach("no silent stop", format!("{member} hangs: {:?}", status.problems));
         }
         for queue in status.queues() {
