@@ -62,6 +62,7 @@ async fn list(session: &Session, all: bool) -> Done {
     let is_users = |name: &String| {
         let is_brokers = brokers.iter().any(|(broker, _)| broker == name)
             || name == "DefaultCluster"
+            || name.starts_with("RMQ_SYS_")
             || name.ends_with("_REPLY_TOPIC");
         !(name.starts_with('%') || is_brokers || Namespace::is_system(name))
             && session.whole(name) == *name
