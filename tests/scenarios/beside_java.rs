@@ -82,6 +82,11 @@ async fn a_message_that_fails_in_one_kind_is_retried_by_the_other_with_the_next_
     let mut java = fixture.java("consume", &["--strategy", "circle", "--fail-attempts", "2"]);
     let retry_queues = async || fixture.referee.queues(&fixture.retry_topic()).await;
     eventually("both retry queues", retry_queues, |queues| queues.len() == 2).await;
+    // Java takes its queues one by one, so at first it has half of them too.
+    let owned = |events: &[Value]| {
+        events.iter().rev().find_map(|it| it["queues"].as_array()).map_or(0, Vec::len)
+    };
+    java.events.until("Java to take every queue", |events| owned(events) == 4).await;
     let seen = Recorder::with(async |delivery| match delivery.attempt {
         1 | 2 => Outcome::Retry,
         _ => Outcome::Done,
@@ -90,8 +95,7 @@ async fn a_message_that_fails_in_one_kind_is_retried_by_the_other_with_the_next_
                    group = { strategy = 'circle', start_from = 'first' }
                    handlers.record.retry = { backoff = '1s', max_backoff = '1s' }";
     let app = fixture.start(&seen, snippet).await;
-    let has_half = |event: &Value| event["queues"].as_array().is_some_and(|all| all.len() == 2);
-    java.events.find("Java to keep half", has_half).await;
+    java.events.until("Java to keep half", |events| owned(events) == 2).await;
     let took = |log: &harness::Log| log.field("message") == "took over the queue";
     fixture
         .logs()

@@ -300,8 +300,12 @@ impl Judge {
         }
         for queue in status.queues() {
             let (key, now) = ((member.to_owned(), queue.queue.clone()), Instant::now());
+            if queue.lag == 0 || queue.reason.is_some() {
+                self.still_since.remove(&key);
+                continue;
+            }
             let (position, since) = self.still_since.entry(key).or_insert((queue.position, now));
-            if queue.lag == 0 || queue.reason.is_some() || *position != queue.position {
+            if *position != queue.position {
                 (*position, *since) = (queue.position, now);
             } else if now - *since > UNEXPLAINED_STILLNESS {
                 self.breach("no silent stop", format!("{member} gives no reason for {queue:?}"));
