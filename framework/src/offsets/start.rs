@@ -131,14 +131,31 @@ queue.broker()
         if let Progress::Storing(missing) = progress {
             // A broker that has left the route must not hold up the others.
             missing.retain(|queue, _| queues.binary_search(queue).is_ok());
-            let results =
-                join_all(missing.iter_mut().map(|(queue, start)| self.store(queue, start))).await;
+            let mut starts = Vec::from_iter(missing.iter_mut());
+            let brokers = starts.chunk_by_mut(|left, right| left.0.broker() == right.0.broker());
+            let results = join_all(brokers.map(|starts| self.store_on_broker(starts))).await;
+            let results = Vec::from_iter(results.into_iter().flatten());
             let mut failed = results.iter().map(Result::is_err);
             missing.retain(|_, _| failed.next().unwrap_or(true));
             results.into_iter().collect::<Result<(), _>>()?;
         }
         *progress = Progress::Settled;
         Ok(())
+    }
+
+    /// A broker makes its table for a topic at the first commit, and can lose one that races with it.
+    async fn store_on_broker(
+        &self,
+        starts: &mut [(&MessageQueue, &mut Option<u64>)],
+    ) -> Vec<Result<(), BoxError>> {
+        let (first, rest) = starts.split_at_mut(1);
+        let mut results = Vec::new();
+        for wave in [first, rest] {
+            results.extend(
+                join_all(wave.iter_mut().map(|(queue, start)| self.store(queue, start))).await,
+            );
+        }
+        results
     }
 
     /// `start` is kept across tries, so that a slow store does not move "last" on.
