@@ -38,6 +38,8 @@ pub async fn eventually_within<T: Debug>(
             return seen;
         }
         assert!(began.elapsed() < deadline, "timed out waiting for {what}; last saw {seen:?}");
+        // A slow probe would otherwise leave the test's other tasks no time.
+        ticks.reset();
     }
 }
 
