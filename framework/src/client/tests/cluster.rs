@@ -201,7 +201,9 @@ async fn what_the_producer_sends_comes_back_whole() {
         assert_eq!((message.id(), message.body()), (receipt.id(), n.to_string().as_bytes()));
     }
 
-    let end = fixture.client.max_offset(&fixture.queue).await.unwrap();
+    // The broker may not have indexed the whole batch yet.
+    let sent = receipts.iter().filter(|it| *it.queue() == fixture.queue).map(|it| it.offset() + 1);
+    let end = sent.fold(fixture.client.max_offset(&fixture.queue).await.unwrap(), u64::max);
     let delayed = fixture.producer.send(fixture.outgoing("later").delay_level(1)).await.unwrap();
     let message = fixture.read(&fixture.queue, end).await;
     assert_eq!(message.id(), delayed.id());
