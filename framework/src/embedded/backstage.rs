@@ -1,5 +1,8 @@
 //! The servers without sockets, and with their insides open, for the test kit.
 
+#[cfg(test)]
+mod mishaps;
+
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -11,7 +14,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::broker::{Broker, Settings};
-use super::clock::Clock;
+use super::clock::{Clock, Now};
 use super::request::Peer;
 use super::servers::{Server, Servers};
 use super::state::topics::Topic;
@@ -34,11 +37,16 @@ pub(crate) struct Port {
 impl Backstage {
     pub const NAME_SERVER: &str = "127.0.0.1:9876";
 
-    pub fn new(brokers: u16, server_side_reset: bool, dozes: bool, origin: SystemTime) -> Self {
+    /// `is_version_4` gives brokers like 4.9.7, which also leave resets to the members.
+    pub fn new(brokers: u16, is_version_4: bool, dozes: bool, origin: SystemTime) -> Self {
         let address = |index| SocketAddr::from((Ipv4Addr::LOCALHOST, FIRST_PORT + index));
-        let (addresses, settings) =
-            (Vec::from_iter((0..brokers).map(address)), Settings::default());
-        let settings = Settings { server_side_reset, dozes, ..settings };
+        let addresses = Vec::from_iter((0..brokers).map(address));
+        let settings = Settings {
+            server_side_reset: !is_version_4,
+            is_version_4,
+            dozes,
+            ..Settings::default()
+        };
         Self(Arc::new(Servers::new(&addresses, &settings, Clock::starting_at(origin))))
     }
 
@@ -71,9 +79,8 @@ impl Backstage {
 
     /// False if there is no such broker.
     pub fn set_up(&self, name: &str, is_up: bool) -> bool {
-        let change = |broker: &mut Broker| if is_up { broker.is_up = true } else { broker.crash() };
-        self.0
-            .with_brokers(|all, _| all.iter_mut().find(|it| it.name == name).map(change).is_some())
+        self.change(name, |broker, now| if is_up { broker.boot(now) } else { broker.crash() })
+            .is_some()
     }
 
     pub fn hurry(&self) {
@@ -98,6 +105,12 @@ impl Backstage {
     pub fn messages(&self, wanted: impl Fn(&str) -> bool, namespace: Option<&str>) -> Vec<Message> {
         let options = DecodeOptions { group: "", max_body_size: usize::MAX, namespace };
         self.each(|broker| broker.messages(&wanted, &options))
+    }
+
+    /// `None` if there is no such broker.
+    fn change<T>(&self, name: &str, change: impl FnOnce(&mut Broker, Now) -> T) -> Option<T> {
+        self.0
+            .with_brokers(|all, now| Some(change(all.iter_mut().find(|it| it.name == name)?, now)))
     }
 
     fn each<I: IntoIterator>(&self, ask: impl Fn(&Broker) -> I) -> Vec<I::Item> {

@@ -1,7 +1,7 @@
 //! An in-memory name server and brokers, for first runs, development and tests.
 //!
 //! They speak RocketMQ's wire protocol on loopback and behave as Apache's 5.5.0 does, limits and
-//! quirks included. Nothing is written to disk, and no message is ever deleted.
+//! quirks included. Nothing is written to disk, and no message expires.
 //!
 //! ```
 //! use rocketmq_actors::embedded::Cluster;
@@ -21,6 +21,7 @@
 mod backstage;
 mod broker;
 mod clock;
+mod codes;
 mod name_server;
 mod network;
 mod request;

@@ -1,4 +1,4 @@
-//! The name server. It reads the brokers' own tables, so a route is never out of date.
+//! The name server. It reads what each broker has registered, which happens without delay.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,13 +6,14 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::broker::{Broker, CLUSTER_NAME};
-use super::request::{Answer, BareKeys, Refusal, Request, success_with};
+use super::codes;
+use super::request::{Answer, BareKeys, Refusal, Request, success, success_with};
 use crate::protocol::{QueueData, request};
 
 /// Clients from this version on (4.9.4) get routes in standard JSON.
 const STANDARD_JSON_SINCE: i32 = 401;
 
-pub(super) fn answer(brokers: &[Broker], request: &Request) -> Answer {
+pub(super) fn answer(brokers: &mut [Broker], request: &Request) -> Answer {
     match request.frame.code {
         request::ROUTE
             if request.frame.version >= STANDARD_JSON_SINCE
@@ -23,8 +24,13 @@ pub(super) fn answer(brokers: &[Broker], request: &Request) -> Answer {
         request::ROUTE => route(brokers, request, BareKeys),
         request::CLUSTER_INFO => cluster_info(brokers),
         request::TOPIC_LIST => {
-            let topics: BTreeSet<_> = brokers.iter().flat_map(|at| at.topics.keys()).collect();
+            let topics: BTreeSet<_> = brokers.iter().flat_map(|at| at.registered.keys()).collect();
             success_with(&json!({ "topicList": topics }))
+        }
+        codes::DELETE_ROUTE => {
+            let topic: String = request.required("topic")?;
+            brokers.iter_mut().for_each(|broker| _ = broker.registered.remove(&topic));
+            Ok(success())
         }
         code => Err(Refusal::unsupported(code)),
     }
@@ -58,12 +64,12 @@ fn route<A: Serialize>(brokers: &[Broker], request: &Request, form: fn(Addresses
     let name: String = request.required("topic")?;
     let (broker_datas, queue_datas): (Vec<_>, _) = (brokers.iter())
         .filter_map(|broker| {
-            let topic = broker.topics.get(&name).filter(|_| broker.is_up)?;
+            let topic = broker.registered.get(&name).filter(|_| broker.is_up)?;
             let queues = QueueData {
                 broker_name: broker.name.clone(),
                 read_queue_nums: topic.read_queues as i32,
                 write_queue_nums: topic.write_queues as i32,
-                perm: topic.permissions,
+                perm: broker.routed_permissions(topic),
                 topic_sys_flag: 0,
             };
             Some((listing(broker, form), queues))

@@ -30,6 +30,9 @@ const IDLE_LIMIT: Duration = Duration::from_secs(120);
 /// The number by which Apache's 5.5.0 names itself.
 const VERSION: i32 = 513;
 
+/// That of 4.9.7.
+const VERSION_4: i32 = 407;
+
 /// One of a cluster's servers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Server {
@@ -48,6 +51,7 @@ pub(super) struct Servers {
 struct State {
     brokers: Vec<Broker>,
     links: BTreeMap<ConnectionId, Link>,
+    version: i32,
     connections_made: u64,
     longest_rest: Duration,
     next_sweep: Instant,
@@ -67,13 +71,16 @@ impl Servers {
     /// A broker for each address.
     pub fn new(addresses: &[SocketAddr], settings: &Settings, clock: Clock) -> Self {
         let named = ('a'..='z').map(|letter| format!("broker-{letter}")).zip(addresses);
-        let brokers = named.map(|(name, at)| Broker::new(name, *at, settings.clone())).collect();
-        let next_sweep = clock.now().instant + SWEEP_INTERVAL;
+        let now = clock.now();
+        let brokers =
+            named.map(|(name, at)| Broker::new(name, *at, settings.clone(), now)).collect();
+        let next_sweep = now.instant + SWEEP_INTERVAL;
         let links = BTreeMap::new();
         let longest_rest = if settings.dozes { DOZING_SWEEP_INTERVAL } else { SWEEP_INTERVAL };
         let state = State {
             brokers,
             links,
+            version: if settings.is_version_4 { VERSION_4 } else { VERSION },
             connections_made: 0,
             longest_rest,
             next_sweep,
@@ -84,7 +91,7 @@ impl Servers {
 
     pub fn set_topic(&self, name: &str, topic: Topic) {
         for broker in &mut self.state.lock().brokers {
-            broker.topics.insert(name.to_owned(), topic);
+            broker.set_topic(name, topic);
         }
     }
 
@@ -131,7 +138,7 @@ impl Servers {
         let request = Request { frame, peer, now };
         match peer.server {
             Server::Name => {
-                let reply = request.reply(name_server::answer(&state.brokers, &request));
+                let reply = request.reply(name_server::answer(&mut state.brokers, &request));
                 state.perform(reply, now);
             }
             Server::Broker(index) => {
@@ -204,7 +211,7 @@ impl State {
                 Output::Close(connection) => drop(self.links.remove(&connection)),
                 Output::Send(connection, mut frame) => {
                     let Some(link) = self.links.get_mut(&connection) else { continue };
-                    (frame.language, frame.version) = ("JAVA", VERSION);
+                    (frame.language, frame.version) = ("JAVA", self.version);
                     let mut bytes = BytesMut::new();
                     frame.encode_json(&mut bytes);
                     link.last_used = now.instant;

@@ -34,6 +34,7 @@ mod simulation;
 mod stores;
 mod waiting;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -72,13 +73,15 @@ use crate::{Config, Message, MessageQueue, Outcome, Outgoing, Producer, Receipt,
 /// # }
 /// ```
 pub struct TestKit {
-    backstage: Backstage,
+    pub(crate) backstage: Backstage,
     network: Network,
     queues: u32,
     is_clock_paused: bool,
     /// Members poll as seldom as they may, so that hours pass quickly.
     is_dozy: bool,
     clock: (Instant, SystemTime),
+    /// How many milliseconds the clock of each member is ahead, by the name that it starts under.
+    pub(crate) clock_offsets: Mutex<BTreeMap<String, i64>>,
     seeds: AtomicU64,
     starts: AtomicU64,
     members: Mutex<Vec<Member>>,
@@ -96,8 +99,9 @@ pub struct TestKit {
 pub struct TestKitBuilder {
     brokers: u16,
     queues: u32,
-    server_side_reset: bool,
-    may_doze: bool,
+    /// The brokers behave as 4.9.7 does.
+    pub(crate) is_version_4: bool,
+    pub(crate) may_doze: bool,
     origin: SystemTime,
 }
 
@@ -120,7 +124,7 @@ impl TestKitBuilder {
         let is_clock_paused = is_clock_paused();
         let is_dozy = is_clock_paused && self.may_doze;
         let (backstage, ended) = (
-            Backstage::new(self.brokers, self.server_side_reset, is_dozy, self.origin),
+            Backstage::new(self.brokers, self.is_version_4, is_dozy, self.origin),
             CancellationToken::new(),
         );
         tokio::spawn(ended.clone().run_until_cancelled_owned(backstage.clone().keep_time()));
@@ -131,6 +135,7 @@ impl TestKitBuilder {
             is_clock_paused,
             is_dozy,
             clock: (Instant::now(), self.origin),
+            clock_offsets: Mutex::default(),
             seeds: AtomicU64::new(0),
             starts: AtomicU64::new(0),
             members: Mutex::default(),
@@ -162,7 +167,7 @@ impl TestKit {
     /// Describes another cluster.
     pub fn builder() -> TestKitBuilder {
         let origin = SystemTime::now();
-        TestKitBuilder { brokers: 1, queues: 4, server_side_reset: true, may_doze: true, origin }
+        TestKitBuilder { brokers: 1, queues: 4, is_version_4: false, may_doze: true, origin }
     }
 
     /// Creates a topic with this many queues on each broker, from 1 to 1024, or resizes it.
@@ -268,7 +273,7 @@ impl TestKit {
         }
     }
 
-    async fn own_client(&self) -> Client {
+    pub(crate) async fn own_client(&self) -> Client {
         let config =
             Config::from_toml("").map(|config| config.with_name_servers([Backstage::NAME_SERVER]));
         let plan = config.and_then(|config| config.client()).expect("the defaults are valid");
@@ -278,6 +283,12 @@ impl TestKit {
 
     fn environment(&self, plug: Arc<Plug>) -> Environment {
         let (started, origin) = self.clock;
+        let offset =
+            plug.member.as_ref().and_then(|name| self.clock_offsets.lock().get(name).copied());
+        let origin = match offset.unwrap_or(0) {
+            ahead @ 0.. => origin + Duration::from_millis(ahead.unsigned_abs()),
+            behind => origin - Duration::from_millis(behind.unsigned_abs()),
+        };
         let connect = move |address: &str| std::future::ready(plug.connect(address));
         let seed = self.seeds.fetch_add(1, Ordering::Relaxed);
         let mut environment = Environment::new(connect, move || origin + started.elapsed(), seed);

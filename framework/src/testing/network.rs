@@ -79,7 +79,7 @@ pub(super) struct Network {
 pub(super) struct Plug {
     network: Network,
     /// `None` for the kit's own client, which no fault touches.
-    member: Option<String>,
+    pub member: Option<String>,
     /// The process has ended.
     pub pulled: CancellationToken,
     frozen_until: Mutex<Instant>,

@@ -1,8 +1,10 @@
-//! Creating and reading topics and groups, and looking up one message.
+//! Creating, reading and deleting topics and groups, and looking up one message.
+
+use std::collections::BTreeMap;
 
 use bytes::BytesMut;
 use rocketmq_actors_syntax::{check_group, check_topic};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Broker;
 use super::retry::retry_queues;
@@ -12,41 +14,58 @@ use crate::embedded::state::topics::{MAX_QUEUES, Topic, is_system_topic};
 use crate::protocol::SubscriptionGroup;
 use crate::protocol::response::{INVALID_PARAMETER, SYSTEM_ERROR};
 
-pub(super) const TOPIC_CONFIG: i32 = 351;
-
 impl Broker {
     pub(super) fn create_topic(&mut self, request: &Request) -> Answer {
         let name: String = request.required("topic")?;
+        let mut attributes = request.frame.field("attributes").unwrap_or_default().split(',');
+        let compacts = attributes.any(|it| it == "+cleanup.policy=COMPACTION");
         let topic = Topic {
             read_queues: request.required("readQueueNums")?,
             write_queues: request.required("writeQueueNums")?,
             permissions: request.required("perm")?,
+            is_ordered: request.optional("order")? == Some(true),
+            // An attribute that the request does not name is kept.
+            is_compacted: (compacts && !self.settings.is_version_4)
+                || self.topics.get(&name).is_some_and(|it| it.is_compacted),
         };
         check_topic(&name).map_err(|cause| Refusal::new(INVALID_PARAMETER, cause))?;
-        if is_system_topic(&name) {
-            return Err(Refusal::new(
-                INVALID_PARAMETER,
-                format_args!("{name:?} is a system topic"),
-            ));
-        }
+        refuse_system_topic(&name)?;
         check_queue_count(topic.queues())?;
-        self.topics.insert(name, topic);
+        self.set_topic(&name, topic);
+        Ok(success())
+    }
+
+    /// The topic's route, its held pulls and its delayed messages stay.
+    pub(super) fn delete_topic(&mut self, request: &Request) -> Answer {
+        let name: String = request.required("topic")?;
+        refuse_system_topic(&name)?;
+        self.topics.remove(&name);
+        self.store.delete_topic(&name);
+        if !self.settings.is_version_4 {
+            self.offsets.delete_topic(&name);
+        }
         Ok(success())
     }
 
     pub(super) fn topic_settings(&self, request: &Request) -> Answer {
         let name: String = request.required("topic")?;
-        let topic = self.topic(&name)?;
-        success_with(&json!({
-            "attributes": {},
-            "order": false,
-            "perm": topic.permissions,
-            "readQueueNums": topic.read_queues,
-            "topicFilterType": "SINGLE_TAG",
-            "topicName": name,
-            "topicSysFlag": 0,
-            "writeQueueNums": topic.write_queues,
-        }))
+        success_with(&describe(&name, &self.topic(&name)?))
+    }
+
+    pub(super) fn all_topic_settings(&self) -> Answer {
+        let all = self.topics.iter().map(|(name, topic)| (name, describe(name, topic)));
+        success_with(&json!({ "topicConfigTable": BTreeMap::from_iter(all) }))
+    }
+
+    /// The group's members, locks and retry topic stay.
+    pub(super) fn delete_group(&mut self, request: &Request) -> Answer {
+        let name: String = request.required("groupName")?;
+        let with_offsets = if self.settings.is_version_4 { "removeOffset" } else { "cleanOffset" };
+        if request.optional(with_offsets)? == Some(true) {
+            self.offsets.delete_group(&name);
+        }
+        self.groups.remove(&name);
+        Ok(success())
     }
 
     pub(super) fn create_group(&mut self, request: &Request) -> Answer {
@@ -82,6 +101,27 @@ impl Broker {
             )
         })
     }
+}
+
+fn describe(name: &str, topic: &Topic) -> Value {
+    let policy = topic.is_compacted.then_some(("cleanup.policy", "COMPACTION"));
+    json!({
+        "attributes": BTreeMap::from_iter(policy),
+        "order": topic.is_ordered,
+        "perm": topic.permissions,
+        "readQueueNums": topic.read_queues,
+        "topicFilterType": "SINGLE_TAG",
+        "topicName": name,
+        "topicSysFlag": 0,
+        "writeQueueNums": topic.write_queues,
+    })
+}
+
+fn refuse_system_topic(name: &str) -> Result<(), Refusal> {
+    if is_system_topic(name) {
+        return Err(Refusal::new(INVALID_PARAMETER, format_args!("{name:?} is a system topic")));
+    }
+    Ok(())
 }
 
 fn check_queue_count(count: u32) -> Result<(), Refusal> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Broker;
-use super::send::{Receipt, check_properties, illegal};
+use super::send::{Receipt, illegal};
 use crate::embedded::clock::Now;
 use crate::embedded::request::Refusal;
 use crate::embedded::state::QueueKey;
@@ -29,16 +29,16 @@ impl Broker {
     /// Stores a message now or, if its properties say so, later.
     pub(super) fn put(&mut self, mut draft: Draft, now: Now) -> Result<Receipt, Refusal> {
         let wait = match self.level_wait(&mut draft)? {
-            None => timer_wait(&mut draft, now)?,
+            None if !self.settings.is_version_4 => timer_wait(&mut draft, self.local(now))?,
             by_level => by_level,
         };
         let Some((delay, waiting_queue)) = wait else {
-            check_properties(&draft)?;
+            self.check_size(&draft)?;
             return Ok(self.append(draft, now));
         };
         let (topic, id) = draft.queue.clone();
         draft.set([(REAL_TOPIC, topic.as_str()), (REAL_QID, &id.to_string())]);
-        check_properties(&draft)?;
+        self.check_size(&draft)?;
         let receipt = self.append(Draft { queue: waiting_queue, ..draft.clone() }, now);
         self.delayed.insert((now.instant + delay, receipt.log_offset), draft);
         Ok(receipt)
@@ -62,12 +62,10 @@ impl Broker {
         let levels = &self.settings.delay_levels;
         let level = usize::try_from(level).unwrap_or(0).min(levels.len());
         let Some(index) = level.checked_sub(1) else { return Ok(None) };
-        draft.set([
-            (DELAY, level.to_string().as_str()),
-            (TIMER_DELAY_SEC, ""),
-            (TIMER_DELAY_MS, ""),
-            (TIMER_DELIVER_MS, ""),
-        ]);
+        draft.set([(DELAY, level.to_string().as_str())]);
+        if !self.settings.is_version_4 {
+            draft.set([(TIMER_DELAY_SEC, ""), (TIMER_DELAY_MS, ""), (TIMER_DELIVER_MS, "")]);
+        }
         Ok(Some((levels[index], (SCHEDULE_TOPIC.to_owned(), index as u32))))
     }
 }

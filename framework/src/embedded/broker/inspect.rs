@@ -15,6 +15,13 @@ impl Broker {
         self.offsets.crash();
     }
 
+    pub fn boot(&mut self, now: Now) {
+        if !std::mem::replace(&mut self.is_up, true) {
+            self.booted = now;
+            self.registered.extend(self.topics.clone());
+        }
+    }
+
     /// Answers the pulls that wait behind messages which their filters reject.
     pub fn hurry(&mut self, now: Now) {
         self.review_held_pulls(now);
@@ -36,7 +43,7 @@ impl Broker {
         wanted: impl Fn(&str) -> bool,
         options: &DecodeOptions<'_>,
     ) -> Vec<Message> {
-        let chosen = self.store.log().iter().filter(|stored| wanted(&stored.draft.queue.0));
+        let chosen = self.store.messages(wanted);
         let decoded = chosen.flat_map(|message| {
             let mut bytes = BytesMut::new();
             message.encode(&mut bytes);

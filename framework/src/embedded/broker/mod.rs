@@ -1,11 +1,14 @@
 //! One broker, without IO: it is given requests and the time, and leaves frames to be sent.
 
 mod admin;
+mod config;
 mod delay;
 mod filter;
 #[cfg(feature = "testing")]
 mod inspect;
 mod membership;
+#[cfg(all(test, feature = "testing"))]
+mod mishaps;
 mod offsets;
 mod pull;
 mod relay;
@@ -21,9 +24,11 @@ use std::time::Duration;
 use rocketmq_actors_syntax::check_group;
 use tokio::time::Instant;
 
+use self::config::BrokerConfig;
 use self::pull::HeldPull;
 use self::relay::Relayed;
 use super::clock::Now;
+use super::codes;
 use super::request::{Output, Refusal, Request};
 use super::state::QueueKey;
 use super::state::locks::Locks;
@@ -45,6 +50,8 @@ pub(super) struct Settings {
     /// Never empty.
     pub delay_levels: Vec<Duration>,
     pub server_side_reset: bool,
+    /// Behaves as 4.9.7 does, where a consumer can tell it from 5.5.0. Resets have their own setting.
+    pub is_version_4: bool,
     /// Lets hours of a paused clock pass quickly: a heartbeat renews an unordered group's locks, and
     /// sweeps are rarer while members only keep alive.
     pub dozes: bool,
@@ -53,16 +60,22 @@ pub(super) struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         let delay_levels = DELAY_LEVEL_SECONDS.map(Duration::from_secs).into();
-        Self { delay_levels, server_side_reset: true, dozes: false }
+        Self { delay_levels, server_side_reset: true, is_version_4: false, dozes: false }
     }
 }
 
 pub(super) struct Broker {
     pub name: String,
     pub address: SocketAddr,
-    pub topics: BTreeMap<String, Topic>,
+    /// The topics as the name server knows them. It is not told of a deletion.
+    pub registered: BTreeMap<String, Topic>,
     pub is_up: bool,
+    pub config: BrokerConfig,
+    /// How many milliseconds its clock is ahead.
+    pub clock_offset: i64,
+    booted: Now,
     settings: Settings,
+    topics: BTreeMap<String, Topic>,
     /// Every group that exists, online or not.
     groups: BTreeMap<String, SubscriptionGroup>,
     /// The groups that have at least one member.
@@ -79,13 +92,18 @@ pub(super) struct Broker {
 }
 
 impl Broker {
-    pub fn new(name: String, address: SocketAddr, settings: Settings) -> Self {
+    pub fn new(name: String, address: SocketAddr, settings: Settings, now: Now) -> Self {
+        let topics = BTreeMap::from([(DEFAULT_TOPIC.to_owned(), Topic::TEMPLATE)]);
         Self {
             name,
             address,
-            topics: [(DEFAULT_TOPIC.to_owned(), Topic::TEMPLATE)].into(),
+            registered: topics.clone(),
             is_up: true,
+            config: BrokerConfig::default(),
+            clock_offset: 0,
+            booted: now,
             settings,
+            topics,
             groups: BTreeMap::new(),
             online: BTreeMap::new(),
             store: Store::default(),
@@ -101,6 +119,11 @@ impl Broker {
 
     pub fn handle(&mut self, request: &Request) {
         let answer = match request.frame.code {
+            code @ (codes::TOPIC_CONFIG | request::GROUP_CONFIG | request::LITE_PULL)
+                if self.settings.is_version_4 =>
+            {
+                Err(Refusal::unsupported(code))
+            }
             request::PULL | request::LITE_PULL => match self.pull(request).transpose() {
                 Some(answer) => answer,
                 None => return,
@@ -130,14 +153,20 @@ impl Broker {
             request::ALL_OFFSETS => self.all_offsets(),
             request::SEARCH_OFFSET => self.search_offset(request),
             request::MAX_OFFSET => self.max_offset(request),
-            request::MIN_OFFSET => offsets::min_offset(request),
+            request::MIN_OFFSET => self.min_offset(request),
+            codes::EARLIEST_STORE_TIME => self.earliest_store_time(request),
+            codes::RUNTIME_INFO => self.runtime_info(request),
+            codes::UPDATE_BROKER_CONFIG => self.update_config(request),
             request::INVOKE_RESET_OFFSET => self.reset_offsets(request),
             request::TOPIC_STATS => self.topic_stats(request),
             request::CONSUME_STATS => self.consume_stats(request),
             request::VIEW_BY_ID => self.view_message(request),
             request::CREATE_TOPIC => self.create_topic(request),
             request::CREATE_GROUP => self.create_group(request),
-            admin::TOPIC_CONFIG => self.topic_settings(request),
+            codes::DELETE_TOPIC => self.delete_topic(request),
+            codes::DELETE_GROUP => self.delete_group(request),
+            codes::TOPIC_CONFIG => self.topic_settings(request),
+            codes::ALL_TOPIC_CONFIGS => self.all_topic_settings(),
             request::GROUP_CONFIG => self.group_settings(request),
             request::ALL_GROUP_CONFIGS => self.all_group_settings(),
             code => Err(Refusal::unsupported(code)),
@@ -147,7 +176,7 @@ impl Broker {
 
     /// The checks that a real broker makes only every few seconds.
     pub fn sweep(&mut self, now: Now) {
-        self.offsets.flush();
+        self.offsets.flush(now.instant);
         self.expire_members(now);
         self.review_held_pulls(now);
         self.expire_questions(now);
@@ -157,13 +186,37 @@ impl Broker {
         std::mem::take(&mut self.outputs)
     }
 
+    /// Creates or replaces a topic, and tells the name server.
+    pub fn set_topic(&mut self, name: &str, topic: Topic) {
+        self.topics.insert(name.to_owned(), topic);
+        self.registered.insert(name.to_owned(), topic);
+    }
+
+    /// What a route says that clients may do with the topic here.
+    pub fn routed_permissions(&self, topic: &Topic) -> i32 {
+        let is_open = self.config.is_readable() && self.config.is_writable();
+        match (is_open, self.settings.is_version_4) {
+            (true, _) => topic.permissions,
+            (false, true) => self.config.permissions,
+            (false, false) => topic.permissions & self.config.permissions,
+        }
+    }
+
+    /// The moment as this broker's clock shows it.
+    fn local(&self, now: Now) -> Now {
+        Now { millis: now.millis + self.clock_offset, ..now }
+    }
+
     fn topic(&self, name: &str) -> Result<Topic, Refusal> {
         self.topics.get(name).copied().ok_or_else(|| Refusal::no_topic(name))
     }
 
     /// A topic that the broker creates for itself, with this many queues if it is new.
     fn ensure_topic(&mut self, name: &str, queues: u32) -> Topic {
-        *self.topics.entry(name.to_owned()).or_insert(Topic::open(queues))
+        if !self.topics.contains_key(name) {
+            self.set_topic(name, Topic::open(queues));
+        }
+        self.topics[name]
     }
 
     /// A group's settings. It is created if its name allows.

@@ -13,9 +13,11 @@ impl Broker {
     pub(super) fn query_offset(&self, request: &Request) -> Answer {
         let group: String = request.required("consumerGroup")?;
         let queue = named_queue(request)?;
-        // A queue counts as young while its first message is in memory, which here is for ever.
-        let young = self.store.end(&queue) > 0;
-        let zero_will_do = young && request.optional("setZeroIfNotFound")? != Some(false);
+        // A queue counts as young while its first message is in memory, so here until that expires.
+        let zero_will_do = self.store.start(&queue) == 0
+            && (self.settings.is_version_4
+                || (self.store.end(&queue) > 0
+                    && request.optional("setZeroIfNotFound")? != Some(false)));
         let stored = self.offsets.committed(&group, &queue).filter(|offset| *offset >= 0);
         match stored.or(zero_will_do.then_some(0)) {
             Some(offset) => offset_reply(offset),
@@ -26,8 +28,10 @@ impl Broker {
     pub(super) fn update_offset(&mut self, request: &Request) -> Answer {
         let group: String = request.required("consumerGroup")?;
         let queue = named_queue(request)?;
-        self.require_group(&group)?;
-        self.topic(&queue.0)?;
+        if !self.settings.is_version_4 {
+            self.require_group(&group)?;
+            self.topic(&queue.0)?;
+        }
         self.offsets.commit(&group, &queue, request.required("commitOffset")?);
         Ok(success())
     }
@@ -49,21 +53,35 @@ impl Broker {
     pub(super) fn search_offset(&self, request: &Request) -> Answer {
         let (queue, millis) = (named_queue(request)?, request.required::<i64>("timestamp")?);
         let boundary = request.frame.field("boundaryType").unwrap_or_default();
-        offset_reply(if boundary.eq_ignore_ascii_case("upper") {
-            (self.store.first_since(&queue, millis.saturating_add(1)) - 1).max(0)
+        offset_reply(if !self.settings.is_version_4 && boundary.eq_ignore_ascii_case("upper") {
+            (self.store.first_since(&queue, millis.saturating_add(1)) - 1)
+                .max(self.store.start(&queue))
         } else {
-            self.store.first_since(&queue, millis)
+            self.offset_for_time(&queue, millis)
         })
+    }
+
+    pub(super) fn offset_for_time(&self, queue: &QueueKey, millis: i64) -> i64 {
+        if self.settings.is_version_4 {
+            self.store.nearest_to(queue, millis)
+        } else {
+            self.store.first_since(queue, millis)
+        }
     }
 
     pub(super) fn max_offset(&self, request: &Request) -> Answer {
         offset_reply(self.store.end(&named_queue(request)?))
     }
-}
 
-/// No message is ever deleted.
-pub(super) fn min_offset(request: &Request) -> Answer {
-    named_queue(request).and(offset_reply(0))
+    pub(super) fn min_offset(&self, request: &Request) -> Answer {
+        offset_reply(self.store.start(&named_queue(request)?))
+    }
+
+    pub(super) fn earliest_store_time(&self, request: &Request) -> Answer {
+        let queue = named_queue(request)?;
+        let time = self.store.time_at(&queue, self.store.start(&queue));
+        Ok(success().with("timestamp", time.unwrap_or(-1)))
+    }
 }
 
 /// The queue need not exist.

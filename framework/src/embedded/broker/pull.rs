@@ -95,6 +95,9 @@ impl Broker {
         let hold = (flags & pull_flag::LONG_POLL != 0)
             .then(|| request.required("suspendTimeoutMillis").map(Duration::from_millis));
 
+        if !self.config.is_readable() {
+            return Err(Refusal::new(NO_PERMISSION, "this broker may not be read"));
+        }
         if !self.ensure_group(&group)?.consume_enable {
             return Err(Refusal::new(NO_PERMISSION, format_args!("{group:?} may not consume")));
         }
@@ -137,18 +140,23 @@ impl Broker {
 
     fn read(&mut self, pull: &Pull) -> Frame {
         let Pull { group, queue, offset, .. } = pull;
-        let end = self.store.end(queue);
+        let (start, end) = (self.store.start(queue), self.store.end(queue));
+        let is_compacted = self.topics.get(&queue.0).is_some_and(|topic| topic.is_compacted);
         let empty = |code, status, next| (Frame::response(code).with_remark(status), next);
         let (reply, next) = match (self.offsets.take_reset(group, queue), *offset) {
             (Some(target), _) => empty(PULL_OFFSET_MOVED, "OFFSET_RESET", target),
             (_, 0) if end == 0 => empty(PULL_NOT_FOUND, "NO_MESSAGE_IN_QUEUE", 0),
             _ if end == 0 => empty(PULL_OFFSET_MOVED, "NO_MESSAGE_IN_QUEUE", 0),
-            (_, ..0) => empty(PULL_OFFSET_MOVED, "OFFSET_TOO_SMALL", 0),
+            (_, offset) if offset < start => empty(PULL_OFFSET_MOVED, "OFFSET_TOO_SMALL", start),
             (_, offset) if offset == end => empty(PULL_NOT_FOUND, "OFFSET_OVERFLOW_ONE", end),
-            (_, offset) if offset > end => empty(PULL_OFFSET_MOVED, "OFFSET_OVERFLOW_BADLY", end),
+            (_, offset) if offset > end => {
+                let next = if is_compacted && start == 0 { 0 } else { end };
+                empty(PULL_OFFSET_MOVED, "OFFSET_OVERFLOW_BADLY", next)
+            }
             (_, offset) => {
                 let matches = |code, draft: &_| pull.filter.matches(code, draft);
-                let scan = self.store.scan(queue, offset as usize, pull.wanted, matches);
+                let scan =
+                    self.store.scan(queue, offset as usize, pull.wanted, is_compacted, matches);
                 let next = offset + scan.passed as i64;
                 if scan.body.is_empty() {
                     empty(PULL_RETRY_IMMEDIATELY, "NO_MATCHED_MESSAGE", next)
@@ -158,7 +166,7 @@ impl Broker {
             }
         };
         self.offsets.record_pull(group, queue, next);
-        (reply.with("nextBeginOffset", next).with("minOffset", 0).with("maxOffset", end))
+        (reply.with("nextBeginOffset", next).with("minOffset", start).with("maxOffset", end))
             .with("suggestWhichBrokerId", 0)
             .with("topicSysFlag", 0)
             .with("groupSysFlag", 0)

@@ -44,10 +44,11 @@ impl Broker {
         let mut table = OffsetTable::default();
         for queue in queues {
             let offset = exact_offset.unwrap_or_else(|| self.offset_at(&queue, reset.millis));
-            let end = self.store.end(&queue);
+            let (start, end) = (self.store.start(&queue), self.store.end(&queue));
             // A real broker, too, allows one past the end.
-            if !(0..=end + 1).contains(&offset) {
-                let remark = format_args!("the offset {offset} is outside the queue's 0 to {end}");
+            if !(start..=end + 1).contains(&offset) {
+                let remark =
+                    format_args!("the offset {offset} is outside the queue's {start} to {end}");
                 return Err(Refusal::new(SYSTEM_ERROR, remark));
             }
             self.offsets.reset(&reset.group, &queue, offset);
@@ -86,6 +87,6 @@ impl Broker {
     }
 
     fn offset_at(&self, queue: &QueueKey, millis: i64) -> i64 {
-        if millis < 0 { self.store.end(queue) } else { self.store.first_since(queue, millis) }
+        if millis < 0 { self.store.end(queue) } else { self.offset_for_time(queue, millis) }
     }
 }

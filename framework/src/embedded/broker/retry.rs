@@ -22,6 +22,7 @@ impl Broker {
         let settings = self.ensure_group(&group)?;
         let limit = request.optional("maxReconsumeTimes")?.unwrap_or(settings.retry_max_times);
         let queues = retry_queues(settings);
+        self.require_writable()?;
         if queues == 0 {
             // The message is lost, and the consumer is not told.
             return Ok(success());
@@ -51,7 +52,7 @@ impl Broker {
             draft.queue = (topic, self.random.u32(..queues));
         }
         let too_large =
-            |_| Refusal::new(SYSTEM_ERROR, "the message has no room for more properties");
+            |_| Refusal::new(SYSTEM_ERROR, "the message is too large to be stored again");
         self.put(draft, request.now).map(|_| success()).map_err(too_large)
     }
 
@@ -67,7 +68,13 @@ impl Broker {
             return Ok(());
         };
         let limit = limit.unwrap_or(self.ensure_group(&group)?.retry_max_times);
-        if draft.reconsume_times > limit || self.locks.any_held_by(&group, now.instant) {
+        if self.settings.is_version_4 {
+            // 4.9 has no rule about locks, and a dead letter waits for the delay that it names.
+            if draft.reconsume_times >= limit {
+                let delay = draft.property(DELAY).unwrap_or_default().to_owned();
+                self.readdress_as_dead_letter(draft, &group, &delay);
+            }
+        } else if draft.reconsume_times > limit || self.locks.any_held_by(&group, now.instant) {
             self.readdress_as_dead_letter(draft, &group, "-1");
         }
         Ok(())

@@ -4,14 +4,14 @@ use rocketmq_actors_syntax::check_topic;
 
 use super::{Broker, CLUSTER_NAME};
 use crate::embedded::clock::Now;
-use crate::embedded::request::{Answer, Refusal, Request, success};
+use crate::embedded::request::{Answer, Refusal, Request};
 use crate::embedded::state::message::Draft;
 use crate::embedded::state::store::tag_code_of;
 use crate::embedded::state::topics::{SCHEDULE_TOPIC, Topic};
-use crate::protocol::response::{INVALID_PARAMETER, MESSAGE_ILLEGAL, NO_PERMISSION, SYSTEM_ERROR};
-use crate::protocol::{RETRY_PREFIX, batch, offset_id, properties, request};
-
-const MAX_BODY: usize = 4 << 20;
+use crate::protocol::response::{
+    INVALID_PARAMETER, MESSAGE_ILLEGAL, NO_PERMISSION, SUCCESS, SYSTEM_ERROR,
+};
+use crate::protocol::{Frame, RETRY_PREFIX, batch, offset_id, properties, request};
 
 const REGION: &str = "DefaultRegion";
 
@@ -26,6 +26,10 @@ impl Broker {
     pub(super) fn send(&mut self, request: &Request) -> Answer {
         let key = |long, short| if request.frame.code == request::SEND_V1 { long } else { short };
         let name: String = request.required(key("topic", "b"))?;
+        // Otherwise only its routes keep producers from a read-only broker.
+        if self.topics.get(&name).is_some_and(|topic| topic.is_ordered) {
+            self.require_writable()?;
+        }
         let template = request.frame.field(key("defaultTopic", "c")).unwrap_or_default();
         let wanted_queues = request.optional(key("defaultTopicQueueNums", "d"))?.unwrap_or(0);
         let topic = self.topic_for_send(&name, template, wanted_queues)?;
@@ -40,16 +44,23 @@ impl Broker {
             body: request.frame.body.clone(),
             properties: request.optional(key("properties", "i"))?.unwrap_or_default(),
         };
-        match draft.body.len() {
-            0 => return Err(Refusal::new(SYSTEM_ERROR, "a message needs a body")),
-            1..=MAX_BODY => {}
-            size => return Err(illegal(format_args!("a body of {size} bytes is over 4 MiB"))),
+        if draft.body.is_empty() {
+            return Err(Refusal::new(SYSTEM_ERROR, "a message needs a body"));
         }
         if draft.property("TRAN_MSG") == Some("true") {
             return Err(Refusal::new(NO_PERMISSION, "the embedded broker has no transactions"));
         }
 
-        let mut reply = success().with("queueId", id);
+        if topic.is_compacted
+            && draft.property(properties::KEYS).is_none_or(|it| it.trim().is_empty())
+        {
+            return Err(illegal("a message for a compacted topic needs a key"));
+        }
+
+        // A sender that does not wait for the disk and the replicas is not told that they failed.
+        let waits = draft.property(properties::WAIT).is_none_or(|it| it == "true");
+        let code = self.config.unsafe_code.filter(|_| waits).unwrap_or(SUCCESS);
+        let mut reply = Frame::response(code).with("queueId", id);
         let receipts = if request.optional(key("batch", "m"))? == Some(true) {
             self.put_batch(&draft, request.now)?
         } else {
@@ -76,7 +87,7 @@ impl Broker {
     /// Stores a message in its queue and wakes the pulls that wait for it.
     pub(super) fn append(&mut self, draft: Draft, now: Now) -> Receipt {
         let (queue, tag_code) = (draft.queue.clone(), tag_code_of(&draft));
-        let stored = self.store.append(draft, self.address, now.millis);
+        let stored = self.store.append(draft, self.address, self.local(now));
         let receipt = Receipt { offset: stored.offset, log_offset: stored.log_offset };
         if self.held.get(&queue).is_some_and(|held| !held.is_empty()) {
             let draft = stored.draft.clone();
@@ -99,7 +110,8 @@ impl Broker {
                 ..*whole
             })
             .collect();
-        drafts.iter().try_for_each(check_properties)?;
+        self.check_size(whole)?;
+        drafts.iter().try_for_each(|draft| self.check_size(draft))?;
         Ok(drafts.into_iter().map(|draft| self.append(draft, now)).collect())
     }
 
@@ -115,8 +127,9 @@ impl Broker {
             return Err(Refusal::new(NO_PERMISSION, format_args!("{name:?} takes no sends")));
         }
         let inherited = self.topics.get(template).and_then(|it| it.inherited(queues));
-        if let Some(new) = inherited.or(name.starts_with(RETRY_PREFIX).then_some(Topic::open(1))) {
-            self.topics.entry(name.to_owned()).or_insert(new);
+        let new = inherited.or(name.starts_with(RETRY_PREFIX).then_some(Topic::open(1)));
+        if let Some(new) = new.filter(|_| !self.topics.contains_key(name)) {
+            self.set_topic(name, new);
         }
         self.topic(name)
     }
@@ -134,15 +147,28 @@ impl Broker {
             }
         }
     }
-}
 
-pub(super) fn check_properties(draft: &Draft) -> Result<(), Refusal> {
-    match draft.properties.len() {
-        ..=properties::MAX_LENGTH => Ok(()),
-        size => Err(illegal(format_args!(
-            "the properties, with the broker's own, have {size} bytes; the limit is {}",
-            properties::MAX_LENGTH
-        ))),
+    pub(super) fn require_writable(&self) -> Result<(), Refusal> {
+        if self.config.is_writable() {
+            return Ok(());
+        }
+        // Clients tell this refusal from that of access control by Apache's wording.
+        let remark = format_args!("the broker[{}] sending message is forbidden", self.address.ip());
+        Err(Refusal::new(NO_PERMISSION, remark))
+    }
+
+    pub(super) fn check_size(&self, draft: &Draft) -> Result<(), Refusal> {
+        let (size, limit) = (draft.body.len(), self.config.max_body_size);
+        if size > limit {
+            return Err(illegal(format_args!("the body has {size} bytes; the limit is {limit}")));
+        }
+        match draft.properties.len() {
+            ..=properties::MAX_LENGTH => Ok(()),
+            size => Err(illegal(format_args!(
+                "the properties, with the broker's own, have {size} bytes; the limit is {}",
+                properties::MAX_LENGTH
+            ))),
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The figures that `mqadmin` shows for a topic and for a group.
+//! The figures that `mqadmin` shows for a broker, a topic and a group.
 
 use std::collections::BTreeSet;
 
@@ -9,12 +9,22 @@ use crate::embedded::request::{Answer, Request, success_with};
 use crate::protocol::OffsetTable;
 
 impl Broker {
+    pub(super) fn runtime_info(&self, request: &Request) -> Answer {
+        let seconds = (request.now.instant - self.booted.instant).as_secs();
+        let (days, hours) = (seconds / 86_400, seconds / 3600 % 24);
+        let (minutes, seconds) = (seconds / 60 % 60, seconds % 60);
+        let runtime =
+            format!("[ {days} days, {hours} hours, {minutes} minutes, {seconds} seconds ]");
+        let booted = self.local(self.booted).millis.to_string();
+        success_with(&json!({ "table": { "bootTimestamp": booted, "runtime": runtime } }))
+    }
+
     pub(super) fn topic_stats(&self, request: &Request) -> Answer {
         let name: String = request.required("topic")?;
         let rows = queues_of(&name, self.topic(&name)?.queues()).map(|queue| {
-            let end = self.store.end(&queue);
+            let (start, end) = (self.store.start(&queue), self.store.end(&queue));
             let last = self.store.time_before(&queue, end);
-            let row = json!({ "lastUpdateTimestamp": last, "maxOffset": end, "minOffset": 0 });
+            let row = json!({ "lastUpdateTimestamp": last, "maxOffset": end, "minOffset": start });
             (self.public_name(&queue), row)
         });
         success_with(&OffsetTable { offsets: rows.collect() })

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use bytes::{Bytes, BytesMut};
 
 use super::QueueKey;
+use crate::embedded::clock::Now;
 use crate::protocol::properties;
 use crate::protocol::stored::{self, StoredMessage};
 
@@ -43,24 +44,41 @@ pub struct Stored {
     pub draft: Draft,
     pub offset: u64,
     pub log_offset: u64,
-    pub stored_millis: i64,
+    /// By the broker's clock.
+    pub time: Now,
     pub store_host: SocketAddr,
+    /// Its header is overwritten on the disk.
+    pub is_damaged: bool,
 }
 
 impl Stored {
-    /// Appends the stored layout, as a pull returns it.
+    /// Appends the stored layout, as it was written.
     pub fn encode(&self, out: &mut BytesMut) {
+        self.encode_at(self.log_offset, out);
+    }
+
+    /// Appends the stored layout, as a pull returns it.
+    pub fn encode_as_read(&self, log_offset: u64, out: &mut BytesMut) {
+        let start = out.len();
+        self.encode_at(log_offset, out);
+        if self.is_damaged {
+            // The size and the magic number.
+            out[start..start + 8].fill(0xEE);
+        }
+    }
+
+    fn encode_at(&self, log_offset: u64, out: &mut BytesMut) {
         let draft = &self.draft;
         let message = StoredMessage {
             topic: &draft.queue.0,
             queue_id: draft.queue.1,
             offset: self.offset,
-            commit_log_offset: self.log_offset,
+            commit_log_offset: log_offset,
             flag: draft.flag,
             sys_flag: draft.sys_flag,
             born_millis: draft.born_millis,
             born_host: draft.born_host,
-            stored_millis: self.stored_millis,
+            stored_millis: self.time.millis,
             store_host: self.store_host,
             reconsume_times: draft.reconsume_times,
             body: &draft.body,

@@ -1,27 +1,39 @@
 //! How far each group has consumed each queue.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+
+use tokio::time::Instant;
 
 use super::QueueKey;
 
-/// The stored offsets by group and queue.
+/// How many earlier values of an offset a crash can go back to.
+const HISTORY: usize = 64;
+
+/// The stored offsets by group and queue. As on a real broker, the queue need not exist.
 #[derive(Default)]
 pub struct Offsets(BTreeMap<String, BTreeMap<QueueKey, Progress>>);
 
 #[derive(Default)]
 struct Progress {
     committed: Option<i64>,
-    /// What a restart would find.
-    flushed: Option<i64>,
+    /// Each change that was written to disk. A restart finds the last.
+    flushed: VecDeque<(Instant, Option<i64>)>,
     /// Where the last pull ended. Only statistics show it.
     pulled: i64,
     /// The target of a reset that no pull has reported yet.
     reset: Option<i64>,
 }
 
+impl Progress {
+    fn on_disk(&self) -> Option<i64> {
+        self.flushed.back()?.1
+    }
+}
+
 impl Offsets {
     pub fn committed(&self, group: &str, queue: &QueueKey) -> Option<i64> {
-        self.get(group, queue)?.committed
+        let progress = self.get(group, queue)?;
+        progress.reset.or(progress.committed)
     }
 
     pub fn pulled(&self, group: &str, queue: &QueueKey) -> i64 {
@@ -52,15 +64,42 @@ impl Offsets {
         self.0.get_mut(group)?.get_mut(queue)?.reset.take()
     }
 
-    pub fn flush(&mut self) {
-        self.0.values_mut().flat_map(BTreeMap::values_mut).for_each(|it| it.flushed = it.committed);
+    /// A reset that no pull has reported yet stays.
+    pub fn delete_topic(&mut self, topic: &str) {
+        let all = self.0.values_mut().flatten();
+        all.filter(|((name, _), _)| name == topic).for_each(|(_, it)| it.committed = None);
+    }
+
+    pub fn delete_group(&mut self, group: &str) {
+        for progress in self.0.get_mut(group).into_iter().flat_map(BTreeMap::values_mut) {
+            (progress.committed, progress.pulled, progress.reset) = (None, 0, None);
+        }
+    }
+
+    pub fn flush(&mut self, now: Instant) {
+        for progress in self.0.values_mut().flat_map(BTreeMap::values_mut) {
+            if progress.on_disk() != progress.committed {
+                if progress.flushed.len() == HISTORY {
+                    progress.flushed.pop_front();
+                }
+                progress.flushed.push_back((now, progress.committed));
+            }
+        }
     }
 
     /// Loses all that has happened since the last flush.
     #[cfg(feature = "testing")]
     pub fn crash(&mut self) {
         for progress in self.0.values_mut().flat_map(BTreeMap::values_mut) {
-            (progress.committed, progress.reset) = (progress.flushed, None);
+            (progress.committed, progress.reset) = (progress.on_disk(), None);
+        }
+    }
+
+    /// Undoes the flushes made at or after `since`.
+    #[cfg(all(test, feature = "testing"))]
+    pub fn lose_flushes(&mut self, since: Instant) {
+        for progress in self.0.values_mut().flat_map(BTreeMap::values_mut) {
+            progress.flushed.retain(|(time, _)| *time < since);
         }
     }
 

@@ -7,18 +7,27 @@ use bytes::BytesMut;
 
 use super::QueueKey;
 use super::message::{Draft, Stored};
+use crate::embedded::clock::Now;
 use crate::protocol::{properties, tag_code};
 
 const MAX_PULL_COUNT: usize = 32;
 const MAX_PULL_BYTES: usize = 256 * 1024;
 const MAX_SCANNED: usize = 800;
 
-/// Every message that a broker has stored. Nothing is deleted, so each queue starts at offset 0.
+/// Every message that a broker has stored. Deleting a topic removes only its queues.
 #[derive(Default)]
 pub struct Store {
     log: Vec<Stored>,
     log_end: u64,
-    queues: BTreeMap<QueueKey, Vec<Entry>>,
+    queues: BTreeMap<QueueKey, Queue>,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// By offset.
+    entries: Vec<Entry>,
+    /// The entries below this offset have expired.
+    start: usize,
 }
 
 /// One message of a queue.
@@ -26,6 +35,8 @@ struct Entry {
     log_index: usize,
     size: usize,
     tag_code: i32,
+    /// The bytes before it in its queue, which a compacted topic gives as its commit-log offset.
+    position: u64,
 }
 
 /// What a pull finds in a queue.
@@ -43,28 +54,44 @@ pub fn tag_code_of(draft: &Draft) -> i32 {
 }
 
 impl Store {
-    pub fn append(&mut self, draft: Draft, store_host: SocketAddr, stored_millis: i64) -> &Stored {
-        let entries = self.queues.entry(draft.queue.clone()).or_default();
+    pub fn append(&mut self, draft: Draft, store_host: SocketAddr, time: Now) -> &Stored {
+        let entries = &mut self.queues.entry(draft.queue.clone()).or_default().entries;
         let (offset, log_offset, log_index) = (entries.len() as u64, self.log_end, self.log.len());
-        let stored = Stored { draft, offset, log_offset, stored_millis, store_host };
+        let stored = Stored { draft, offset, log_offset, time, store_host, is_damaged: false };
         let mut layout = BytesMut::new();
         stored.encode(&mut layout);
-        entries.push(Entry { log_index, size: layout.len(), tag_code: tag_code_of(&stored.draft) });
+        let position = entries.last().map_or(0, |last| last.position + last.size as u64);
+        let tag_code = tag_code_of(&stored.draft);
+        entries.push(Entry { log_index, size: layout.len(), tag_code, position });
         self.log_end += layout.len() as u64;
         self.log.push(stored);
         &self.log[log_index]
     }
 
-    /// The message that starts at this commit-log offset.
+    pub fn delete_topic(&mut self, topic: &str) {
+        self.queues.retain(|(name, _), _| name != topic);
+    }
+
+    /// The message that starts at this commit-log offset, if it can be read.
     pub fn at(&self, log_offset: i64) -> Option<&Stored> {
         let log_offset = u64::try_from(log_offset).ok()?;
         let index = self.log.binary_search_by_key(&log_offset, |stored| stored.log_offset).ok()?;
-        Some(&self.log[index])
+        Some(&self.log[index]).filter(|stored| !stored.is_damaged)
     }
 
+    /// The messages that their queues still have, in the order of the commit log.
     #[cfg(feature = "testing")]
-    pub fn log(&self) -> &[Stored] {
-        &self.log
+    pub fn messages(&self, wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = &Stored> {
+        let queues = self.queues.iter().filter(|((topic, _), _)| wanted(topic));
+        let entries = queues.flat_map(|(_, queue)| &queue.entries[queue.start..]);
+        let mut indexes = Vec::from_iter(entries.map(|entry| entry.log_index));
+        indexes.sort_unstable();
+        indexes.into_iter().map(|index| &self.log[index])
+    }
+
+    /// The queue's first offset.
+    pub fn start(&self, queue: &QueueKey) -> i64 {
+        self.queues.get(queue).map_or(0, |queue| queue.start as i64)
     }
 
     /// One past the queue's last offset.
@@ -72,23 +99,39 @@ impl Store {
         self.entries(queue).len() as i64
     }
 
+    /// The store time of the message at `offset`.
+    pub fn time_at(&self, queue: &QueueKey, offset: i64) -> Option<i64> {
+        let index = usize::try_from(offset).ok().filter(|_| offset >= self.start(queue))?;
+        self.entries(queue).get(index).map(|entry| self.time(entry))
+    }
+
     /// The store time of the message before `offset`, or 0 if there is none.
     pub fn time_before(&self, queue: &QueueKey, offset: i64) -> i64 {
-        let index = usize::try_from(offset).ok().and_then(|offset| offset.checked_sub(1));
-        index.and_then(|index| self.entries(queue).get(index)).map_or(0, |entry| self.time(entry))
+        self.time_at(queue, offset.saturating_sub(1)).unwrap_or(0)
     }
 
     /// The offset of the first message stored at or after `millis`, or else the queue's end.
     pub fn first_since(&self, queue: &QueueKey, millis: i64) -> i64 {
-        self.entries(queue).partition_point(|entry| self.time(entry) < millis) as i64
+        let found = self.entries(queue).partition_point(|entry| self.time(entry) < millis);
+        self.start(queue).max(found as i64)
+    }
+
+    /// The offset of the message stored closest to `millis`, on either side.
+    pub fn nearest_to(&self, queue: &QueueKey, millis: i64) -> i64 {
+        let after = self.first_since(queue, millis);
+        let distance = |offset| Some((self.time_at(queue, offset)?.abs_diff(millis), offset));
+        [after - 1, after].into_iter().filter_map(distance).min().map_or(after, |(_, it)| it)
     }
 
     /// Reads from `offset` until a limit is reached. The first match is returned whatever its size.
+    ///
+    /// A compacted topic is read from a log of its own, which applies no filter.
     pub fn scan(
         &self,
         queue: &QueueKey,
         offset: usize,
         wanted: usize,
+        is_compacted: bool,
         matches: impl Fn(i32, &Draft) -> bool,
     ) -> Scan {
         let (mut scan, mut count) = (Scan::default(), 0);
@@ -99,19 +142,48 @@ impl Store {
                 break;
             }
             scan.passed += 1;
-            if matches(entry.tag_code, &self.log[entry.log_index].draft) {
+            let stored = &self.log[entry.log_index];
+            if is_compacted || matches(entry.tag_code, &stored.draft) {
                 count += 1;
-                self.log[entry.log_index].encode(&mut scan.body);
+                let log_offset = if is_compacted { entry.position } else { stored.log_offset };
+                stored.encode_as_read(log_offset, &mut scan.body);
             }
         }
         scan
     }
 
     fn entries(&self, queue: &QueueKey) -> &[Entry] {
-        self.queues.get(queue).map_or(&[], Vec::as_slice)
+        self.queues.get(queue).map_or(&[], |queue| &queue.entries)
     }
 
     fn time(&self, entry: &Entry) -> i64 {
-        self.log[entry.log_index].stored_millis
+        self.log[entry.log_index].time.millis
+    }
+}
+
+/// What only a failing disk or the passing of days does.
+#[cfg(all(test, feature = "testing"))]
+impl Store {
+    /// Loses what was stored at or after `since`, and returns the log's new end.
+    pub fn truncate(&mut self, since: tokio::time::Instant) -> u64 {
+        let kept = self.log.partition_point(|stored| stored.time.instant < since);
+        self.log_end = self.log.get(kept).map_or(self.log_end, |first| first.log_offset);
+        self.log.truncate(kept);
+        for queue in self.queues.values_mut() {
+            queue.entries.retain(|entry| entry.log_index < kept);
+            queue.start = queue.start.min(queue.entries.len());
+        }
+        self.log_end
+    }
+
+    pub fn expire(&mut self, queue: &QueueKey, below: usize) {
+        if let Some(queue) = self.queues.get_mut(queue) {
+            queue.start = below.clamp(queue.start, queue.entries.len());
+        }
+    }
+
+    pub fn damage(&mut self, queue: &QueueKey, offset: usize) {
+        let index = self.entries(queue)[offset].log_index;
+        self.log[index].is_damaged = true;
     }
 }

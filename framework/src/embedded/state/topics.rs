@@ -19,6 +19,10 @@ pub struct Topic {
     pub read_queues: u32,
     pub write_queues: u32,
     pub permissions: i32,
+    /// Producers keep each key on one broker.
+    pub is_ordered: bool,
+    /// Its cleanup policy is `COMPACTION`. No compaction ever runs here.
+    pub is_compacted: bool,
 }
 
 impl Topic {
@@ -28,7 +32,13 @@ impl Topic {
 
     /// A topic that can be read and written.
     pub const fn open(queues: u32) -> Self {
-        Self { read_queues: queues, write_queues: queues, permissions: PERM_READ | PERM_WRITE }
+        Self {
+            read_queues: queues,
+            write_queues: queues,
+            permissions: PERM_READ | PERM_WRITE,
+            is_ordered: false,
+            is_compacted: false,
+        }
     }
 
     /// The topic that a send creates from this one, if this one is a template.

@@ -69,7 +69,7 @@ impl Stage {
         let kit = TestKitBuilder {
             brokers: script.brokers,
             queues: script.queues,
-            server_side_reset: script.server_side_reset,
+            is_version_4: !script.server_side_reset,
             may_doze: false,
             origin: SystemTime::UNIX_EPOCH + Duration::from_secs(1_700_000_000),
         };

@@ -1,0 +1,54 @@
+//! The faults that this crate's own tests give a broker. Each panics if there is no such broker.
+
+use tokio::time::Instant;
+
+use super::Backstage;
+use crate::MessageQueue;
+use crate::embedded::broker::Broker;
+use crate::embedded::clock::Now;
+use crate::protocol::Frame;
+
+impl Backstage {
+    /// Kills a broker, which loses what it has stored at or after `since`. It stays down.
+    ///
+    /// It either keeps its very latest offsets, or goes back to those on its disk before `since`.
+    pub fn lose_tail(&self, broker: &str, since: Instant, keeps_offsets: bool) {
+        self.at(broker, |broker, now| broker.lose_tail(since, keeps_offsets, now));
+    }
+
+    /// Puts a broker's clock this many milliseconds ahead. Do so before it stores anything.
+    pub fn set_clock_offset(&self, broker: &str, millis: i64) {
+        self.at(broker, |broker, _| broker.clock_offset = millis);
+    }
+
+    /// Has a broker store each send and answer it with `code`: 10, 11 or 12. `None` ends that.
+    pub fn answer_sends_with(&self, broker: &str, code: Option<i32>) {
+        self.at(broker, |broker, _| broker.config.unsafe_code = code);
+    }
+
+    /// Removes a queue's messages below this offset, as retention does.
+    pub fn expire(&self, queue: &MessageQueue, below: u64) {
+        self.at(queue.broker(), |broker, _| broker.expire(queue, below));
+    }
+
+    /// Overwrites the size and the magic number of a stored message.
+    pub fn damage(&self, queue: &MessageQueue, offset: u64) {
+        self.at(queue.broker(), |broker, _| broker.damage(queue, offset));
+    }
+
+    /// An operator's request to a broker, or to [`Backstage::NAME_SERVER`], with its reply.
+    /// `None` if the broker is down, or does not answer at once.
+    pub fn call(&self, server: &str, request: Frame) -> Option<Frame> {
+        let address = match server {
+            Self::NAME_SERVER => server.to_owned(),
+            name => self.at(name, |broker, _| broker.address.to_string()),
+        };
+        let (port, mut replies) = self.connect(&address).ok()?;
+        port.send(request);
+        Frame::decode(replies.try_recv().ok()?.slice(4..)).ok()
+    }
+
+    fn at<T>(&self, name: &str, change: impl FnOnce(&mut Broker, Now) -> T) -> T {
+        self.change(name, change).unwrap_or_else(|| panic!("there is no broker {name:?}"))
+    }
+}
