@@ -1,7 +1,11 @@
 //! SQL conditions, on the broker and here, and filters in code.
 
-use harness::{Call, Draft, Fixture, Journal, Recorder, bodies, code, numbers, start, stop};
-use rocketmq_actors::{App, Message, Outcome, State, consumer, handlers};
+use harness::{
+    BROKER_A, Call, Draft, Fixture, Frame, Journal, Recorder, bodies, code, eventually, numbers,
+    start, stop, until_status,
+};
+use rocketmq_actors::pull::Filter;
+use rocketmq_actors::{App, Config, Message, Outcome, State, consumer, handlers};
 
 const SQL_OFF: &str = "The broker does not support consumer to filter message by SQL92";
 
@@ -91,20 +95,119 @@ async fn a_broker_that_turns_its_filters_off_gets_the_tags() {
 }
 
 #[tokio::test]
-async fn what_the_broker_selects_and_no_handler_claims_is_dead_lettered() {
-    let (fixture, relay) = Fixture::new(1).await.relayed().await;
-    relay.intercept(async |mut call: Call| {
-        if call.frame.code == code::PULL && call.frame.field("expressionType") == "SQL92" {
-            call.frame = call.frame.with("subscription", "total > 0");
-        }
-        call.forward().await
-    });
-    let app = fixture.start(&Recorder::default(), "handlers.record.sql = 'total > 100'").await;
-    fixture.publish([order("small", "a", "1")]).await;
-    assert!(
-        fixture.dead_letters(1).await[0].property("DEAD_LETTER_REASON").contains("SQL selected")
-    );
+async fn numbers_are_compared_by_value_wherever_the_condition_is_evaluated() {
+    const LARGE: &str = "9007199254740993";
+    let totals = ["-0.5", "0.0", "0.5", "100.0", "150.5", "9007199254740992", LARGE, "abc"];
+    let cases = [
+        ("total > 100", "150.5 9007199254740992 9007199254740993"),
+        ("total = 100", "100.0"),
+        ("total BETWEEN 0 AND 100", "0.0 0.5 100.0"),
+        ("total < 0.0", "-0.5"),
+        ("total = 9007199254740993", LARGE),
+        ("total > credit", LARGE),
+        ("total < 0 OR total = 'abc'", "-0.5 abc"),
+    ];
+    let fixture = Fixture::new(1).await;
+    let orders = totals.map(|it| order(it, "a", it).property("credit", "9007199254740992"));
+    fixture.publish(orders).await;
+    let run = async |sql: &str, wanted: &str, is_off: bool| {
+        let ((fixture, relay), seen) = (fixture.other_group().relayed().await, Recorder::default());
+        relay.intercept(async move |call: Call| match call.frame.code {
+            code::CHECK_FILTER if is_off => call.answer(1, SQL_OFF),
+            _ => call.forward().await,
+        });
+        let settings = format!("group.start_from = 'first'\nhandlers.record.sql = {sql:?}");
+        let app = fixture.start(&seen, &settings).await;
+        fixture.until_committed(totals.len() as u64).await;
+        stop(app).await;
+        assert_eq!(handled_by(&seen, "record"), wanted, "{sql}");
+    };
+    let runs = cases.iter().flat_map(|case| [(case, false), (case, true)]);
+    let runs = runs.map(|((sql, wanted), is_off)| Box::pin(run(sql, wanted, is_off)));
+    futures::future::join_all(runs).await;
+}
+
+#[tokio::test]
+async fn what_a_compaction_topic_sends_and_no_condition_selects_is_skipped() {
+    // A 4.9 broker ignores the attribute, and filters as usual.
+    let mut fixture = Fixture::new(1).await;
+    fixture.topic = harness::unique("compacted");
+    let create = (Frame::new(code::CREATE_TOPIC).with("topic", &fixture.topic))
+        .with("defaultTopic", "TBW102")
+        .with("readQueueNums", 1)
+        .with("writeQueueNums", 1)
+        .with("perm", 6)
+        .with("topicFilterType", "SINGLE_TAG")
+        .with("order", false)
+        .with("attributes", "+cleanup.policy=COMPACTION");
+    fixture.referee.demand(BROKER_A, create).await;
+    let routed = async || fixture.referee.queues(&fixture.topic).await;
+    fixture.queues = eventually("the topic's route", routed, |all| !all.is_empty()).await;
+
+    let seen = Recorder::default();
+    let app = fixture.start(&seen, "handlers.record.sql = 'total > 100'").await;
+    for (body, total) in [("small", "1"), ("large", "101")] {
+        let draft = order(body, "a", total).property("KEYS", body);
+        fixture.referee.send(&fixture.queues[0], draft).await;
+    }
+    fixture.until_committed(2).await;
     stop(app).await;
+    assert_eq!(handled_by(&seen, "record"), "large");
+    assert!(fixture.referee.read(&format!("%DLQ%{}", fixture.group)).await.is_empty());
+}
+
+#[tokio::test]
+async fn a_filter_pasted_from_elsewhere_is_refused_with_the_fix() {
+    let fixture = Fixture::new(1).await;
+    for (key, text, fix) in [
+        ("tag", "sql:(n > 1)", "give it as `sql`"),
+        ("tag", "region = 'eu'", "give it as `sql`"),
+        ("tag", "${shop.tag}", "placeholder"),
+        ("tag", "#{shop.tag}", "placeholder"),
+        ("sql", "sql:(n > 1)", "remove `sql:`"),
+        ("sql", "region = '${shop.region}'", "placeholder"),
+        ("topic", "${shop.topic}", "placeholder"),
+    ] {
+        let settings = fixture.settings(&format!("handlers.record.{key} = {text:?}"));
+        let error = Config::from_toml(settings.to_string()).expect_err(text).to_string();
+        assert!(error.contains(&format!("handlers.record.{key}: ")), "{error}");
+        assert!(error.contains(fix), "{error}");
+        let in_code = match key {
+            "tag" => Filter::tags(text),
+            "sql" => Filter::sql(text),
+            _ => continue,
+        };
+        assert!(in_code.unwrap_err().to_string().contains(fix));
+    }
+}
+
+#[tokio::test]
+async fn a_tag_that_looks_like_a_list_is_warned_of_until_a_message_has_it() {
+    let (fixture, seen) = (Fixture::new(1).await, Recorder::default());
+    let app = fixture.start(&seen, "handlers.record.tag = 'a,b'").await;
+    assert!(app.status().await.groups[0].warnings.iter().any(|it| it.contains("with `||`")));
+    fixture.logs().find("the warning", |log| log.warns_of("with `||`")).await;
+    fixture.publish([Draft::from(0).tag("a,b")]).await;
+    until_status(&app, |status| status.groups[0].warnings.is_empty()).await;
+    stop(app).await;
+}
+
+#[tokio::test]
+async fn a_tag_or_condition_that_matches_none_of_many_messages_is_warned_of() {
+    for (filter, named) in [("tag = 'created || piad'", "piad"), ("sql = 'totl > 1'", "totl")] {
+        let (fixture, seen) = (Fixture::new(1).await, Recorder::default());
+        let app = fixture.start(&seen, &format!("handlers.record.{filter}")).await;
+        let tag = |number| if number == 0 { "created" } else { "paid" };
+        fixture.publish((0..1500).map(|number| Draft::from(number).tag(tag(number)))).await;
+        fixture.until_committed(1500).await;
+        let warnings = app.status().await.groups.remove(0).warnings;
+        assert!(matches!(&warnings[..], [only] if only.contains(named)), "{warnings:?}");
+        fixture.logs().find("the warning", |log| log.warns_of(named)).await;
+
+        fixture.publish([Draft::from(0).tag("piad").property("totl", "2")]).await;
+        until_status(&app, |status| status.groups[0].warnings.is_empty()).await;
+        stop(app).await;
+    }
 }
 
 #[tokio::test]
@@ -126,7 +229,7 @@ async fn a_retry_returns_to_the_handler_whose_condition_it_meets() {
 async fn a_bad_or_unreachable_condition_is_an_error_at_start() {
     let fixture = Fixture::new(1).await;
     let text = fixture.settings("handlers.record.sql = 'total >'").to_string();
-    let error = rocketmq_actors::Config::from_toml(text).unwrap_err().to_string();
+    let error = Config::from_toml(text).unwrap_err().to_string();
     assert!(error.contains("handlers.record.sql: the SQL condition ends too soon"), "{error}");
 
     let settings =

@@ -3,11 +3,14 @@
 use fastrand::Rng;
 use harness::{BROKER_A, Draft, Fixture, Frame, Stored, code};
 use rocketmq_actors::Message;
-use rocketmq_actors::pull::Filter;
+use rocketmq_actors_syntax::{BrokerCondition, Condition};
 use serde_json::json;
 
 const NAMES: [&str; 3] = ["a", "B_2", "$c"];
-const VALUES: [&str; 24] = [
+const VALUES: [&str; 27] = [
+    "0.5",
+    "9007199254740992",
+    "9007199254740993",
     "0",
     "5",
     "+5",
@@ -33,8 +36,21 @@ const VALUES: [&str; 24] = [
     "TRUE",
     "no",
 ];
-const NUMBERS: [&str; 11] =
-    ["0", "5", "-5", "+5", "100", "100L", "100.0", ".5", "1e2", "2147483648", "-2147483648"];
+const NUMBERS: [&str; 13] = [
+    "0",
+    "5",
+    "-5",
+    "+5",
+    "100",
+    "100L",
+    "100.0",
+    ".5",
+    "1e2",
+    "2147483648",
+    "-2147483648",
+    "9007199254740991",
+    "9007199254740993",
+];
 
 fn pick(random: &mut Rng, choices: &[&'static str]) -> &'static str {
     choices[random.usize(..choices.len())]
@@ -74,7 +90,7 @@ fn condition(random: &mut Rng, depth: u32, searches: bool) -> String {
 }
 
 #[tokio::test]
-async fn the_broker_and_the_evaluator_select_the_same_messages() {
+async fn a_broker_selects_what_its_model_does_and_all_that_a_handler_takes() {
     let (fixture, mut random) = (Fixture::new(1).await, Rng::with_seed(92));
     let mut messages = Vec::new();
     for number in 0..96 {
@@ -89,16 +105,29 @@ async fn the_broker_and_the_evaluator_select_the_same_messages() {
         messages.push(message.build());
     }
     let searches = !harness::is_version_4();
-    let mut selected = 0;
+    let choice = |selects: &dyn Fn(&Message) -> bool| -> Vec<u64> {
+        (0..).zip(&messages).filter(|(_, it)| selects(it)).map(|it| it.0).collect()
+    };
+    let (end, mut selected, mut rewritten) = (messages.len() as u64, 0, 0);
     for _ in 0..300 {
         let sql = condition(&mut random, 2, searches);
-        let filter = Filter::sql(&sql).unwrap();
-        let ours: Vec<_> =
-            (0..).zip(&messages).filter(|(_, it)| filter.matches(it)).map(|it| it.0).collect();
-        assert_eq!(ours, brokers_choice(&fixture, &sql, messages.len() as u64).await, "{sql}");
-        selected += ours.len();
+        let model = BrokerCondition::parse(&sql).unwrap();
+        let modelled = choice(&|it| model.matches(|name| it.property(name)));
+        assert_eq!(modelled, brokers_choice(&fixture, &sql, end).await, "{sql}");
+        selected += modelled.len();
+
+        let condition = Condition::parse(&sql).unwrap();
+        let Some(sent) = condition.for_broker() else { continue };
+        let taken = choice(&|it| condition.matches(|name| it.property(name)) == Ok(true));
+        let mut delivered = brokers_choice(&fixture, &sent, end).await;
+        // Only a broker takes `NaN` for a number.
+        let has_nan = choice(&|it| NAMES.iter().any(|name| it.property(name) == Some("NaN")));
+        delivered.retain(|offset| taken.contains(offset) || !has_nan.contains(offset));
+        assert_eq!(taken, delivered, "{sql} was sent as {sent}");
+        rewritten += usize::from(sent != sql);
     }
     assert!((3000..20_000).contains(&selected), "the conditions tell little apart: {selected}");
+    assert!(rewritten > 50, "only {rewritten} conditions were rewritten");
 }
 
 async fn brokers_choice(fixture: &Fixture, sql: &str, end: u64) -> Vec<u64> {

@@ -169,9 +169,8 @@ impl Checker<'_> {
                 self.note(ERROR, group, format!("cannot read topic {topic}: {error}"));
                 continue;
             }
-            for condition in conditions {
-                let (broker, sql) =
-                    (queue.broker(), Subscription::sql(topic, condition.to_string(), 0));
+            for condition in conditions.iter().filter_map(|it| it.for_broker()) {
+                let (broker, sql) = (queue.broker(), Subscription::sql(topic, condition, 0));
                 match client.check_subscription(group, broker, &sql).await {
                     Ok(()) => {
                         self.note(OK, group, format!("{broker} can evaluate SQL for topic {topic}"))

@@ -1,6 +1,6 @@
 //! One subscription for all of a group's handlers on a topic.
 
-use rocketmq_actors_syntax::{Condition, TagExpression};
+use rocketmq_actors_syntax::{BrokerCondition, Condition, TagExpression};
 
 use crate::protocol::Subscription;
 
@@ -24,11 +24,11 @@ fn union<'a>(tags: impl Iterator<Item = &'a TagExpression>) -> Option<TagExpress
 /// On a broker an error in one branch rejects the message for all that follow. So the plain tags
 /// come first, each condition comes behind its tags, and no two conditions may see one message.
 fn sql(filters: &[Filter<'_>]) -> Option<String> {
-    let conditional: Vec<_> =
-        filters.iter().filter_map(|(tags, sql)| Some((*tags, (*sql)?))).collect();
-    let is_safe = conditional.iter().enumerate().all(|(index, (tags, condition))| {
-        condition.is_portable()
-            && conditional[..index].iter().all(|(other, _)| other.overlap(tags).is_none())
+    let conditional: Vec<_> = (filters.iter())
+        .filter_map(|(tags, sql)| sql.map(|sql| Some((*tags, sql.for_broker()?))))
+        .collect::<Option<_>>()?;
+    let is_safe = conditional.iter().enumerate().all(|(index, (tags, _))| {
+        conditional[..index].iter().all(|(other, _)| other.overlap(tags).is_none())
     });
     if conditional.is_empty() || !is_safe {
         return None;
@@ -39,7 +39,7 @@ fn sql(filters: &[Filter<'_>]) -> Option<String> {
     }
     branches.extend(conditional.iter().map(|(tags, condition)| match tag_test(tags) {
         Some(test) => format!("{test} AND ({condition})"),
-        None => condition.to_string(),
+        None => condition.clone(),
     }));
     let merged = if branches.len() == 1 {
         branches.concat()
@@ -47,7 +47,7 @@ fn sql(filters: &[Filter<'_>]) -> Option<String> {
         format!("({})", branches.join(") OR ("))
     };
     // The whole may be past the limits that its parts keep.
-    Condition::parse(&merged).is_ok().then_some(merged)
+    BrokerCondition::parse(&merged).is_ok().then_some(merged)
 }
 
 /// `None` where every message passes.
@@ -73,9 +73,9 @@ mod tests {
         assert_eq!(
             merged(&[("a", "n > 1"), ("it's", "")]).unwrap(),
             "(TAGS IS NOT NULL AND TAGS IN ('it''s')) OR \
-             (TAGS IS NOT NULL AND TAGS IN ('a') AND (n > 1))"
+             (TAGS IS NOT NULL AND TAGS IN ('a') AND (n > 1.0))"
         );
-        assert_eq!(merged(&[("*", "n > 1")]).unwrap(), "n > 1");
+        assert_eq!(merged(&[("*", "n > 1")]).unwrap(), "n > 1.0");
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! The broker keeps one subscription for each group and topic, and compares only hash codes of
 //! tags. So the handlers' filters are [merged](merge) for the broker and applied again here.
 
+mod claim;
 mod hooks;
 mod merge;
 
@@ -10,8 +11,9 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use rocketmq_actors_syntax::{Condition, TagExpression};
+use rocketmq_actors_syntax::Condition;
 
+use self::claim::{Claim, MANY};
 pub(crate) use self::hooks::FilterHooks;
 use self::hooks::Gate;
 pub(crate) use self::merge::subscriptions;
@@ -34,17 +36,12 @@ pub(crate) struct Router {
 
 pub(crate) struct TopicFilter {
     pub by_tags: Subscription,
-    /// Selects exactly what the handlers take, where a broker can be trusted with that.
+    /// Selects all that the handlers take, where a broker can be trusted with that.
     pub by_sql: Option<Subscription>,
     /// Empty for the retry topic.
     claims: Vec<Claim>,
-}
-
-/// What one handler takes.
-struct Claim {
-    handler: usize,
-    tags: TagExpression,
-    sql: Option<Condition>,
+    /// How many of the topic's messages have gone by, taken or not.
+    passed: Cell<u64>,
 }
 
 impl TopicFilter {
@@ -64,6 +61,16 @@ impl TopicFilter {
     pub fn subscription(&self, with_sql: bool) -> &Subscription {
         self.by_sql.as_ref().filter(|_| with_sql).unwrap_or(&self.by_tags)
     }
+
+    fn warnings(&self) -> impl Iterator<Item = String> {
+        self.claims.iter().flat_map(|claim| claim.warnings(self.name(), self.passed.get()))
+    }
+
+    fn log_warnings(&self, group: &str) {
+        for reason in self.warnings() {
+            tracing::warn!(group, topic = self.name(), reason, "a filter may match nothing");
+        }
+    }
 }
 
 impl Router {
@@ -71,19 +78,20 @@ impl Router {
     pub fn new(plan: &GroupPlan, hooks: &FilterHooks, version: i64) -> Self {
         let mut by_topic = BTreeMap::<&str, Vec<_>>::new();
         for (handler, settings) in plan.handlers.iter().enumerate() {
-            let claim = Claim { handler, tags: settings.tags.clone(), sql: settings.sql.clone() };
+            let claim = Claim::new(handler, settings);
             by_topic.entry(&settings.topic).or_default().push(claim);
         }
         let filter = |topic: &str, claims: Vec<Claim>| {
             let filters: Vec<_> = claims.iter().map(|it| (&it.tags, it.sql.as_ref())).collect();
             let (by_tags, by_sql) = subscriptions(topic, &filters, version);
-            TopicFilter { by_tags, by_sql, claims }
+            TopicFilter { by_tags, by_sql, claims, passed: Cell::new(0) }
         };
         let mut topics: Vec<_> =
             by_topic.into_iter().map(|(topic, claims)| filter(topic, claims)).collect();
         if plan.model == Model::Clustering && !matches!(plan.reader, Reader::Assignee(_)) {
             topics.push(filter(&retry_topic(&plan.name), Vec::new()));
         }
+        topics.iter().for_each(|topic| topic.log_warnings(&plan.name));
         Self {
             group: plan.name.clone(),
             topics,
@@ -98,15 +106,23 @@ impl Router {
         &self.topics
     }
 
+    /// Counts messages of `source` that have been routed, or that the broker has filtered out.
+    pub fn note_passed(&self, source: &TopicFilter, count: u64) {
+        let before = source.passed.replace(source.passed.get().saturating_add(count));
+        if before < MANY && source.passed.get() >= MANY {
+            source.log_warnings(&self.group);
+        }
+    }
+
+    /// The tags and conditions that seem to be mistakes, for the group's status.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.topics.iter().flat_map(TopicFilter::warnings)
+    }
+
     /// Where a message pulled from `source` goes. `None` if the group does not want it.
     ///
-    /// `selected` tells that the broker's SQL chose it, so that some handler should claim it.
-    pub fn route(
-        &self,
-        source: &TopicFilter,
-        message: &Message,
-        selected: bool,
-    ) -> Option<Destination> {
+    /// A broker may send more than it was asked for. On a compaction topic it applies no filter.
+    pub fn route(&self, source: &TopicFilter, message: &Message) -> Option<Destination> {
         // The properties of its messages cannot be read, so no filter can tell whose they are.
         if let Some(defect) = message.defect().filter(|_| message.is_inner()) {
             return Some(Destination::Nowhere(defect.into()));
@@ -117,15 +133,12 @@ impl Router {
             self.claimant(source, message)
         };
         let Some(handler) = claimant else {
-            let (topic, tag) = (message.topic(), message.tag().unwrap_or_default());
-            let reason = if source.is_retry() {
-                format!("no handler takes topic {topic:?} with tag {tag:?} any longer")
-            } else if selected && !message.is_inner() {
-                "the broker's SQL selected it, but no handler's condition does".to_owned()
-            } else {
-                return None;
-            };
-            return Some(Destination::Nowhere(reason.into()));
+            return source.is_retry().then(|| {
+                let (topic, tag) = (message.topic(), message.tag().unwrap_or_default());
+                let reason =
+                    format!("no handler takes topic {topic:?} with tag {tag:?} any longer");
+                Destination::Nowhere(reason.into())
+            });
         };
         match message.defect() {
             Some(defect) => Some(Destination::Nowhere(defect.into())),
@@ -141,10 +154,7 @@ impl Router {
     }
 
     fn claimant(&self, topic: &TopicFilter, message: &Message) -> Option<usize> {
-        let takes = |claim: &&Claim| {
-            (claim.tags == TagExpression::All || claim.tags.matches(message.tag()))
-                && claim.sql.as_ref().is_none_or(|sql| self.meets(sql, message))
-        };
+        let takes = |claim: &&Claim| claim.takes(|| message.tag(), |sql| self.meets(sql, message));
         topic.claims.iter().find(takes).map(|claim| claim.handler)
     }
 

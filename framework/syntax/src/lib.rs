@@ -5,6 +5,7 @@
 
 mod limits;
 mod names;
+mod placeholder;
 mod sql;
 mod suggest;
 mod tags;
@@ -12,7 +13,7 @@ mod units;
 
 pub use limits::{ATTEMPTS, BATCH_SIZE, MAX_DURATION};
 pub use names::{check_group, check_topic};
-pub use sql::{Condition, Mismatch};
+pub use sql::{BrokerCondition, Condition, Mismatch};
 pub use suggest::suggest;
 pub use tags::TagExpression;
 pub use units::{parse_duration, parse_size};

@@ -1,6 +1,6 @@
 //! The names that a broker accepts for topics and consumer groups.
 
-use crate::SyntaxError;
+use crate::{SyntaxError, placeholder};
 
 const MAX_TOPIC: usize = 127;
 /// The group's retry topic must fit too. If it does not, a broker acknowledges the heartbeat but
@@ -27,6 +27,8 @@ fn check_name(kind: &str, name: &str, max: usize) -> Result<(), SyntaxError> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "_-%|".contains(c);
     let problem = if name.is_empty() {
         format!("the {kind} name is empty; give one made of {ALLOWED}")
+    } else if placeholder::is_in(name) {
+        format!("the {kind} name {name:?} {}", placeholder::ADVICE)
     } else if let Some(c) = name.chars().find(|&c| !allowed(c)) {
         format!("the {kind} name {name:?} contains {c:?}; use only {ALLOWED}")
     } else if name.len() > max {
@@ -59,6 +61,7 @@ mod tests {
         for (name, cause) in [
             ("", "is empty"),
             ("orders.eu", "contains '.'"),
+            ("${shop.group}", "placeholder"),
             ("订单", "contains '订'"),
             ("a\n", r#""a\n" contains '\n'"#),
             ("DEFAULT_CONSUMER", "reserves"),

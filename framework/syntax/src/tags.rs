@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use crate::SyntaxError;
+use crate::{Condition, SyntaxError, placeholder};
 
 /// Which tags a subscription takes.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -17,8 +17,8 @@ pub enum TagExpression {
 impl TagExpression {
     /// Parses `*`, or tags separated by `||`.
     ///
-    /// It is stricter than a broker, which takes `order*` or `a | b` as one literal tag and then
-    /// silently matches nothing.
+    /// It is stricter than a broker, which takes `order*`, `a | b` or `${shop.tag}` as one literal
+    /// tag and then silently matches nothing.
     pub fn parse(text: &str) -> Result<Self, SyntaxError> {
         let refuse = |problem| Err(SyntaxError(format!("the tag expression {text:?} {problem}")));
         match text.trim() {
@@ -30,6 +30,18 @@ impl TagExpression {
         match tags().find_map(problem_with) {
             Some(problem) => refuse(problem),
             None => Ok(Self::any_of(tags())),
+        }
+    }
+
+    /// Advice for a tag that could be real, but was more likely meant as an expression.
+    pub fn doubt(tag: &str) -> Option<&'static str> {
+        let has_word = |word: &str| tag.split(' ').any(|it| it.eq_ignore_ascii_case(word));
+        if tag.contains([',', ';', '，', '；', '、']) || (tag.contains(' ') && has_word("or")) {
+            Some("it is read as one tag; separate several tags with `||`")
+        } else if tag.starts_with('!') || (tag.contains(['=', '<', '>']) && is_condition(tag)) {
+            Some("it is read as a tag; if it is a condition, give it as `sql`")
+        } else {
+            None
         }
     }
 
@@ -68,8 +80,22 @@ impl TagExpression {
 fn problem_with(tag: &str) -> Option<&'static str> {
     if tag.is_empty() {
         Some("has a `||` with no tag beside it; remove that `||`")
+    } else if placeholder::is_in(tag) {
+        Some(placeholder::ADVICE)
+    } else if tag.strip_prefix("sql:").is_some_and(|it| it.starts_with('(') || is_condition(it)) {
+        Some("is an SQL condition; remove `sql:` and give it as `sql`, not as a tag")
+    } else if tag.contains([' ', '\'']) && Condition::parse(tag).is_ok_and(|it| it.tests_values()) {
+        Some("is an SQL condition; give it as `sql`, not as a tag")
     } else if tag.contains('|') {
         Some("has a single `|`; separate tags with `||`")
+    } else if tag.contains("｜｜") {
+        Some("has a full-width `｜｜`; separate tags with `||`")
+    } else if tag.contains("&&") {
+        Some("has `&&`, but a message has only one tag; separate tags with `||`")
+    } else if is_quoted(tag) {
+        Some("has quotes around a tag; remove them, as in \"a || b\"")
+    } else if tag.starts_with('(') && !tag.contains(')') {
+        Some("has parentheses around its tags; remove them")
     } else if tag == "*" {
         Some("has `*` among other tags; write \"*\" alone to take every message, or remove it")
     } else if tag.contains('*') {
@@ -79,6 +105,16 @@ fn problem_with(tag: &str) -> Option<&'static str> {
     } else {
         None
     }
+}
+
+fn is_condition(text: &str) -> bool {
+    Condition::parse(text).is_ok()
+}
+
+/// Whether it has the form of `'a'`, `"a"` or `["a", "b"]`.
+fn is_quoted(tag: &str) -> bool {
+    let inner = tag.trim_matches(['[', ']', '(', ')', ' ']);
+    ['\'', '"'].iter().any(|&it| inner.strip_prefix(it).is_some_and(|rest| rest.ends_with(it)))
 }
 
 /// The canonical text: `*` or `a || b`.
@@ -115,10 +151,35 @@ mod tests {
             ("a | b", "separate tags with `||`"),
             ("a ||| b", "separate tags with `||`"),
             ("a ||", "remove that `||`"),
+            ("a｜｜b", "separate tags with `||`"),
+            ("a && b", "only one tag"),
+            ("sql:(n > 1)", "remove `sql:`"),
+            ("sql:n>1", "remove `sql:`"),
+            ("n > 1", "give it as `sql`"),
+            ("TAGS in ('a', 'b')", "give it as `sql`"),
+            ("a is not null || b", "give it as `sql`"),
+            ("${shop.tag:*}", "placeholder"),
+            ("a || #{tag}", "placeholder"),
+            ("{{ .Values.tag }}", "placeholder"),
+            ("'a' || 'b'", "quotes"),
+            (r#"["a", "b"]"#, "quotes"),
+            ("(a || b)", "parentheses"),
             ("a\u{1}b", r#""a\u{1}b" has a control character"#),
         ] {
             let error = TagExpression::parse(text).unwrap_err().0;
             assert!(error.contains(fix), "{error}");
+        }
+    }
+
+    #[test]
+    fn tags_that_could_be_real_are_at_most_doubted() {
+        for tag in ["sql:insert", "$SYS", "it's", "order paid", "a:b", "TRUE", "(new)", "OR", "#1"]
+        {
+            assert_eq!((tags(tag).to_string(), TagExpression::doubt(tag)), (tag.to_owned(), None));
+        }
+        for tag in ["a,b", "a; b", "a，b", "cash or card", "type=order", "Home > Garden", "!a"] {
+            assert_eq!(tags(tag).to_string(), tag);
+            assert!(TagExpression::doubt(tag).is_some(), "{tag}");
         }
     }
 

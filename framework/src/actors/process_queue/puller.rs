@@ -339,6 +339,12 @@ impl Puller {
                 return Err(Surprise::EndsAt(reply.max));
             }
             PullStatus::NoNewMessage | PullStatus::NoMatchedMessage if reply.next > pull.offset => {
+                if foremost {
+                    self.seat
+                        .group
+                        .router
+                        .note_passed(self.seat.filter(), reply.next - pull.offset);
+                }
                 self.planner.store(pull, reply.next, None);
             }
             PullStatus::NoNewMessage

@@ -317,14 +317,14 @@ impl Run {
         let (seat, count) = (&*self.seat, messages.len());
         let fresh = messages.into_iter().filter(|message| offsets.contains(&message.offset()));
         let routed = fresh.filter_map(|message| {
-            let destination =
-                seat.group.router.route(seat.filter(), &message, seat.with_sql.get())?;
+            let destination = seat.group.router.route(seat.filter(), &message)?;
             if let Destination::Nowhere(_) = destination {
                 seat.unroutable.increment(1);
             }
             Some((message, destination))
         });
         self.backlog.receive(routed, count, charge, offsets.end, now);
+        seat.group.router.note_passed(seat.filter(), offsets.end.saturating_sub(offsets.start));
     }
 }
 

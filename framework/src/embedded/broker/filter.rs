@@ -1,6 +1,6 @@
 //! Which messages a pull takes.
 
-use rocketmq_actors_syntax::Condition;
+use rocketmq_actors_syntax::BrokerCondition;
 
 use crate::embedded::request::{Answer, Refusal, Request, success};
 use crate::embedded::state::message::Draft;
@@ -12,14 +12,14 @@ const FILTER_DATA_NOT_EXIST: i32 = 27;
 pub(super) enum Filter {
     Everything,
     Codes(Vec<i32>),
-    Sql(Condition),
+    Sql(BrokerCondition),
 }
 
 impl Filter {
     /// The filter that a heartbeat registered. Its codes are taken as sent.
     pub fn registered(subscription: &Subscription) -> Result<Self, Refusal> {
         match (subscription.kind, subscription.expression.as_str()) {
-            (ExpressionKind::Sql92, text) => Condition::parse(text)
+            (ExpressionKind::Sql92, text) => BrokerCondition::parse(text)
                 .map(Self::Sql)
                 .map_err(|cause| Refusal::new(FILTER_DATA_NOT_EXIST, cause)),
             (ExpressionKind::Tag, "*") => Ok(Self::Everything),
@@ -32,7 +32,7 @@ impl Filter {
         let is_sql = request.frame.field("expressionType").is_some_and(|kind| kind != "TAG");
         match request.frame.field("subscription").unwrap_or_default() {
             // A real broker, too, takes a condition that it cannot parse for none.
-            text if is_sql => Ok(Condition::parse(text).map_or(Self::Everything, Self::Sql)),
+            text if is_sql => Ok(BrokerCondition::parse(text).map_or(Self::Everything, Self::Sql)),
             "" | "*" => Ok(Self::Everything),
             text if text.split("||").all(str::is_empty) => {
                 Err(Refusal::new(response::SUBSCRIPTION_PARSE_FAILED, "the expression has no tag"))
@@ -48,7 +48,7 @@ impl Filter {
         match self {
             Self::Everything => true,
             Self::Codes(codes) => codes.contains(&tag_code),
-            Self::Sql(condition) => condition.matches(|name| message.property(name)) == Ok(true),
+            Self::Sql(condition) => condition.matches(|name| message.property(name)),
         }
     }
 }
@@ -57,7 +57,7 @@ impl Filter {
 pub(super) fn check(request: &Request) -> Answer {
     let subscription = request.body::<CheckRequest>()?.subscription_data;
     if subscription.kind == ExpressionKind::Sql92 {
-        Condition::parse(&subscription.expression)
+        BrokerCondition::parse(&subscription.expression)
             .map_err(|cause| Refusal::new(response::SUBSCRIPTION_PARSE_FAILED, cause))?;
     }
     Ok(success())

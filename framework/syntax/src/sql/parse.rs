@@ -20,19 +20,17 @@ const KEYWORDS: [&str; 12] = [
 
 type Parsed<'a, T> = Result<T, Mistake<'a>>;
 
-/// The tree, and whether every broker understands it.
-pub(super) fn condition<'a>(tokens: &[(Token<'a>, &'a str)]) -> Parsed<'a, (Node, bool)> {
-    let mut parser = Parser { tokens, depth: 0, is_portable: true };
+pub(super) fn condition<'a>(tokens: &[(Token<'a>, &'a str)]) -> Parsed<'a, Node> {
+    let mut parser = Parser { tokens, depth: 0 };
     let root = parser.any()?;
     // A broker would stop reading here, and say nothing.
     parser.require(parser.tokens.is_empty(), "expected AND, OR or the end")?;
-    Ok((root, parser.is_portable))
+    Ok(root)
 }
 
 struct Parser<'t, 'a> {
     tokens: &'t [(Token<'a>, &'a str)],
     depth: usize,
-    is_portable: bool,
 }
 
 impl<'a> Parser<'_, 'a> {
@@ -83,7 +81,8 @@ impl<'a> Parser<'_, 'a> {
     }
 
     fn any(&mut self) -> Parsed<'a, Node> {
-        self.separated("OR", |this| this.separated("AND", Self::term).map(Node::All)).map(Node::Any)
+        let all = |this: &mut Self| Ok(joined(Node::All, this.separated("AND", Self::term)?));
+        Ok(joined(Node::Any, self.separated("OR", all)?))
     }
 
     fn term(&mut self) -> Parsed<'a, Node> {
@@ -151,7 +150,6 @@ impl<'a> Parser<'_, 'a> {
             [("CONTAINS", Place::Anywhere), ("STARTSWITH", Place::Start), ("ENDSWITH", Place::End)];
         let (_, place) = (places.into_iter().find(|(word, _)| self.eat(word)))
             .ok_or_else(|| self.mistake("expected a comparison, IS, IN or BETWEEN"))?;
-        self.is_portable = false;
         Ok(Node::Search { property, place, text: self.text()?, negated })
     }
 
@@ -203,6 +201,10 @@ impl<'a> Parser<'_, 'a> {
     }
 }
 
+fn joined(join: fn(Vec<Node>) -> Node, nodes: Vec<Node>) -> Node {
+    <[_; 1]>::try_from(nodes).map_or_else(join, |[only]| only)
+}
+
 fn not_if(negated: bool, node: Node) -> Node {
     if negated { Node::Not(Box::new(node)) } else { node }
 }
@@ -223,7 +225,6 @@ fn number(digits: &str, negative: bool) -> Result<Operand, &'static str> {
     let sign: i8 = if negative { -1 } else { 1 };
     if digits.contains(['.', 'e', 'E']) {
         return match digits.parse::<f64>() {
-            Ok(0.0) => Err("brokers refuse 0.0; write 0, or 1e-300 to allow for fractions"),
             Ok(value) if value.is_finite() => Ok(Operand::Double(value * f64::from(sign))),
             _ => Err("this number is too large, or has both a fraction and an `L`"),
         };

@@ -1,4 +1,4 @@
-use super::{Condition, Mismatch};
+use super::{BrokerCondition, Condition, Mismatch};
 
 fn judge(text: &str) -> Result<bool, Mismatch> {
     let properties = [("region", "eu"), ("total", "150"), ("price", "9.5"), ("who", "o'neil")];
@@ -28,9 +28,53 @@ fn a_missing_property_is_unknown_even_when_negated() {
 }
 
 #[test]
-fn a_mismatch_fails_the_whole_condition_unless_it_is_decided_before() {
-    assert_eq!(judge("price > 1 OR region = 'eu'"), Err(Mismatch));
-    assert_eq!(judge("region = 'eu' OR price > 1"), Ok(true));
+fn what_is_not_a_number_is_unknown_and_is_reported_if_the_message_is_not_selected() {
+    assert_eq!(judge("who > 1 OR region = 'eu'"), Ok(true));
+    assert_eq!(judge("who > 1"), Err(Mismatch));
+    assert_eq!(judge("NOT (who > 1)"), Err(Mismatch));
+}
+
+#[test]
+fn numbers_are_compared_by_value() {
+    for (text, value, selected) in [
+        ("a > 100", "100.5", true),
+        ("a > 100", "99999999999", true),
+        ("a = 100", "1e2", true),
+        ("a = 0", "-0.0", true),
+        ("a BETWEEN 0.0 AND 1", "0.5", true),
+        ("a = 9007199254740993", "9007199254740992", false),
+        ("a > 9007199254740992", "9007199254740993.00", true),
+        ("a > 9223372036854775807", "9223372036854775808", true),
+    ] {
+        let condition = Condition::parse(text).unwrap();
+        assert_eq!(condition.matches(|_| Some(value)), Ok(selected), "{text} with {value}");
+    }
+}
+
+#[test]
+fn a_broker_is_sent_floats_or_nothing() {
+    for (text, sent) in [
+        ("a  in ('x') and b > 1.5", Some("a  in ('x') and b > 1.5")),
+        ("a > 100", Some("a > 100.0")),
+        ("a > 0", Some("a >= 5e-324")),
+        ("a NOT BETWEEN -1 AND 3000000000", Some("a < -1.0 OR a > 3000000000.0")),
+        ("a > 1 OR b <> 'it''s'", Some("NOT (b = 'it''s') OR a > 1.0")),
+        ("a > 1 OR b > 1", None),
+        ("NOT (a > 1 AND b > 1)", None),
+        ("a = 9007199254740992", None),
+        ("a > b", None),
+        ("a CONTAINS 'x'", None),
+    ] {
+        assert_eq!(Condition::parse(text).unwrap().for_broker().as_deref(), sent, "{text}");
+    }
+}
+
+#[test]
+fn a_broker_reads_a_property_as_the_type_of_the_number() {
+    let selects = |text| BrokerCondition::parse(text).unwrap().matches(|_| Some("150.5"));
+    assert!(selects("a > 100.0") && selects("TRUE OR a > 100"));
+    assert!(!selects("a > 100") && !selects("a > 100 OR TRUE"));
+    assert!(BrokerCondition::parse("a > 0.0").is_err());
 }
 
 #[test]
@@ -47,7 +91,9 @@ fn what_a_broker_would_misread_is_refused_with_the_fix() {
         ("a > '5'", "without quotes"),
         ("a = NULL", "IS NULL"),
         ("a LIKE 'x%'", "CONTAINS"),
-        ("a > 0.0", "1e-300"),
+        ("sql:(a > 1)", "remove `sql:`"),
+        ("${shop.sql}", "placeholder"),
+        ("a = '#{shop.region}'", "placeholder"),
         ("a = 007", "leading zero"),
         ("a BETWEEN 5 AND 1", "lower bound first"),
         ("user.id = 1", "ASCII"),

@@ -7,6 +7,9 @@ use winnow::{Parser, Result};
 
 use super::Mistake;
 
+pub(super) const PLACEHOLDER: &str = "nothing has filled in this placeholder; write its value, or \
+                                      set the key with an environment variable";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Token<'a> {
     Word(&'a str),
@@ -59,7 +62,9 @@ fn token<'a>(input: &mut &'a str) -> Result<Token<'a>> {
 
 /// What other languages write where SQL writes something else.
 fn advice(rest: &str) -> Option<&'static str> {
-    let habits: [(&[&str], _); 6] = [
+    let habits: [(&[&str], _); 8] = [
+        (&["${", "#{", "{{"], PLACEHOLDER),
+        (&["sql:"], "remove `sql:`"),
         (&["=="], "write `=`"),
         (&["!="], "write `<>`"),
         (&["&&"], "write AND"),
