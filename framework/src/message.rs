@@ -1,6 +1,7 @@
 //! A message as a handler receives it.
 
 mod builder;
+mod history;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -10,8 +11,9 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 
 pub use self::builder::MessageBuilder;
+pub(crate) use self::history::{Origin, Wait};
 use crate::MessageQueue;
-use crate::protocol::{Part, Record, offset_id, properties};
+use crate::protocol::{Compressed, Part, Record, offset_id, properties};
 
 /// One message, with its body already decompressed. Cloning it copies no data.
 ///
@@ -121,9 +123,11 @@ impl Message {
         self.record().offset
     }
 
-    /// Which delivery this is, from 1. A repeat after a crash is not counted.
+    /// Which delivery to this group it is, from 1. A repeat after a crash is not counted.
     pub fn attempt(&self) -> u32 {
-        let by_broker = u32::try_from(self.reconsume_times()).unwrap_or(0);
+        // In any other topic, such as one of dead letters, the count is another group's.
+        let stored = if self.reply.is_retry { self.reconsume_times() } else { 0 };
+        let by_broker = u32::try_from(stored).unwrap_or(0);
         (by_broker + 1).saturating_add(self.redeliveries)
     }
 
@@ -168,11 +172,6 @@ impl Message {
         self.record().defect.as_deref()
     }
 
-    /// What a send-back names it by. The messages of an inner batch share one.
-    pub(crate) fn commit_log_offset(&self) -> u64 {
-        self.record().commit_log_offset
-    }
-
     /// The broker's id of this copy.
     pub(crate) fn offset_id(&self) -> &str {
         let record = self.record();
@@ -186,26 +185,22 @@ impl Message {
         self.record().reconsume_times
     }
 
-    /// The system flag that fits [`body`](Self::body), for sending it again. The batch and host
-    /// bits are clear, and compression bits are set only if a defect left the body compressed.
-    pub(crate) fn sys_flag(&self) -> i32 {
-        self.record().sys_flag
+    pub(crate) fn born_millis(&self) -> i64 {
+        self.record().born_millis
     }
 
-    /// Whether it was stored inside a batch, so that a send-back cannot name it alone.
+    /// The body as the broker stores it, and the system flag that fits it, for sending it again.
+    /// The flag's batch and host bits are clear.
+    pub(crate) fn stored_body(&self) -> (Bytes, i32) {
+        match self.record().compressed.as_deref() {
+            Some(Compressed { body, sys_flag }) => (body.share(&self.reply.frame), *sys_flag),
+            None => (self.body_bytes(), self.record().sys_flag),
+        }
+    }
+
+    /// Whether it was stored inside a batch.
     pub(crate) fn is_inner(&self) -> bool {
         self.record().is_inner
-    }
-
-    /// Whether a send-back would return this message alone and under the same id. If not, send a
-    /// copy with its [`properties`](Self::properties) instead.
-    ///
-    /// A 4.9 broker appends a batch's id to the id of each message in it, and a send-back keeps
-    /// only the last. Different messages would come back with one id and look like repeats.
-    pub(crate) fn survives_send_back(&self) -> bool {
-        let ids = properties::decode(self.raw_properties())
-            .filter(|&(name, _)| name == properties::UNIQ_KEY);
-        !self.is_inner() && ids.count() <= 1
     }
 
     /// The [`topic`](Self::topic) as brokers know it.
@@ -246,6 +241,9 @@ impl Message {
         let record = Record {
             body: copy(self.body()),
             properties: copy(self.property_bytes()),
+            compressed: self.record().compressed.as_deref().map(|stored| {
+                Box::new(Compressed { body: copy(self.compressed_bytes()), ..*stored })
+            }),
             ..self.record().clone()
         };
         let reply = Reply {
@@ -260,7 +258,12 @@ impl Message {
 
     /// The bytes that a [`detached`](Self::detached) copy occupies.
     pub(crate) fn footprint(&self) -> usize {
-        size_of::<Reply>() + size_of::<Record>() + self.body().len() + self.property_bytes().len()
+        let parts = [self.body(), self.compressed_bytes(), self.property_bytes()];
+        size_of::<Reply>() + size_of::<Record>() + parts.map(<[u8]>::len).iter().sum::<usize>()
+    }
+
+    fn compressed_bytes(&self) -> &[u8] {
+        self.record().compressed.as_ref().map_or(&[], |stored| stored.body.get(&self.reply.frame))
     }
 
     fn record(&self) -> &Record {

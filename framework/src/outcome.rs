@@ -3,6 +3,9 @@
 use std::any::Any;
 use std::time::Duration;
 
+/// Keeps a handler's `retry_after(Duration::MAX)` from overflowing the clock.
+pub(crate) const LONGEST_DELAY: Duration = Duration::from_secs(365 * 24 * 3600);
+
 /// What should happen to a message after its handler has run. It means the same in every mode.
 ///
 /// ```
@@ -35,7 +38,8 @@ pub enum Outcome {
 impl Outcome {
     /// Delivers the message again after `delay`. It uses up an attempt like any other retry.
     ///
-    /// Where the broker keeps the message meanwhile, the delay rounds up to its next delay level.
+    /// The message never comes earlier. A broker without a timer, such as 4.9, rounds the delay up
+    /// to one of its delay levels. A delay of more than a year counts as a year.
     pub fn retry_after(delay: Duration) -> Self {
         Self::RetryAfter(delay)
     }
@@ -43,6 +47,29 @@ impl Outcome {
     /// Moves the message to the group's dead-letter topic at once, with `reason` as a property.
     pub fn dead_letter(reason: impl Into<String>) -> Self {
         Self::DeadLetter(reason.into())
+    }
+}
+
+/// Why a message goes back to a broker.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// For its next attempt, after this delay.
+    Retry(Duration),
+    /// For this much of its delay, which the broker could not wait in one go. It spends no attempt.
+    Postpone(Duration),
+    /// For a member that has a handler for it. It spends no attempt.
+    Forward,
+    /// As a dead letter, for this reason.
+    DeadLetter(String),
+}
+
+impl Purpose {
+    /// After how long this member could deliver the message itself.
+    pub(crate) fn delay_mut(&mut self) -> Option<&mut Duration> {
+        match self {
+            Self::Retry(delay) | Self::Postpone(delay) => Some(delay),
+            Self::Forward | Self::DeadLetter(_) => None,
+        }
     }
 }
 

@@ -1,9 +1,8 @@
 //! ACL 1 on 4.9 and ACL 2 on 5.x, on a broker that also has its SQL filters off.
 
-use harness::{
-    OwnCluster, Recorder, bodies, is_version_4, start, stop, until_reason, until_status,
-};
-use rocketmq_actors::{Admin, Outcome, Outgoing, Producer};
+use harness::{BROKER_A, OwnCluster, Recorder, bodies, is_version_4, start, stop, until_status};
+use rocketmq_actors::pull::PullClient;
+use rocketmq_actors::{Admin, MessageQueue, Outcome, Outgoing, Producer};
 
 const ACCOUNTS: &str = "
 accounts:
@@ -81,14 +80,18 @@ async fn an_account_that_may_only_subscribe_consumes_and_wrong_keys_stop_the_sta
     assert_eq!(bodies(&seen.done.count(1).await), ["flaky"]);
     until_status(&app, |status| status.ready && status.queues().all(|it| it.lag == 0)).await;
 
-    // Each version checks a send-back as it checks a pull, so only the topic's own permission can
-    // deny the one and allow the other.
+    assert_eq!(seen.done.all()[0].queue.topic(), "%RETRY%billing");
+    let letters = PullClient::connect(&admin).await.unwrap();
+    let dead = MessageQueue::new("%DLQ%billing", BROKER_A, 0);
+    let letter = letters.pull("inspector", &dead, 0).await.unwrap().messages.remove(0);
+    assert_eq!(letter.property("DEAD_LETTER_REASON"), Some("fraud"));
+
+    // A retry topic that may not be written gets no copy.
     cluster.mqadmin("updateTopicPerm -c DefaultCluster -t %RETRY%billing -p 4");
+    stop(app).await;
+    let app = start(cluster.app(&seen, &settings)).await;
     send("kept", "500").await;
-    let stuck = until_reason(&app, "write permission on its retry topic").await;
-    assert_eq!(stuck.lag, 1);
-    cluster.mqadmin("updateTopicPerm -c DefaultCluster -t %RETRY%billing -p 6");
-    assert_eq!(bodies(&seen.done.count(2).await), ["flaky", "kept"]);
+    assert_eq!(seen.done.count(2).await[1].queue.topic(), "orders");
     stop(app).await;
     assert_eq!(bodies(&seen.failed.all()), ["flaky", "fraud", "kept"]);
 }

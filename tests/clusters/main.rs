@@ -2,4 +2,5 @@
 
 mod access;
 mod replica;
+mod retries;
 mod tls;

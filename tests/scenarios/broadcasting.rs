@@ -43,7 +43,7 @@ async fn ordered_members_each_get_everything_in_order_without_locks_or_commits()
 }
 
 #[tokio::test]
-async fn an_unordered_member_retries_by_itself_then_gives_up_aloud() {
+async fn an_unordered_member_retries_by_itself_then_leaves_a_dead_letter_that_names_it() {
     let ((fixture, relay), file) = (Fixture::new(1).await.relayed().await, OffsetFile::new());
     let seen = Recorder::with(async |delivery| match (delivery.number(), delivery.attempt) {
         (0, _) | (1, 1) => Outcome::Retry,
@@ -54,14 +54,16 @@ async fn an_unordered_member_retries_by_itself_then_gives_up_aloud() {
     fixture.publish(0..5).await;
 
     file.until_total(5).await;
+    let member = fixture.until_members(1).await.remove(0);
     stop(app).await;
     assert_eq!(numbers(&seen.began.all()), [0, 0, 0, 1, 1, 2, 3, 4]);
     let lost = seen.failed.matching(|delivery| delivery.number() == 0);
     assert_eq!(Vec::from_iter(lost.iter().map(|delivery| delivery.attempt)), [1, 2, 3]);
-    let log = fixture.logs().find("the loss", |log| log.warns_of("gave up a message")).await;
-    assert_eq!(log.field("id"), lost[0].id);
+    let letter = fixture.dead_letters(1).await.remove(0);
+    assert_eq!(letter.property("UNIQ_KEY"), lost[0].id);
+    assert_eq!(letter.property("DEAD_LETTER_MEMBER"), member);
     assert_eq!(fixture.metric("messages_total", &[("outcome", "dead_letter")]), Some(1.0));
-    assert!(relay.sent(code::SEND_BACK).is_empty() && relay.sent(code::SEND).is_empty());
+    assert!(relay.sent(code::SEND_BACK).is_empty() && relay.sent(code::SEND).len() == 1);
 }
 
 #[tokio::test]

@@ -85,12 +85,12 @@ async fn a_hook_sees_and_changes_each_request_and_secrets_show_nowhere() {
 }
 
 #[tokio::test]
-async fn a_denied_send_back_keeps_the_message_and_names_the_permission() {
+async fn a_denied_retry_keeps_the_message_and_names_the_permission() {
     let (fixture, relay) = Fixture::new(1).await.relayed().await;
-    relay.refuse(&[code::SEND_BACK], 16, "User:app has no permission to access Group:billing");
+    relay.refuse(&[code::SEND], 16, "User:app has no permission to access Group:billing");
     let app = fixture.start(&Recorder::with(async |_| Outcome::Retry), "").await;
     fixture.publish([0]).await;
-    let stuck = harness::until_reason(&app, "Sub on the group, and write permission").await;
+    let stuck = harness::until_reason(&app, "a dead letter Sub on the group").await;
     assert_eq!((stuck.position, fixture.committed().await), (Some(0), vec![Some(0)]));
     relay.intercept(Call::forward);
     fixture.until_committed(1).await;

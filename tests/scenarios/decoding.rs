@@ -151,7 +151,7 @@ async fn a_body_of_the_wrong_shape_is_dead_lettered_at_once_with_the_reason() {
     fixture.until_committed(3).await;
     stop(app).await;
     assert_eq!(billed.all(), [1, 3]);
-    assert!(relay.sent(code::SEND_BACK).is_empty(), "it was retried");
+    assert!(relay.sent(code::SEND).len() == 1, "it was retried");
     let letter = fixture.dead_letters(1).await.remove(0);
     assert_eq!(letter.body, "42");
     assert!(letter.property("DEAD_LETTER_REASON").contains("expected struct Order"), "{letter:?}");

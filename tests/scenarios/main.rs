@@ -33,6 +33,7 @@ mod pulling;
 mod reload;
 mod resets;
 mod retries;
+mod retry_copies;
 mod routing;
 mod same_as_java;
 mod scaling;

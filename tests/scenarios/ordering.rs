@@ -37,7 +37,7 @@ async fn a_failing_message_is_retried_in_place_and_holds_back_the_offset() {
         fixture.until_committed(10).await;
         stop(app).await;
         assert_eq!(sequence(&seen.began.all()), [0, 1, 2, 2, 2, 3, 4, 5, 6, 7, 8, 9]);
-        assert!(relay.sent(code::SEND_BACK).is_empty());
+        assert!(relay.sent(code::SEND).is_empty());
     }
 }
 

@@ -9,8 +9,8 @@ use harness::{
 use rocketmq_actors::{App, Message, Outcome, State, consumer, handlers};
 
 const QUICK_RETRY: &str = "handlers.record.retry.backoff = '1s'";
-/// The two requests that can hand a message back.
-const HAND_BACKS: [i16; 2] = [code::SEND_BACK, code::SEND];
+/// The requests that hand a message back.
+const HAND_BACKS: [i16; 1] = [code::SEND];
 
 async fn fail_once(delivery: Delivery) -> Outcome {
     if delivery.attempt == 1 { Outcome::Retry } else { Outcome::Done }
@@ -41,15 +41,26 @@ async fn a_new_groups_first_retry_comes_on_time_as_the_same_message() {
 }
 
 #[tokio::test]
-async fn a_requested_delay_rounds_up_to_the_brokers_next_level() {
+async fn a_requested_delay_is_exact_with_a_timer_and_otherwise_rounds_up_to_a_level() {
     let (fixture, relay) = Fixture::new(1).await.relayed().await;
-    let seen = Recorder::with(async |_| Outcome::retry_after(Duration::from_secs(6)));
+    let seen = Recorder::with(async |delivery| match delivery.number() {
+        0 => Outcome::retry_after(Duration::from_secs(6)),
+        _ => Outcome::retry_after(Duration::from_secs(24 * 3600)),
+    });
     let app = fixture.start(&seen, "").await;
-    fixture.publish([0]).await;
+    fixture.publish(0..2).await;
 
-    fixture.until_committed(1).await;
-    assert_eq!(relay.sent(code::SEND_BACK)[0].frame.number("delayLevel"), 3);
+    fixture.until_committed(2).await;
     stop(app).await;
+    let expected = match harness::is_version_4() {
+        true => [("0", "DELAY\u{1}3\u{2}"), ("1", "DELAY\u{1}18\u{2}RMQA_WAIT\u{1}1 1 79200000 0")],
+        false => [("0", "TIMER_DELAY_MS\u{1}6000\u{2}"), ("1", "TIMER_DELAY_MS\u{1}86400000\u{2}")],
+    };
+    let sends = relay.sent(code::SEND);
+    for (body, delay) in expected {
+        let copy = &sends.iter().find(|send| send.frame.body == body).unwrap().frame;
+        assert!(copy.field("i").contains(delay), "{copy:?}");
+    }
 }
 
 #[consumer(topic = "unset", retry(attempts = 3, backoff = "1s", max_backoff = "1s"))]
@@ -77,13 +88,17 @@ async fn a_message_that_uses_up_its_attempts_is_dead_lettered_with_the_last_erro
 }
 
 #[tokio::test]
-async fn a_dead_letter_is_sent_back_without_its_reason_where_sends_are_refused() {
+async fn a_dead_letter_that_is_refused_at_first_arrives_whole() {
     let (fixture, relay) = Fixture::new(1).await.relayed().await;
     relay.refuse(&[code::SEND], 16, "sending is forbidden");
     let app = fixture.start(&Recorder::with(async |_| Outcome::dead_letter("fraud")), "").await;
     fixture.publish(["order"]).await;
+    until_send_backs(&relay, 4).await;
+    assert_eq!(relay.highest_commit(&fixture.topic), Some(0));
+    relay.intercept(Call::forward);
 
-    assert_eq!(fixture.dead_letters(1).await[0].body, "order");
+    let letter = fixture.dead_letters(1).await.remove(0);
+    assert_eq!((&letter.body[..], letter.property("DEAD_LETTER_REASON")), (&b"order"[..], "fraud"));
     fixture.until_committed(1).await;
     fixture.logs().find("the reason", |log| log.warns_of("fraud")).await;
     stop(app).await;
@@ -124,8 +139,9 @@ async fn a_message_is_kept_until_the_broker_confirms_that_it_took_it_back() {
         let first_outcome = outcome.clone();
         let seen =
             Recorder::with(async |d| if d.attempt == 1 { first_outcome } else { Outcome::Done });
-        let app =
-            fixture.start(&seen, &format!("{QUICK_RETRY}\nclient.request_timeout = '1s'")).await;
+        // Long enough that the retry is not made in memory meanwhile.
+        let settings = "handlers.record.retry.backoff = '10s'\nclient.request_timeout = '1s'";
+        let app = fixture.start(&seen, settings).await;
         relay.intercept(async move |call| {
             if HAND_BACKS.contains(&call.frame.code) { fault(call) } else { call.forward().await }
         });
@@ -156,6 +172,9 @@ async fn a_message_is_kept_until_the_broker_confirms_that_it_took_it_back() {
 #[tokio::test]
 async fn retries_and_dead_letters_go_by_the_route_to_the_broker_that_holds_the_message() {
     let (fixture, relay) = Fixture::on(&[BROKER_A, BROKER_B], 1).await.relayed().await;
+    for broker in [BROKER_A, BROKER_B] {
+        fixture.referee.create_topic(&fixture.retry_topic(), broker, 1).await;
+    }
     let seen = Recorder::with(async |_| Outcome::Retry);
     let app =
         fixture.start(&seen, "handlers.record.retry = { attempts = 2, backoff = '1s' }").await;
@@ -218,17 +237,4 @@ async fn a_panic_fails_only_its_own_message() {
     assert_eq!(numbers(&seen.failed.all()), Vec::from_iter((0..100).step_by(10)));
     assert_eq!(fixture.metric("handler_failures_total", &[("cause", "panic")]), Some(10.0));
     fixture.logs().find("the panic's text", |log| log.warns_of("out of stock")).await;
-}
-
-#[tokio::test]
-async fn a_retry_goes_as_a_copy_while_the_broker_does_not_tell_whether_it_would_drop_it() {
-    let (fixture, relay) = Fixture::new(1).await.relayed().await;
-    relay.refuse(&[code::GROUP_CONFIG, code::ALL_GROUP_CONFIGS], 1, "not now");
-    let seen = Recorder::with(fail_once);
-    let app = fixture.start(&seen, QUICK_RETRY).await;
-    fixture.publish([0]).await;
-
-    assert_eq!(seen.done.count(1).await[0].attempt, 2);
-    assert!(relay.sent(code::SEND_BACK).is_empty());
-    stop(app).await;
 }

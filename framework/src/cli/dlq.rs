@@ -15,7 +15,8 @@ use serde::Serialize;
 use super::output::{clean, count, note, time};
 use super::reading::{Shown, labels, position};
 use super::{Done, Session, Usage};
-use crate::client::{DEAD_LETTER_REASON, REPLAY_OF};
+use crate::client::{DEAD_LETTER_MEMBER, DEAD_LETTER_REASON, DEAD_LETTER_REDUCED, REPLAY_OF};
+use crate::message::Origin;
 use crate::protocol::stored::BAD_CHECKSUM;
 use crate::protocol::{dead_letter_topic, properties, response, retry_topic};
 use crate::pull::Filter;
@@ -63,6 +64,12 @@ pub(super) struct Selection {
 struct Letter<'a> {
     topic: Option<&'a str>,
     reason: Option<&'a str>,
+    /// Where the message was first stored.
+    origin: Option<String>,
+    /// What the letter lacks of the message.
+    reduced: Option<&'a str>,
+    /// The broadcasting member that gave it up.
+    member: Option<&'a str>,
     replayed: bool,
     #[serde(flatten)]
     message: Shown<'a>,
@@ -100,7 +107,15 @@ async fn list(session: &Session, selection: &Selection) -> Done {
     let show = async |message: &Message, replayed| {
         let (topic, reason) =
             (message.property(properties::RETRY_TOPIC), message.property(DEAD_LETTER_REASON));
-        let letter = Letter { topic, reason, replayed, message: message.into() };
+        let letter = Letter {
+            topic,
+            reason,
+            origin: origin(message),
+            reduced: message.property(DEAD_LETTER_REDUCED),
+            member: message.property(DEAD_LETTER_MEMBER),
+            replayed,
+            message: message.into(),
+        };
         found += 1;
         Ok(session.out.print(&letter, |letter| render(letter, message))?)
     };
@@ -116,7 +131,21 @@ fn render(letter: &Letter<'_>, message: &Message) -> String {
     let heading = clean(format_args!("{}  {}{mark}", time(message.stored_at()), message.id()));
     let origin = format!("topic {}{}", letter.topic.unwrap_or("unknown"), labels(message));
     let reason = letter.reason.or(message.defect()).unwrap_or("its consumer gave no reason");
-    format!("{heading}\n{}{}", note(" ", origin), note(" ", reason))
+    let member = letter.member.map(|member| format!("given up by member {member}"));
+    let more: String =
+        member.into_iter().chain(reduction(message)).map(|it| note(" ", it)).collect();
+    format!("{heading}\n{}{}{more}", note(" ", origin), note(" ", reason))
+}
+
+fn origin(letter: &Message) -> Option<String> {
+    Some(Origin::parse(letter.property(Origin::PROPERTY)?)?.to_string())
+}
+
+/// What a reduced letter lacks, and where to find that.
+fn reduction(letter: &Message) -> Option<String> {
+    let (loss, origin) = (letter.property(DEAD_LETTER_REDUCED)?, origin(letter));
+    let place = origin.map(|origin| format!("; the original was stored in {origin}"));
+    Some(format!("it is not the whole message: {loss}{}", place.unwrap_or_default()))
 }
 
 async fn replay(session: &Session, selection: &Selection, again: bool, via: &str) -> Done {
@@ -141,12 +170,18 @@ async fn replay(session: &Session, selection: &Selection, again: bool, via: &str
             // A copy would get a valid checksum.
             return refuse(&BAD_CHECKSUM);
         }
+        if let Some(reduction) = reduction(letter) {
+            return refuse(&reduction);
+        }
+        if letter.property(DEAD_LETTER_MEMBER).is_some() {
+            return refuse(&"a broadcasting group reads no retry topic; send the message again");
+        }
         let is_direct =
             holds_no_locks || session.client.is_version_4(letter.queue().broker()).await?;
         let via = Some(via.as_str()).filter(|_| !is_direct);
         match (session.client.replay(&group, letter, topic, via).await, via) {
             (Ok(()), _) => {}
-            (Err(error), _) if error.code() == Some(response::MESSAGE_ILLEGAL) => {
+            (Err(error), _) if error.is_unfit() => {
                 return refuse(&error);
             }
             (Err(error), Some(via))

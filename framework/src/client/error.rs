@@ -53,11 +53,30 @@ pub(super) enum Failure {
     #[error("no topic of a running consumer group has a route to broker {0:?}")]
     NoGroupOnBroker(String),
     #[error(
-        "broker {broker:?} would discard the message, because group {group:?} has no retry queue \
-         there; give it one with `mqadmin updateSubGroup -g {} -q 1`",
-        .group.escape_debug()
+        "no broker has a queue of {0:?} that may be both read and written; check the brokers' \
+         `brokerPermission`, or make one with `mqadmin updateTopic -t {topic} -r 1 -w 1 -p 6`",
+        topic = .0.escape_debug()
     )]
-    NoRetryQueue { group: String, broker: String },
+    NoRetryQueue(String),
+    #[error(
+        "broker {broker:?} would make the retry a dead letter, because an ordered member of group \
+         {group:?} holds a lock there; the lock of a member that has died expires within a minute"
+    )]
+    Locked { group: String, broker: String },
+    #[error(
+        "broker {broker:?} has stored a copy, but not yet flushed or replicated it (code {code}); \
+         check its disk and its replicas"
+    )]
+    NotSafe { broker: String, code: i32 },
+    #[error("no broker would take a copy of the message, because {0}")]
+    Unfit(&'static str),
+    #[cfg(any(feature = "cli", all(test, feature = "testing")))]
+    #[error(
+        "broker {broker:?} could lose the message, because group {group:?} has \
+         `retryQueueNums` {nums} there and its retry topic has {queues} queues; mend that with \
+         `mqadmin updateSubGroup -q {queues}`"
+    )]
+    RetryQueuesDiffer { group: String, broker: String, nums: i32, queues: u32 },
     #[error("the client has been closed")]
     Closed,
     #[cfg(feature = "discovery")]
@@ -149,12 +168,23 @@ impl RequestError {
         matches!(self.cause(), Some(Cause::Refused { remark, .. }) if remark.contains(text))
     }
 
+    /// Whether it is the message that no broker takes, however often it is sent.
+    pub(crate) fn is_unfit(&self) -> bool {
+        matches!(*self.0, Failure::Unfit(_))
+            || matches!(self.cause(), Some(Cause::TooLarge(_)))
+            || self.code() == Some(response::MESSAGE_ILLEGAL)
+    }
+
     /// Whether the same request would fail in the same way again.
     pub(super) fn is_final(&self) -> bool {
         match self.cause() {
             Some(Cause::Refused { code, .. }) => *code != response::SYSTEM_BUSY,
             cause => matches!(cause, Some(Cause::TooLarge(_))),
         }
+    }
+
+    pub(super) fn is_locked(&self) -> bool {
+        matches!(*self.0, Failure::Locked { .. })
     }
 
     fn cause(&self) -> Option<&Cause> {
@@ -201,6 +231,7 @@ impl fmt::Display for Described {
             request::SEND | request::SEND_BATCH => "send",
             request::SEND_BACK => "send-back",
             request::GROUP_CONFIG | request::ALL_GROUP_CONFIGS => "group settings",
+            request::BROKER_CONFIG => "broker settings",
             request::CREATE_TOPIC => "create topic",
             request::CHECK_CONFIG => "filter check",
             request::RUNNING_INFO => "member status",

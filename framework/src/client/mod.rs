@@ -53,7 +53,7 @@ pub(crate) use trace::Tracer;
 pub(crate) use wire::read_frame;
 #[cfg(feature = "cli")]
 pub(crate) use {
-    hand_back::DEAD_LETTER_REASON,
+    hand_back::copy::{DEAD_LETTER_MEMBER, DEAD_LETTER_REASON, DEAD_LETTER_REDUCED},
     tools::{QueueOffsets, REPLAY_OF},
 };
 
@@ -105,8 +105,7 @@ struct State {
     inquiries: BTreeMap<String, UnboundedSender<Inquiry>>,
     /// By address.
     keepers: BTreeMap<Arc<str>, membership::KeeperHandle>,
-    /// By group and broker name.
-    retry_checks: BTreeMap<(String, String), hand_back::RetryCheck>,
+    outlets: hand_back::Outlets,
 }
 
 impl Client {

@@ -4,6 +4,7 @@ use bytes::Bytes;
 
 use super::Client;
 use super::calls::Reply;
+use super::connection::Connection;
 use super::environment::epoch_millis;
 use super::error::RequestError;
 use super::routes::Role;
@@ -27,6 +28,8 @@ pub(super) struct Payload {
     pub is_batch: bool,
     /// For a retry topic: the count so far, and the count beyond which it is a dead letter.
     pub reconsume: Option<(i32, i32)>,
+    /// For a copy: when the original was sent.
+    pub born_millis: Option<i64>,
 }
 
 impl Payload {
@@ -74,6 +77,19 @@ impl Client {
         queue: &MessageQueue,
         payload: &Payload,
     ) -> Result<Reply, RequestError> {
+        let master = self.locate(queue.broker(), Role::Master).await?;
+        self.send_on(&self.connection(&master.address), sender, queue, payload).await
+    }
+
+    /// `Ok` if the broker has stored it. Only the code for success says that it is safe.
+    pub(super) async fn send_on(
+        &self,
+        connection: &Connection,
+        sender: Sender<'_>,
+        queue: &MessageQueue,
+        payload: &Payload,
+    ) -> Result<Reply, RequestError> {
+        let now = || epoch_millis(self.environment().now());
         let code = if payload.is_batch { request::SEND_BATCH } else { request::SEND };
         let mut request = Frame::request(code)
             .with("a", sender.group)
@@ -82,7 +98,7 @@ impl Client {
             .with("d", sender.new_topic_queues)
             .with("e", queue.id())
             .with("f", payload.sys_flag)
-            .with("g", epoch_millis(self.environment().now()))
+            .with("g", payload.born_millis.unwrap_or_else(now))
             .with("h", payload.flag)
             .with("i", &payload.properties)
             .with("j", payload.reconsume.map_or(0, |(count, _)| count))
@@ -91,7 +107,7 @@ impl Client {
         if let Some((_, limit)) = payload.reconsume {
             request = request.with("l", limit);
         }
-        self.call_broker(queue.broker(), Role::Master, request).await?.accept(&[
+        self.call_on(connection, request).await?.accept(&[
             response::FLUSH_DISK_TIMEOUT,
             response::SLAVE_NOT_AVAILABLE,
             response::FLUSH_SLAVE_TIMEOUT,

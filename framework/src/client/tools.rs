@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::Client;
-use super::error::RequestError;
-use super::hand_back::{NO_LIMIT, copy_of, send_back_request};
+use super::error::{Failure, RequestError};
+use super::hand_back::copy::{self, NO_LIMIT};
+use super::hand_back::targets::usable_queues;
 use super::routes::Role;
 use super::send::Sender;
 use crate::protocol::{
-    Frame, OffsetTable, SubscriptionGroup, SubscriptionGroups, properties, request, retry_topic,
+    Frame, OffsetTable, SubscriptionGroup, SubscriptionGroups, request, retry_topic,
 };
 use crate::{Message, MessageQueue};
 
@@ -96,26 +97,57 @@ impl Client {
         topic: &str,
         via: Option<&str>,
     ) -> Result<(), RequestError> {
-        let broker = letter.queue().broker();
-        self.check_retry_queue(group, broker).await?;
-        let mut copy = copy_of(letter, topic, NO_LIMIT);
-        let kept = properties::decode(&copy.properties).filter(|(name, _)| *name != REPLAY_OF);
-        copy.properties = properties::encode(kept.chain([(REPLAY_OF, letter.offset_id())]));
+        let (retries, own) = (retry_topic(group), letter.queue().broker());
+        let listed = self.retry_route(group, &retries, own).await;
+        let usable = listed.iter().filter(|data| usable_queues(data) > 0);
+        let (broker, queues) = match usable.min_by_key(|data| data.broker_name != own) {
+            Some(data) => (&*data.broker_name, usable_queues(data)),
+            None if listed.is_empty() => (own, 1),
+            None => return Err(RequestError::new(Failure::NoRetryQueue(retries))),
+        };
+        let mut copy = copy::replay(letter, topic, (REPLAY_OF, letter.offset_id()));
+        let sender = Sender { group, new_topic_queues: 1 };
+        let Some(via) = via else {
+            let queue = MessageQueue::new(retries, broker, 0);
+            return self.send_for_reply(sender, &queue, &copy).await.map(drop);
+        };
+        self.check_send_back(group, broker, queues).await?;
         // A send-back adds one.
-        copy.reconsume = Some((if via.is_some() { -1 } else { 0 }, NO_LIMIT));
-        let queue =
-            MessageQueue::new(via.map_or_else(|| retry_topic(group), Into::into), broker, 0);
-        let stored =
-            self.send_for_reply(Sender { group, new_topic_queues: 1 }, &queue, &copy).await?;
-        if via.is_none() {
-            return Ok(());
-        }
+        copy.reconsume = Some((-1, NO_LIMIT));
+        let stored = self.send_for_reply(sender, &MessageQueue::new(via, broker, 0), &copy).await?;
         let id: String = stored.field("msgId")?;
         let digits = id.len().checked_sub(16).and_then(|start| id.get(start..));
         let offset = digits.and_then(|digits| u64::from_str_radix(digits, 16).ok());
         let offset = offset.ok_or_else(|| stored.malformed("its `msgId` holds no offset"))?;
-        let request =
-            send_back_request(group, letter, 1).with("offset", offset).with("originTopic", topic);
+        let request = Frame::request(request::SEND_BACK)
+            .with("group", group)
+            .with("offset", offset)
+            .with("delayLevel", 1)
+            .with("maxReconsumeTimes", NO_LIMIT)
+            .with("originMsgId", letter.id())
+            .with("originTopic", topic)
+            .with("unitMode", false);
         self.call_broker(broker, Role::Master, request).await?.success().map(drop)
+    }
+
+    /// A send-back draws a queue below the group's `retryQueueNums`, whether or not that is read.
+    async fn check_send_back(
+        &self,
+        group: &str,
+        broker: &str,
+        queues: u32,
+    ) -> Result<(), RequestError> {
+        let request = Frame::request(request::GROUP_CONFIG).with("group", group);
+        let nums = match self.call_broker(broker, Role::Master, request).await?.success() {
+            Ok(reply) => reply.body::<SubscriptionGroup>()?.retry_queue_nums,
+            // The letter stays, and shows as replayed only if its copy arrives.
+            Err(error) if error.is_denied() => return Ok(()),
+            Err(error) => return Err(error),
+        };
+        if u32::try_from(nums).is_ok_and(|nums| (1..=queues).contains(&nums)) {
+            return Ok(());
+        }
+        let (group, broker) = (group.to_owned(), broker.to_owned());
+        Err(RequestError::new(Failure::RetryQueuesDiffer { group, broker, nums, queues }))
     }
 }

@@ -1,7 +1,6 @@
 //! Mistakes that lie between keys, and that the file shows without the app's handlers.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use humantime::format_duration;
 use rocketmq_actors_syntax::check_group;
@@ -28,17 +27,6 @@ pub(super) fn namespace(name: String) -> Result<String, String> {
         return Ok(name);
     }
     Err(format!("{name:?} cannot begin a topic's name; use ASCII letters, digits, `_` and `-`"))
-}
-
-pub(super) fn rising(levels: Vec<Duration>) -> Result<Vec<Duration>, String> {
-    match levels.windows(2).find(|pair| pair[0] > pair[1]) {
-        Some(pair) => Err(format!(
-            "{} comes after {}; list the levels from the shortest to the longest",
-            format_duration(pair[1]),
-            format_duration(pair[0]),
-        )),
-        None => Ok(levels),
-    }
 }
 
 pub(super) fn group(GroupSettings { listed, plan }: &GroupSettings, table: &mut Table<'_>) {

@@ -84,10 +84,10 @@ pub(super) fn client(table: &mut Table<'_>) -> ClientSettings {
         ),
         delay_levels: table.or(
             "delay_levels",
-            list("a list of rising durations", duration()).then(checks::rising),
+            list("a list of durations", duration()),
             "1s 5s 10s 30s 1m 2m 3m 4m 5m 6m 7m 8m 9m 10m 20m 30m 1h 2h",
-            "The brokers' `messageDelayLevel`. If it differs from theirs, retries come earlier \
-             or later than asked.",
+            "The brokers' `messageDelayLevel`, in their order. The producer checks delay levels \
+             against it. Retries use it only on a broker that refuses to tell its own.",
         ),
         namespace: Namespace::new(table.optional(
             "namespace",

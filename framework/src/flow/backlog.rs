@@ -10,14 +10,14 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::lanes::{LaneId, Lanes, Progress, Step};
+use super::lanes::{LaneId, Lanes, Progress, Step, Turn};
 use super::memory::{Account, Charge};
 use super::retry::{Decision, RetryPolicy};
 use super::scheduler::{Completion, EpochId, Scheduler};
 use super::window::Window;
 use crate::Message;
 use crate::config::{GroupPlan, Model, Order};
-use crate::outcome::{Outcome, Verdict};
+use crate::outcome::{Outcome, Purpose, Verdict};
 
 /// What the bookkeeping of one buffered message takes, beside its bytes in the frame.
 pub const MESSAGE_OVERHEAD: usize = 320;
@@ -26,6 +26,11 @@ pub const MESSAGE_OVERHEAD: usize = 320;
 pub enum Destination {
     Handler {
         handler: usize,
+        lane: LaneId,
+    },
+    /// To another member, since only that has a handler for it.
+    #[cfg_attr(not(test), allow(dead_code))]
+    Elsewhere {
         lane: LaneId,
     },
     /// To the dead-letter topic, for this reason.
@@ -44,7 +49,21 @@ pub struct Entry {
     pub destination: Destination,
     pub stage: Stage,
     pub last_error: Option<Box<str>>,
+    /// What remained of its delay when it arrived has passed, or is passing.
+    has_waited: bool,
     reply: Rc<Reply>,
+}
+
+impl Entry {
+    fn leave(&mut self, purpose: Purpose) -> SendBack {
+        self.stage = Stage::Leaving;
+        SendBack { message: self.message.clone(), purpose }
+    }
+
+    /// What remains of a delay that was too long for the broker.
+    fn remaining_delay(&self) -> Option<Duration> {
+        Some(self.message.wait().remaining).filter(|delay| !delay.is_zero() && !self.has_waited)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,16 +74,16 @@ pub enum Stage {
     Out,
     /// To be retried here at this time.
     Delayed(Instant),
-    /// Being handed to the broker, for a retry or as a dead letter.
+    /// Being handed to a broker.
     Leaving,
+    /// It holds its lane until a member with a handler for it takes the queue.
+    Held,
 }
 
 /// A message that is finished here once the broker has taken it.
 pub struct SendBack {
     pub message: Message,
-    /// `None` asks for the dead-letter topic.
-    pub delay: Option<Duration>,
-    pub reason: String,
+    pub purpose: Purpose,
 }
 
 pub struct Backlog {
@@ -87,6 +106,10 @@ pub struct Backlog {
     drain_timeout: Duration,
     send_backs: VecDeque<SendBack>,
     leaving: usize,
+    /// The offsets of other members' messages that hold their lanes.
+    held: BTreeSet<u64>,
+    /// The offsets of other members' messages that are on their way to a broker.
+    forwarding: BTreeSet<u64>,
     draining: bool,
     /// Admission stopped at a message that would put too much work before a drain.
     throttled: bool,
@@ -115,6 +138,8 @@ impl Backlog {
             drain_timeout: plan.drain_timeout,
             send_backs: VecDeque::new(),
             leaving: 0,
+            held: BTreeSet::new(),
+            forwarding: BTreeSet::new(),
             draining: false,
             throttled: false,
         }
@@ -128,6 +153,28 @@ impl Backlog {
     /// Messages that wait here for a retry.
     pub fn delayed(&self) -> usize {
         self.delayed.len()
+    }
+
+    /// Messages that only another member can handle, and that are held or being forwarded.
+    pub fn awaiting_others(&self) -> usize {
+        self.held.len() + self.forwarding.len()
+    }
+
+    /// Dead-letters the held messages for which there is a reason, and lets their lanes go on.
+    ///
+    /// A later message of such a lane is held in its own turn, and needs another call.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub fn give_up_held(&mut self, reason_for: impl Fn(&Message) -> Option<String>) {
+        self.held.retain(|&offset| {
+            let Some(entry) = self.window.get_mut(offset) else { return false };
+            let Destination::Elsewhere { lane } = entry.destination else { return false };
+            let Some(reason) = reason_for(&entry.message) else { return true };
+            self.lanes.remove_held(lane);
+            self.send_backs.push_back(entry.leave(Purpose::DeadLetter(reason)));
+            self.leaving += 1;
+            self.rejected_until = self.rejected_until.max(offset.saturating_add(1));
+            false
+        });
     }
 
     /// Whether no message is with a handler or on its way to the broker.
@@ -165,8 +212,9 @@ impl Backlog {
         let reply = Rc::new(Reply { _charge: charge, messages: count, received: now });
         for (message, destination) in messages {
             let (offset, stage, reply) = (message.offset(), Stage::Waiting, reply.clone());
-            self.window
-                .insert(offset, Entry { message, destination, stage, last_error: None, reply });
+            let entry =
+                Entry { message, destination, stage, last_error: None, has_waited: false, reply };
+            self.window.insert(offset, entry);
         }
         self.window.pass(until);
     }
@@ -195,17 +243,27 @@ impl Backlog {
 
     fn hand_out(&mut self, scheduler: &mut Scheduler, now: Instant) {
         let (epoch, window, out) = (self.epoch, &mut self.window, &mut self.out);
-        let mut send = |offset, joining| {
-            let entry = window.get_mut(offset)?;
-            let Destination::Handler { handler, .. } = entry.destination else { return None };
+        let mut send = |offset, joining: Option<_>| {
+            let Some(entry) = window.get_mut(offset) else { return Turn::Later };
+            let Destination::Handler { handler, .. } = entry.destination else {
+                entry.stage = Stage::Held;
+                self.held.insert(offset);
+                return Turn::Hold;
+            };
+            let delay = entry.remaining_delay();
             if let Some(batch) = joining
-                && !scheduler.would_join(handler, batch, &entry.message)
+                && (delay.is_some() || !scheduler.would_join(handler, batch, &entry.message))
             {
-                return None;
+                return Turn::Later;
+            }
+            if let Some(delay) = delay {
+                (entry.stage, entry.has_waited) = (Stage::Delayed(now + delay), true);
+                self.delayed.insert((now + delay, offset));
+                return Turn::Hold;
             }
             entry.stage = Stage::Out;
             out[handler] += 1;
-            Some(scheduler.push(epoch, handler, entry.message.clone(), now))
+            Turn::Taken(scheduler.push(epoch, handler, entry.message.clone(), now))
         };
         for offset in self.due.drain(..) {
             send(offset, None);
@@ -217,17 +275,33 @@ impl Backlog {
         self.throttled = false;
         let mut allowed = Vec::new();
         for (offset, entry) in self.window.iter_from(self.admitted_until) {
+            let mut leave = |entry: &mut Entry, purpose| {
+                self.send_backs.push_back(entry.leave(purpose));
+                self.leaving += 1;
+                self.rejected_until = offset.saturating_add(1);
+            };
             match entry.destination {
                 // Sent ahead of its turn, it would oblige a drain to finish the lane before it.
                 Destination::Nowhere(_) if self.order == Order::Queue && !self.lanes.is_empty() => {
                     return;
                 }
                 Destination::Nowhere(ref reason) => {
-                    let (message, reason) = (entry.message.clone(), reason.to_string());
-                    self.send_backs.push_back(SendBack { message, delay: None, reason });
-                    entry.stage = Stage::Leaving;
-                    self.leaving += 1;
-                    self.rejected_until = offset.saturating_add(1);
+                    let purpose = Purpose::DeadLetter(reason.to_string());
+                    leave(entry, purpose);
+                }
+                Destination::Elsewhere { lane } if self.retries_here => {
+                    self.lanes.push(lane, Step { offset, handler: None });
+                }
+                Destination::Elsewhere { .. } => {
+                    leave(entry, Purpose::Forward);
+                    self.forwarding.insert(offset);
+                }
+                Destination::Handler { .. }
+                    if !self.retries_here
+                        && let Some(delay) = entry.remaining_delay() =>
+                {
+                    entry.has_waited = true;
+                    leave(entry, Purpose::Postpone(delay));
                 }
                 Destination::Handler { handler, lane } => {
                     if allowed.is_empty() {
@@ -259,7 +333,7 @@ impl Backlog {
                         self.out[handler] += 1;
                         scheduler.push(self.epoch, handler, entry.message.clone(), now);
                     } else {
-                        self.lanes.push(lane, Step { offset, handler });
+                        self.lanes.push(lane, Step { offset, handler: Some(handler) });
                     }
                 }
             }
@@ -290,10 +364,10 @@ impl Backlog {
         }
         observe(handler, &entry.message, &decision);
 
-        let mut send_back = |entry: &mut Entry, delay, reason: String| {
-            (entry.stage, entry.last_error) = (Stage::Leaving, Some(reason.as_str().into()));
+        let mut send_back = |entry: &mut Entry, purpose, reason: String| {
+            entry.last_error = Some(reason.into());
             self.leaving += 1;
-            self.send_backs.push_back(SendBack { message: entry.message.clone(), delay, reason });
+            self.send_backs.push_back(entry.leave(purpose));
             Progress::Leave
         };
         let progress = match decision {
@@ -312,8 +386,15 @@ impl Backlog {
                 self.delayed.insert((now + delay, offset));
                 Progress::Wait
             }
-            Decision::Retry { delay, reason } => send_back(entry, Some(delay), reason),
-            Decision::GiveUp { reason } => send_back(entry, None, reason),
+            Decision::Retry { delay, reason } => {
+                let progress = send_back(entry, Purpose::Retry(delay), reason);
+                // In case that no broker takes it.
+                entry.message = entry.message.redelivered();
+                progress
+            }
+            Decision::GiveUp { reason } => {
+                send_back(entry, Purpose::DeadLetter(reason.clone()), reason)
+            }
         };
         if self.order != Order::None {
             self.lanes.report(lane, progress, now);
@@ -329,10 +410,20 @@ impl Backlog {
     /// The broker has taken the message at `offset`.
     pub fn sent_back(&mut self, offset: u64) {
         self.leaving -= 1;
-        if let Some(Entry { destination: Destination::Handler { lane, .. }, .. }) =
-            self.window.finish(offset)
+        self.forwarding.remove(&offset);
+        if let Some(Destination::Handler { lane, .. } | Destination::Elsewhere { lane }) =
+            self.window.finish(offset).map(|entry| entry.destination)
         {
             self.lanes.resume(lane);
+        }
+    }
+
+    /// No broker has taken the retry at `offset`, so it is delivered here at `due`.
+    pub fn keep(&mut self, offset: u64, due: Instant) {
+        self.leaving -= 1;
+        if let Some(entry) = self.window.get_mut(offset) {
+            entry.stage = Stage::Delayed(due);
+            self.delayed.insert((due, offset));
         }
     }
 
@@ -384,11 +475,15 @@ impl Backlog {
         }
         self.window.truncate(cut);
         self.lanes.truncate(cut);
+        self.held.split_off(&cut);
         self.draining = true;
     }
 
     /// Whether stopping now would repeat nothing. A message that only waits for its retry may stay.
+    ///
+    /// Behind a message for another member the offset cannot move, so waiting would save nothing.
     pub fn is_drained(&self) -> bool {
-        self.is_at_rest() && self.window.repeats() == 0
+        let is_held = self.window.first().is_some_and(|first| first.stage == Stage::Held);
+        self.is_at_rest() && (is_held || self.window.repeats() == 0)
     }
 }

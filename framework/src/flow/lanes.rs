@@ -18,7 +18,18 @@ const FIRST_CALL_DOUBT: Duration = ASSUMED_CALL_TIME.saturating_mul(2);
 #[derive(Debug, Clone, Copy)]
 pub struct Step {
     pub offset: u64,
-    pub handler: usize,
+    /// `None` for a message that only another member can handle.
+    pub handler: Option<usize>,
+}
+
+/// What became of a step that a lane has offered.
+pub enum Turn {
+    /// This batch has taken it.
+    Taken(BatchId),
+    /// It cannot join the steps that are out.
+    Later,
+    /// It stays first in its lane, which waits for [`Lanes::resume`].
+    Hold,
 }
 
 /// What a finished delivery means for its lane.
@@ -39,10 +50,10 @@ struct Lane {
     /// How many of the first steps are with the scheduler. They are all in `batch`.
     out: usize,
     /// The handler and batch of the steps that are out, and since when they are.
-    batch: Option<(usize, BatchId, Instant)>,
+    batch: Option<(Option<usize>, BatchId, Instant)>,
     /// An earlier message of the call that is being reported has to come again.
     failed: bool,
-    /// Retry delays and dead letters that the lane waits for.
+    /// Retry delays, dead letters and messages for other members that the lane waits for.
     holds: usize,
     /// Its call has run for so long that no drain could wait for the lane.
     hung: bool,
@@ -101,7 +112,9 @@ impl Lanes {
     pub fn push(&mut self, id: LaneId, step: Step) {
         let lane = self.lanes.entry(id).or_default();
         lane.steps.push_back(step);
-        self.load[step.handler] += usize::from(lane.is_runnable());
+        if let Some(handler) = step.handler {
+            self.load[handler] += usize::from(lane.is_runnable());
+        }
         self.update(id, |_| ());
     }
 
@@ -111,8 +124,8 @@ impl Lanes {
         let was_runnable = lane.is_runnable();
         change(lane);
         if lane.is_runnable() != was_runnable {
-            for step in &lane.steps {
-                let load = &mut self.load[step.handler];
+            for handler in lane.steps.iter().filter_map(|step| step.handler) {
+                let load = &mut self.load[handler];
                 *load = if was_runnable { *load - 1 } else { *load + 1 };
             }
         }
@@ -126,16 +139,12 @@ impl Lanes {
         }
     }
 
-    /// Offers each ready lane's next steps to `send`, which names the batch that took the step.
+    /// Offers each ready lane's next steps to `send`.
     ///
     /// A lane with steps out passes their batch too. `send` must then refuse a step that would not
     /// join it, since two batches may run at once.
-    pub fn hand_out(
-        &mut self,
-        now: Instant,
-        mut send: impl FnMut(Step, Option<BatchId>) -> Option<BatchId>,
-    ) {
-        for id in self.ready.drain(..) {
+    pub fn hand_out(&mut self, now: Instant, mut send: impl FnMut(Step, Option<BatchId>) -> Turn) {
+        while let Some(id) = self.ready.pop_front() {
             let Some(lane) = self.lanes.get_mut(&id) else { continue };
             lane.listed = false;
             while let Some(step) = lane.steps.get(lane.out).filter(|_| lane.holds == 0) {
@@ -143,7 +152,14 @@ impl Lanes {
                 if joining.is_some_and(|(handler, ..)| handler != step.handler) {
                     break;
                 }
-                let Some(batch) = send(*step, joining.map(|(_, batch, _)| batch)) else { break };
+                let batch = match send(*step, joining.map(|(_, batch, _)| batch)) {
+                    Turn::Taken(batch) => batch,
+                    Turn::Later => break,
+                    Turn::Hold => {
+                        self.update(id, |lane| lane.holds += 1);
+                        break;
+                    }
+                };
                 lane.batch = joining.or(Some((step.handler, batch, now)));
                 lane.out += 1;
             }
@@ -159,9 +175,9 @@ impl Lanes {
     pub fn report(&mut self, id: LaneId, progress: Progress, now: Instant) {
         if let Some(lane) = self.lanes.get_mut(&id)
             && matches!(progress, Progress::Done | Progress::Leave)
-            && let Some(step) = lane.steps.pop_front()
+            && let Some(Step { handler: Some(handler), .. }) = lane.steps.pop_front()
         {
-            self.load[step.handler] -= usize::from(lane.is_runnable());
+            self.load[handler] -= usize::from(lane.is_runnable());
         }
         self.update(id, |lane| {
             lane.out -= 1;
@@ -170,6 +186,13 @@ impl Lanes {
             lane.failed = lane.out > 0 && matches!(progress, Progress::Repeat | Progress::Wait);
             lane.turnaround = lane.batch.map(|(.., since)| now - since);
         });
+    }
+
+    /// Takes out the step that holds the lane, which still waits for [`Lanes::resume`].
+    pub fn remove_held(&mut self, id: LaneId) {
+        if let Some(lane) = self.lanes.get_mut(&id) {
+            lane.steps.pop_front();
+        }
     }
 
     pub fn resume(&mut self, id: LaneId) {
@@ -190,7 +213,9 @@ impl Lanes {
     pub fn truncate(&mut self, offset: u64) {
         self.lanes.retain(|_, lane| {
             while let Some(step) = lane.steps.pop_back_if(|step| step.offset >= offset) {
-                self.load[step.handler] -= usize::from(lane.is_runnable());
+                if let Some(handler) = step.handler {
+                    self.load[handler] -= usize::from(lane.is_runnable());
+                }
             }
             lane.out = lane.out.min(lane.steps.len());
             lane.holds > 0 || !lane.steps.is_empty()

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::backoff::Backoff;
 use crate::config::RetryPlan;
-use crate::outcome::{Outcome, Verdict};
+use crate::outcome::{LONGEST_DELAY, Outcome, Verdict};
 
 /// RocketMQ's own schedule: 17 deliveries, these many seconds apart.
 const STANDARD_DELAYS: [u64; 16] =
@@ -15,9 +15,6 @@ const STANDARD_MAX_BACKOFF: Duration = Duration::from_secs(7200);
 const IN_PLACE_BACKOFF: Duration = Duration::from_secs(1);
 /// Short, because everything behind the message in its lane waits as long.
 const IN_PLACE_MAX_BACKOFF: Duration = Duration::from_secs(30);
-
-/// Keeps a handler's `retry_after(Duration::MAX)` from overflowing the clock.
-const LONGEST_DELAY: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Decision {

@@ -85,17 +85,16 @@ impl MessageBuilder {
             properties: Part::Owned(properties::encode(&self.properties).into()),
             offset: self.offset,
             commit_log_offset: self.offset,
-            reconsume_times: i32::try_from(self.attempt.saturating_sub(1)).unwrap_or(i32::MAX),
             ..Record::default()
         };
         let queue = MessageQueue::new(self.topic, "broker-a", 0);
-        Reply {
+        let reply = Reply {
             queue,
             is_retry: false,
             namespace: None,
             frame: Bytes::new(),
             records: vec![record],
-        }
-        .into_message()
+        };
+        Message { redeliveries: self.attempt.saturating_sub(1), ..reply.into_message() }
     }
 }

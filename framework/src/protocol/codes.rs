@@ -8,6 +8,7 @@ pub(crate) mod request {
     pub(crate) const QUERY_OFFSET: i32 = 14;
     pub(crate) const UPDATE_OFFSET: i32 = 15;
     pub(crate) const CREATE_TOPIC: i32 = 17;
+    pub(crate) const BROKER_CONFIG: i32 = 26;
     pub(crate) const SEARCH_OFFSET: i32 = 29;
     pub(crate) const MAX_OFFSET: i32 = 30;
     pub(crate) const MIN_OFFSET: i32 = 31;
@@ -87,6 +88,8 @@ pub(crate) mod pull_flag {
 pub(crate) mod sys_flag {
     pub(crate) const COMPRESSED: i32 = 0x1;
     pub(crate) const TRANSACTION: i32 = 0xC;
+    /// A broker logs such a message like any other, but puts it in no queue.
+    pub(crate) const ROLLED_BACK: i32 = 0xC;
     pub(crate) const BORN_HOST_V6: i32 = 0x10;
     pub(crate) const STORE_HOST_V6: i32 = 0x20;
     /// With both bits set, the body is a batch that the consumer has to unwrap.

@@ -8,6 +8,8 @@ pub(crate) const DELAY: &str = "DELAY";
 pub(crate) const TIMER_DELAY_SEC: &str = "TIMER_DELAY_SEC";
 pub(crate) const TIMER_DELAY_MS: &str = "TIMER_DELAY_MS";
 pub(crate) const TIMER_DELIVER_MS: &str = "TIMER_DELIVER_MS";
+/// Makes a timed message the order to cancel the timer of the message with this id.
+pub(crate) const TIMER_DEL_UNIQKEY: &str = "TIMER_DEL_UNIQKEY";
 pub(crate) const TRAN_MSG: &str = "TRAN_MSG";
 pub(crate) const RETRY_TOPIC: &str = "RETRY_TOPIC";
 pub(crate) const ORIGIN_MESSAGE_ID: &str = "ORIGIN_MESSAGE_ID";

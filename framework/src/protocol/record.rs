@@ -32,10 +32,19 @@ impl Part {
     }
 }
 
+/// A body as it was before decompression, and the system flag that goes with it.
+#[derive(Debug, Clone)]
+pub(crate) struct Compressed {
+    pub(crate) body: Part,
+    pub(crate) sys_flag: i32,
+}
+
 /// The fields of one message.
 #[derive(Debug, Clone)]
 pub(crate) struct Record {
     pub(crate) body: Part,
+    /// Kept so that a retry does not have to compress the body again.
+    pub(crate) compressed: Option<Box<Compressed>>,
     /// Always UTF-8.
     pub(crate) properties: Part,
     pub(crate) offset: u64,
@@ -56,6 +65,7 @@ impl Default for Record {
     fn default() -> Self {
         Self {
             body: Part::InFrame(0..0),
+            compressed: None,
             properties: Part::InFrame(0..0),
             offset: 0,
             commit_log_offset: 0,

@@ -155,7 +155,9 @@ impl Unpacker<'_> {
         if let Some(codec) = Codec::of(record.sys_flag)? {
             let body = compression::decompress(codec, stored, self.max_body_size)?;
             self.inflated_bytes += body.len();
-            record.body = Part::Owned(body.into());
+            let body = std::mem::replace(&mut record.body, Part::Owned(body.into()));
+            let stored = super::Compressed { body, sys_flag: record.sys_flag };
+            record.compressed = (!record.is_inner).then(|| Box::new(stored));
         }
         record.sys_flag &= !(sys_flag::COMPRESSED | sys_flag::CODEC);
         record.is_inner.then(|| batch::decode(&record.body.share(self.frame))).transpose()

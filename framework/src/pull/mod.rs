@@ -181,14 +181,17 @@ impl PullClient {
         self.checked(&queue, result).await
     }
 
-    /// Has the broker put the message in `%RETRY%<group>` after `delay`, rounded up to a level.
+    /// Has the broker put the message in `%RETRY%<group>` after `delay`.
+    ///
+    /// A broker without a timer rounds the delay up to a level. One that cannot wait so long stores
+    /// the message early: a consumer hands it back for the rest, but a pull returns it.
     pub async fn retry_after(
         &self,
         group: &str,
         message: &Message,
         delay: Duration,
     ) -> Result<(), PullError> {
-        let result = self.client.retry_after(&self.whole(group), message, delay, false).await;
+        let result = self.client.retry_after(&self.whole(group), message, delay).await;
         self.checked(message.queue(), result).await
     }
 

@@ -1,75 +1,124 @@
-//! Hands messages back to the broker, for a retry or as dead letters, until it has taken them.
+//! Hands messages back to the brokers, for a later delivery or as dead letters.
 
 use std::rc::Rc;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use futures::future::LocalBoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep_until};
 
-use super::Seat;
-use crate::config::Model;
+use super::{RETRY, Seat};
+use crate::client::RequestError;
 use crate::flow::backlog::{Backlog, SendBack};
+use crate::outcome::Purpose;
 
-/// The most requests in flight for one queue.
-const AT_ONCE: usize = 16;
+/// The most copies in flight for one queue.
+const AT_ONCE: usize = 64;
+/// A large copy counts once more for each such part of its body.
+const BODY_PART: usize = 64 * 1024;
 
-/// After refusing a send-back for this long, the broker is offered a copy of the message instead.
-const DESPERATE_AFTER: Duration = Duration::from_secs(60);
+pub struct Returns {
+    under_way: FuturesUnordered<LocalBoxFuture<'static, (u64, Ending)>>,
+    /// A message holds a slot only during an offer, so one that waits keeps no other waiting.
+    slots: Rc<Semaphore>,
+}
 
-#[derive(Default)]
-pub struct Returns(FuturesUnordered<LocalBoxFuture<'static, u64>>);
+enum Ending {
+    Taken,
+    /// No broker has it, and it is to be delivered here at this time.
+    Kept(Instant),
+}
 
-impl Returns {
-    /// True if the broker has taken any message.
-    pub fn step(&mut self, seat: &Rc<Seat>, backlog: &mut Backlog, cx: &mut Context<'_>) -> bool {
-        while self.0.len() < AT_ONCE
-            && let Some(send_back) = backlog.next_send_back()
-        {
-            self.0.push(hand_back(seat.clone(), send_back).boxed_local());
-        }
-        let before = self.0.len();
-        while !self.0.is_empty()
-            && let Poll::Ready(Some(offset)) = self.0.poll_next_unpin(cx)
-        {
-            backlog.sent_back(offset);
-        }
-        self.0.len() < before
+impl Default for Returns {
+    fn default() -> Self {
+        Self { under_way: FuturesUnordered::new(), slots: Rc::new(Semaphore::new(AT_ONCE)) }
     }
 }
 
-async fn hand_back(seat: Rc<Seat>, SendBack { message, delay, reason }: SendBack) -> u64 {
-    let Seat { group, queue, .. } = &*seat;
-    let (client, offset, reason) = (&group.client, message.offset(), reason.as_str());
-    if let Some(delay) = delay {
-        let retry = async |failing: Duration| {
-            client.retry_after(group.name(), &message, delay, failing >= DESPERATE_AFTER).await
-        };
-        seat.persist("hand a message back for its retry", Some(offset), retry).await;
-    } else if group.plan().model == Model::Broadcasting {
-        let id = message.id();
-        queue_event!(
-            error,
-            group,
-            queue,
-            offset,
-            id,
-            reason,
-            "gave up a message; broadcasting has no dead-letter topic"
-        );
-    } else {
-        let bury = async |_| client.dead_letter(group.name(), &message, reason).await;
-        seat.persist("move a message to the dead-letter topic", Some(offset), bury).await;
-        queue_event!(
-            error,
-            group,
-            queue,
-            offset,
-            id = message.id(),
-            reason,
-            "moved a message to the dead-letter topic"
-        );
+impl Returns {
+    /// True if any message has been taken, or has come back to the backlog.
+    pub fn step(&mut self, seat: &Rc<Seat>, backlog: &mut Backlog, cx: &mut Context<'_>) -> bool {
+        while let Some(send_back) = backlog.next_send_back() {
+            self.under_way
+                .push(hand_back(seat.clone(), self.slots.clone(), send_back).boxed_local());
+        }
+        let before = self.under_way.len();
+        while !self.under_way.is_empty()
+            && let Poll::Ready(Some((offset, ending))) = self.under_way.poll_next_unpin(cx)
+        {
+            match ending {
+                Ending::Taken => backlog.sent_back(offset),
+                Ending::Kept(due) => backlog.keep(offset, due),
+            }
+        }
+        self.under_way.len() < before
     }
-    offset
+}
+
+/// Offers the message until a broker has it safely, or until it is time to deliver it here.
+async fn hand_back(
+    seat: Rc<Seat>,
+    slots: Rc<Semaphore>,
+    SendBack { message, mut purpose }: SendBack,
+) -> (u64, Ending) {
+    let (Seat { group, queue, .. }, offset) = (&*seat, message.offset());
+    let mut hand_back = group.client.hand_back(group.name(), &message);
+    let due = purpose.delay_mut().map(|delay| Instant::now() + *delay);
+    let weight = (1 + message.body().len() / BODY_PART).min(AT_ONCE) as u32;
+    let (mut backoff, mut has_failed) = (RETRY, false);
+    let ending = loop {
+        let slot = slots.acquire_many(weight).await;
+        // Boxed, so that a message that waits for a slot takes little memory.
+        let offered = Box::pin(hand_back.offer(&purpose)).await;
+        drop(slot);
+        let Err(error) = offered else { break Ending::Taken };
+        has_failed = true;
+        report(&seat, &purpose, offset, &error);
+        let mut next = Instant::now() + backoff.fail();
+        match due {
+            // Its copy is on the way, and an attempt here as well would double the message.
+            _ if hand_back.is_stored() => {}
+            Some(due) if error.is_unfit() || due <= Instant::now() => break Ending::Kept(due),
+            Some(due) => next = next.min(due),
+            None if error.is_unfit() && purpose == Purpose::Forward => {
+                purpose = Purpose::DeadLetter(format!("it cannot reach another member: {error}"));
+                seat.unroutable.increment(1);
+            }
+            None => {}
+        }
+        sleep_until(next).await;
+        if let (Some(due), Some(delay)) = (due, purpose.delay_mut()) {
+            *delay = due.saturating_duration_since(Instant::now());
+            if delay.is_zero() && !hand_back.is_stored() {
+                break Ending::Kept(due);
+            }
+        }
+    };
+    if has_failed {
+        seat.trouble.borrow_mut().clear(Instant::now());
+    }
+    if let Purpose::DeadLetter(reason) = &purpose {
+        let (id, reason, reduced) = (message.id(), reason.as_str(), hand_back.reduction());
+        let what = "moved a message to the dead-letter topic";
+        queue_event!(error, group, queue, offset, id, reason, reduced, "{what}");
+    }
+    (offset, ending)
+}
+
+fn report(seat: &Seat, purpose: &Purpose, offset: u64, error: &RequestError) {
+    let Seat { group, queue, trouble, .. } = seat;
+    let (what, meanwhile) = match purpose {
+        Purpose::Retry(_) | Purpose::Postpone(_) => {
+            ("hand a message back for its retry", "it waits in memory")
+        }
+        Purpose::Forward => ("pass a message on to another member", "trying again"),
+        Purpose::DeadLetter(_) => ("move a message to the dead-letter topic", "trying again"),
+    };
+    group.meters.failed_others.increment(1);
+    let cause = format_args!("cannot {what}: {error}");
+    if let Some(reason) = trouble.borrow_mut().fail(cause, Instant::now()) {
+        queue_event!(warn, group, queue, offset, reason, "cannot {what}; {meanwhile}");
+    }
 }

@@ -62,8 +62,9 @@ impl ProcessQueue {
 fn hindrances(seat: &Seat, run: &Run, now: Instant) -> impl Iterator<Item = String> {
     let still = run.still_for(now);
     let is_failing = |head: &&Entry| head.last_error.is_some() && head.stage != Wait::Leaving;
-    let head =
-        run.backlog().window().first().filter(|head| still >= STILL_AFTER || is_failing(head));
+    let is_notable =
+        |head: &&Entry| still >= STILL_AFTER || is_failing(head) || head.stage == Wait::Held;
+    let head = run.backlog().window().first().filter(is_notable);
     let limit = run.puller().and_then(|puller| puller.limit()).filter(|_| still >= STILL_AFTER);
     let limit = limit.map(|key| match key {
         "client.memory" => "the memory budget is full (`client.memory`)".to_owned(),
@@ -71,7 +72,13 @@ fn hindrances(seat: &Seat, run: &Run, now: Instant) -> impl Iterator<Item = Stri
     });
     let is_waiting = still >= STILL_AFTER && head.is_none() && limit.is_none();
     let waiting = is_waiting.then(|| format!("no pull has brought a message for {}", rough(still)));
-    head.map(|head| blockade(seat, run, head, now)).into_iter().chain(limit).chain(waiting)
+    let is_head_theirs =
+        head.is_some_and(|it| matches!(it.destination, Destination::Elsewhere { .. }));
+    let theirs = run.backlog().awaiting_others();
+    let theirs = (theirs > usize::from(is_head_theirs))
+        .then(|| format!("messages that wait for another member: {theirs}"));
+    let head = head.map(|head| blockade(seat, run, head, now));
+    [head, theirs, limit, waiting].into_iter().flatten()
 }
 
 /// What the lowest unfinished message is waiting for.
@@ -84,8 +91,12 @@ fn blockade(seat: &Seat, run: &Run, head: &Entry, now: Instant) -> String {
     });
     let (failure, still) = (failure.unwrap_or_default(), rough(run.still_for(now)));
     let state = match (head.stage, &head.destination) {
+        (Wait::Held | Wait::Waiting, Destination::Elsewhere { .. }) => {
+            let (topic, tag) = (quote(message.topic()), quote(message.tag().unwrap_or_default()));
+            format!("it is waiting for another member, with a handler for topic {topic}, tag {tag}")
+        }
         // Its reason may quote a body that did not decode.
-        (Wait::Leaving, _) | (_, Destination::Nowhere(_)) => {
+        (Wait::Leaving, _) | (_, Destination::Nowhere(_) | Destination::Elsewhere { .. }) => {
             "it is being handed back to the broker".to_owned()
         }
         (Wait::Delayed(due), _) => {

@@ -5,11 +5,10 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::{interval, timeout};
 
-use super::{assert_says, consumer, pull};
-use crate::client::routes::Role;
+use super::{consumer, pull};
 use crate::client::{Client, Environment, GroupEvent, PullStatus};
 use crate::protocol::stored::{self, DecodeOptions};
-use crate::protocol::{Frame, SubscriptionGroup, dead_letter_topic, json, request, retry_topic};
+use crate::protocol::{dead_letter_topic, retry_topic};
 use crate::{Admin, Compression, Config, Message, MessageQueue, Outgoing, Producer};
 
 const DEADLINE: Duration = Duration::from_secs(45);
@@ -144,15 +143,15 @@ async fn a_search_finds_the_first_message_at_or_after_a_time() {
 
 #[tokio::test]
 #[ignore = "needs Apache's broker"]
-async fn a_message_keeps_its_id_through_both_kinds_of_retry_and_into_the_dead_letters() {
+async fn a_message_keeps_its_id_through_its_retries_and_into_the_dead_letters() {
     let fixture = Fixture::new().await;
     let Fixture { client, group, queue, .. } = &fixture;
-    // A message that brings another topic's name along is retried as a copy.
+    // It brings another topic's name along.
     let outgoing = fixture.outgoing(vec![7; 1 << 20]).tag("paid").property("RETRY_TOPIC", "old");
     let first = fixture.stored(outgoing).await;
     let mut message = first.clone();
     for offset in 0..2 {
-        client.retry_after(group, &message, Duration::ZERO, false).await.unwrap();
+        client.retry_after(group, &message, Duration::ZERO).await.unwrap();
         message = fixture.read_in(retry_topic(group), offset).await;
         assert_eq!(u64::from(message.attempt()), offset + 2);
         assert_eq!((message.id(), message.topic()), (first.id(), queue.topic()));
@@ -164,20 +163,6 @@ async fn a_message_keeps_its_id_through_both_kinds_of_retry_and_into_the_dead_le
     assert_eq!(dead.property("DEAD_LETTER_REASON"), Some("no such order"));
     assert_eq!(dead.property("RETRY_TOPIC"), Some(queue.topic()));
     assert!(dead.body() == first.body());
-}
-
-#[tokio::test]
-#[ignore = "needs Apache's broker"]
-async fn a_group_without_a_retry_queue_is_noticed() {
-    let fixture = Fixture::new().await;
-    let message = fixture.stored(fixture.outgoing("x")).await;
-    let Fixture { client, group, queue, .. } = &fixture;
-    let settings =
-        SubscriptionGroup { group_name: group.clone(), retry_queue_nums: 0, ..Default::default() };
-    let request = Frame::request(request::CREATE_GROUP).with_body(json::write(&settings));
-    client.call_broker(queue.broker(), Role::Master, request).await.unwrap().success().unwrap();
-    let error = client.retry_after(group, &message, Duration::ZERO, true).await.unwrap_err();
-    assert_says(error, &["would discard"]);
 }
 
 #[tokio::test]

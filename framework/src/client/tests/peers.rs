@@ -13,8 +13,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::client::{Client, Environment, Io, RequestError, read_frame};
 use crate::protocol::{
-    BrokerData, ClusterInfo, Frame, QueueData, SubscriptionGroup, TopicRoute, json, request,
-    response,
+    BrokerData, ClusterInfo, Frame, QueueData, TopicRoute, json, request, response,
 };
 use crate::{Config, MessageQueue};
 
@@ -227,7 +226,7 @@ impl State {
                 }
                 _ => Frame::response(response::TOPIC_NOT_EXIST),
             },
-            request::GROUP_CONFIG => success.with_body(json::write(&SubscriptionGroup::default())),
+            request::BROKER_CONFIG => success.with_body("messageDelayLevel=1s 5s 10s 30s 1m\n"),
             _ => success.with("offset", 5).with("queueOffset", 5),
         }
     }

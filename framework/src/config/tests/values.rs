@@ -121,14 +121,8 @@ fn name_servers_are_a_list_or_javas_string() {
 #[test]
 fn client_settings_that_cannot_work_are_refused() {
     assert_mistakes(
-        read(
-            "[client]\nid = 'a'\ninstance = 'b'\nheartbeat_interval = '2m'\ndelay_levels = '5s 1s'",
-        ),
-        &[
-            ("client.heartbeat_interval", "from 1ms to 1m"),
-            ("client.delay_levels", "1s comes after 5s"),
-            ("client.instance", "has no effect"),
-        ],
+        read("[client]\nid = 'a'\ninstance = 'b'\nheartbeat_interval = '2m'"),
+        &[("client.heartbeat_interval", "from 1ms to 1m"), ("client.instance", "has no effect")],
     );
 }
 

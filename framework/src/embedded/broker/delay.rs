@@ -7,11 +7,12 @@ use tokio::time::Instant;
 use super::Broker;
 use super::send::{Receipt, illegal};
 use crate::embedded::clock::Now;
-use crate::embedded::request::Refusal;
+use crate::embedded::request::{Refusal, success};
 use crate::embedded::state::QueueKey;
 use crate::embedded::state::message::Draft;
 use crate::embedded::state::topics::{SCHEDULE_TOPIC, TIMER_TOPIC};
-use crate::protocol::properties::{DELAY, REAL_QID, REAL_TOPIC};
+use crate::protocol::Frame;
+use crate::protocol::properties::{DELAY, REAL_QID, REAL_TOPIC, TIMER_DEL_UNIQKEY};
 use crate::protocol::response::SYSTEM_ERROR;
 
 const TIMER_DELAY_SEC: &str = "TIMER_DELAY_SEC";
@@ -40,8 +41,25 @@ impl Broker {
         draft.set([(REAL_TOPIC, topic.as_str()), (REAL_QID, &id.to_string())]);
         self.check_size(&draft)?;
         let receipt = self.append(Draft { queue: waiting_queue, ..draft.clone() }, now);
-        self.delayed.insert((now.instant + delay, receipt.log_offset), draft);
+        // The order to cancel a timer is not delivered. Here it cancels none.
+        if draft.property(TIMER_DEL_UNIQKEY).is_none() || self.settings.is_version_4 {
+            self.delayed.insert((now.instant + delay, receipt.log_offset), draft);
+        }
         Ok(receipt)
+    }
+
+    /// Of a broker's settings, the one that clients read. Apache's format has no unit below seconds.
+    pub(super) fn delay_settings(&self) -> Frame {
+        let levels = self.settings.delay_levels.iter().map(|it| format!("{}s", it.as_secs_f64()));
+        success().with_body(format!("messageDelayLevel={}\n", Vec::from_iter(levels).join(" ")))
+    }
+
+    /// Whether the timer would hold the message.
+    pub(super) fn is_timed(&self, draft: &Draft, now: Now) -> bool {
+        let mut draft = draft.clone();
+        !self.settings.is_version_4
+            && matches!(self.level_wait(&mut draft), Ok(None))
+            && matches!(timer_wait(&mut draft, self.local(now)), Ok(Some(_)))
     }
 
     pub fn next_due(&self) -> Option<Instant> {
@@ -84,6 +102,9 @@ fn timer_wait(draft: &mut Draft, now: Now) -> Result<Option<Wait>, Refusal> {
             draft.set([(TIMER_OUT_MS, (now.millis + millis).to_string().as_str())]);
             Ok(Some((Duration::from_millis(millis as u64), (TIMER_TOPIC.to_owned(), 0))))
         }
-        _ => Err(illegal(format_args!("{name} must be a whole number, at most 3 days ahead"))),
+        // Clients know this refusal by Apache's first words.
+        _ => Err(illegal(format_args!(
+            "timer message illegal: {name} must be a whole number, at most 3 days ahead"
+        ))),
     }
 }

@@ -141,6 +141,7 @@ impl Broker {
             }
             request::CHECK_CONFIG => filter::check(request),
             request::SEND_V1 | request::SEND | request::SEND_BATCH => self.send(request),
+            request::BROKER_CONFIG => Ok(self.delay_settings()),
             request::SEND_BACK => self.send_back(request),
             request::HEARTBEAT => self.heartbeat(request),
             request::UNREGISTER => self.unregister(request),

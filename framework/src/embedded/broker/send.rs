@@ -11,7 +11,7 @@ use crate::embedded::state::topics::{SCHEDULE_TOPIC, Topic};
 use crate::protocol::response::{
     INVALID_PARAMETER, MESSAGE_ILLEGAL, NO_PERMISSION, SUCCESS, SYSTEM_ERROR,
 };
-use crate::protocol::{Frame, RETRY_PREFIX, batch, offset_id, properties, request};
+use crate::protocol::{Frame, RETRY_PREFIX, batch, offset_id, properties, request, sys_flag};
 
 const REGION: &str = "DefaultRegion";
 
@@ -74,8 +74,14 @@ impl Broker {
                 ("MSG_REGION", REGION),
                 ("TRACE_ON", "true"),
             ]);
+            if self.is_timed(&draft, request.now) && !draft.queue.0.starts_with(RETRY_PREFIX) {
+                reply = reply.with("recallHandle", &unique);
+            }
             reply = reply.with("transactionId", unique);
-            vec![self.put(draft, request.now)?]
+            match draft.sys_flag & sys_flag::TRANSACTION {
+                sys_flag::ROLLED_BACK => vec![Receipt { offset: 0, log_offset: 0 }],
+                _ => vec![self.put(draft, request.now)?],
+            }
         };
         let ids: Vec<_> =
             receipts.iter().map(|it| offset_id(self.address, it.log_offset)).collect();

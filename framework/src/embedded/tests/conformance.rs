@@ -145,7 +145,8 @@ impl Script<'_> {
                 let first = &messages[0];
                 let shown = |(key, value)| (key, if VARYING.contains(&key) { "_" } else { value });
                 let pairs: BTreeMap<_, _> = first.properties().map(shown).collect();
-                let (count, offset, attempt) = (messages.len(), first.offset(), first.attempt());
+                let (count, offset, attempt) =
+                    (messages.len(), first.offset(), first.reconsume_times() + 1);
                 write!(line, " count={count} first={offset} attempt={attempt} {pairs:?}").unwrap();
             }
         }

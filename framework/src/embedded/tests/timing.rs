@@ -74,7 +74,7 @@ async fn a_message_is_delivered_17_times_on_rocketmqs_schedule_and_then_dead_let
         waits,
         [10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200]
     );
-    assert_eq!(retry.messages(&pulled)[0].attempt(), 17);
+    assert_eq!(retry.messages(&pulled)[0].reconsume_times(), 16);
     wire.ok(n.send_back(&pulled, 0, 16)).await;
     let letter = &dead.messages(&wire.ok(dead.pull(0)).await)[0];
     assert_eq!(letter.property("RETRY_TOPIC"), Some("orders"));

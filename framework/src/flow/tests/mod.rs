@@ -3,6 +3,7 @@
 mod control;
 mod dispatch;
 mod random;
+mod returns;
 
 use std::time::Duration;
 

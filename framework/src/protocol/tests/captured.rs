@@ -91,8 +91,6 @@ fn messages_sent_in_a_batch_keep_their_own_ids() {
         let ids = messages[6].properties().filter(|&(name, _)| name == properties::UNIQ_KEY);
         assert_eq!(ids.map(|(_, id)| id).collect::<Vec<_>>(), [messages[6].id()]);
     }
-    assert!(old[..5].iter().chain(&new).all(Message::survives_send_back));
-    assert!(!old[5..].iter().any(Message::survives_send_back));
 }
 
 #[test]
@@ -102,7 +100,6 @@ fn a_pull_into_an_inner_batch_returns_all_of_it() {
     for (message, tag) in messages.iter().zip(["a", "b", "c", "a", "b", "c"]) {
         assert_eq!(message.body(), format!("body {}", message.offset()).as_bytes());
         assert_eq!((message.tag(), message.is_inner()), (Some(tag), true));
-        assert!(!message.survives_send_back());
     }
 }
 

@@ -56,7 +56,7 @@ fn ipv4_and_ipv6_records_mix_in_one_reply() {
     });
     let Decoded { messages, stop, .. } = read(reply(&stored));
     assert_eq!((messages.len(), stop), (4, None));
-    assert!(messages.iter().all(|message| message.body() == b"body" && message.sys_flag() == 0));
+    assert!(messages.iter().all(|message| message.stored_body() == ("body".into(), 0)));
     assert_eq!(messages[1].id(), "0A00000100002A9F00000000000000FF");
     assert_eq!(messages[2].id(), "0000000000000000000000000000000100002A9F00000000000000FF");
 }
@@ -73,9 +73,9 @@ fn a_body_that_will_not_decompress_spares_its_neighbours() {
 
     let bad = messages.remove(4);
     assert!(bad.defect().unwrap().contains("will not decompress"));
-    assert_eq!((bad.body(), bad.sys_flag()), (&b"not zlib"[..], Codec::Zlib.sys_flag()));
+    assert_eq!((bad.body(), bad.stored_body().1), (&b"not zlib"[..], Codec::Zlib.sys_flag()));
     for message in messages {
-        assert_eq!((message.body(), message.sys_flag(), message.defect()), (&b"good"[..], 0, None));
+        assert_eq!((message.body(), message.defect()), (&b"good"[..], None));
     }
 }
 
@@ -144,7 +144,7 @@ fn an_inner_batch_is_unwrapped_compressed_or_not() {
         let messages = read(reply(&[stored])).messages;
         let seen: Vec<_> = messages.iter().map(|m| (m.offset(), m.tag(), m.body())).collect();
         assert_eq!(seen, [(7, Some("x"), &b"x"[..]), (8, Some("y"), b"y")]);
-        assert!(messages.iter().all(|m| m.is_inner() && m.flag() == 3 && m.sys_flag() == 0));
+        assert!(messages.iter().all(|m| m.is_inner() && m.flag() == 3 && m.stored_body().1 == 0));
     }
 }
 
@@ -188,8 +188,13 @@ fn the_id_is_the_producers_or_else_that_of_the_first_copy() {
 #[test]
 fn attempts_count_from_one_and_add_local_redeliveries() {
     for (reconsume_times, attempt) in [(-1, 1), (0, 1), (2, 3), (i32::MAX, 1 << 31)] {
-        let message = only(StoredMessage { reconsume_times, ..at(0, b"x") });
-        assert_eq!(message.attempt(), attempt);
+        let read_from = |topic| {
+            let record = crate::protocol::Record { reconsume_times, ..Default::default() };
+            let (queue, is_retry) = (crate::MessageQueue::new(topic, "a", 0), topic == "%RETRY%g");
+            Message::from_records(queue, is_retry, None, Bytes::new(), vec![record]).remove(0)
+        };
+        let message = read_from("%RETRY%g");
+        assert_eq!((message.attempt(), read_from("%DLQ%other").attempt()), (attempt, 1));
         assert_eq!(message.redelivered().redelivered().detached().attempt(), attempt + 2);
     }
 }
@@ -253,7 +258,9 @@ proptest! {
             ..at(offset, &body)
         });
         let time = |millis| UNIX_EPOCH + Duration::from_millis(millis as u64);
-        prop_assert_eq!((message.offset(), message.commit_log_offset()), (offset, commit_log_offset));
+        prop_assert_eq!(message.offset(), offset);
+        let digits = format!("{commit_log_offset:016X}");
+        prop_assert!(message.offset_id().ends_with(&digits));
         prop_assert_eq!((message.born_at(), message.stored_at()), (time(born), time(stored)));
         prop_assert_eq!((message.body(), message.raw_properties()), (&body[..], &properties[..]));
         prop_assert_eq!((message.flag(), message.defect()), (flag, None));

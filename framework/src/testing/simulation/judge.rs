@@ -133,10 +133,10 @@ impl Judge {
             let mut latest = BTreeMap::new();
             for copy in self.backstage.messages(|_| true, None).iter().rev() {
                 let attempt = latest.entry(copy.id().to_owned()).or_insert(0);
-                if *attempt > copy.attempt() {
+                if *attempt > copy.reconsume_times() {
                     self.handed_back.insert(place(copy));
                 }
-                *attempt = copy.attempt().max(*attempt);
+                *attempt = copy.reconsume_times().max(*attempt);
             }
             places.retain(|place| !self.handed_back.contains(place));
         }

@@ -1,0 +1,112 @@
+//! What a copy in a retry topic remembers, in two properties that each begin with a version.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::Message;
+use crate::MessageQueue;
+use crate::outcome::LONGEST_DELAY;
+
+/// Where a message was first stored: `1 <offset> <queue id> <topic> <broker>`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Origin {
+    pub queue: MessageQueue,
+    pub offset: u64,
+}
+
+impl Origin {
+    pub const PROPERTY: &str = "RMQA_ORIGIN";
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut parts = text.strip_prefix("1 ")?.splitn(4, ' ');
+        let (offset, id) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
+        Some(Self { queue: MessageQueue::new(parts.next()?, parts.next()?, id), offset })
+    }
+
+    pub fn encode(&self) -> String {
+        let Self { queue, offset } = self;
+        format!("1 {offset} {} {} {}", queue.id(), queue.topic(), queue.broker())
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { queue, offset } = self;
+        let (topic, broker, id) = (queue.topic(), queue.broker(), queue.id());
+        write!(f, "topic {topic}, broker {broker}, queue {id}, offset {offset}")
+    }
+}
+
+/// What stands between a copy and its attempt: `1 <retry count> <milliseconds> <forwards>`.
+///
+/// A Java member passes the property on with its own retry. The count then no longer matches.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Wait {
+    /// The part of the delay that the broker could not wait in one go. It is no point in time, so
+    /// no two clocks have to agree.
+    pub remaining: Duration,
+    /// How often a member without a handler for it has passed it on.
+    pub forwards: u32,
+}
+
+impl Wait {
+    pub const PROPERTY: &str = "RMQA_WAIT";
+
+    fn parse(text: &str, retry_count: i32) -> Option<Self> {
+        let mut parts = text.strip_prefix("1 ")?.split(' ');
+        let count: i32 = parts.next()?.parse().ok()?;
+        let remaining = Duration::from_millis(parts.next()?.parse().ok()?).min(LONGEST_DELAY);
+        let forwards = parts.next()?.parse().ok()?;
+        (count == retry_count).then_some(Self { remaining, forwards })
+    }
+
+    /// Empty if there is nothing to remember.
+    pub fn encode(self, retry_count: i32) -> String {
+        if self == Self::default() {
+            return String::new();
+        }
+        let millis = self.remaining.as_nanos().div_ceil(1_000_000);
+        format!("1 {retry_count} {millis} {}", self.forwards)
+    }
+}
+
+impl Message {
+    /// Where the reading group first met it. If only Java members have retried it, that is here.
+    pub(crate) fn origin(&self) -> Origin {
+        let carried = self.own_property(Origin::PROPERTY).and_then(Origin::parse);
+        carried.unwrap_or_else(|| Origin { queue: self.queue().clone(), offset: self.offset() })
+    }
+
+    pub(crate) fn wait(&self) -> Wait {
+        let text = self.own_property(Wait::PROPERTY);
+        text.and_then(|text| Wait::parse(text, self.reconsume_times())).unwrap_or_default()
+    }
+
+    /// Outside the reading group's retry topic, such a property tells of some other group.
+    fn own_property(&self, name: &str) -> Option<&str> {
+        if self.reply.is_retry { self.property(name) } else { None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_origin_is_read_back_and_an_unknown_version_is_ignored() {
+        let origin = Origin { queue: MessageQueue::new("orders", "broker a", 3), offset: 70 };
+        assert_eq!(origin.encode(), "1 70 3 orders broker a");
+        assert_eq!(Origin::parse(&origin.encode()), Some(origin));
+        for text in ["2 70 3 orders a", "1 70 3 orders", "1 -1 3 orders a", ""] {
+            assert_eq!(Origin::parse(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_wait_holds_only_for_its_own_attempt_and_cannot_overflow_the_clock() {
+        let wait = Wait { remaining: Duration::from_millis(1500), forwards: 2 };
+        assert_eq!([4, 5].map(|count| Wait::parse(&wait.encode(4), count)), [Some(wait), None]);
+        let endless = Wait::parse(&format!("1 0 {} 0", u64::MAX), 0);
+        assert_eq!(endless.map(|wait| wait.remaining), Some(LONGEST_DELAY));
+    }
+}
