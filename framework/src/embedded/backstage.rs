@@ -1,7 +1,7 @@
 //! The servers without sockets, and with their insides open, for the test kit.
 
 #[cfg(test)]
-mod mishaps;
+pub(crate) mod mishaps;
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};

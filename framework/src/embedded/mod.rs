@@ -21,7 +21,7 @@
 mod backstage;
 mod broker;
 mod clock;
-mod codes;
+pub(crate) mod codes;
 mod name_server;
 mod network;
 mod request;
@@ -39,6 +39,8 @@ use rocketmq_actors_syntax::{MAX_DURATION, check_topic};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
+#[cfg(all(test, feature = "testing"))]
+pub(crate) use backstage::mishaps::LogEntry;
 #[cfg(feature = "testing")]
 pub(crate) use backstage::{Backstage, Port};
 use broker::Settings;

@@ -74,7 +74,7 @@ impl TestKit {
     }
 
     async fn statuses(&self) -> Vec<(Member, Status)> {
-        let ask = async |member: Member| {
+        let ask = |member: Member| async {
             let status = member.handle().status().await;
             (member, status)
         };

@@ -1,14 +1,59 @@
-//! The faults that this crate's own tests give a broker. Each panics if there is no such broker.
+//! What this crate's own tests do to a broker and read of it. Each call panics if there is no such broker.
 
+use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::Backstage;
 use crate::MessageQueue;
 use crate::embedded::broker::Broker;
 use crate::embedded::clock::Now;
+use crate::embedded::state::message::Stored;
+use crate::embedded::state::topics::Topic;
 use crate::protocol::Frame;
 
+/// One record of a broker's commit log.
+pub(crate) struct LogEntry {
+    pub queue: MessageQueue,
+    pub offset: u64,
+    pub stored: Instant,
+    /// By the broker's clock.
+    pub stored_millis: i64,
+    pub reconsume_times: i32,
+    pub properties: String,
+    pub body: Bytes,
+    /// The broker could not flush or replicate it.
+    pub is_unsafe: bool,
+}
+
 impl Backstage {
+    pub fn log_length(&self, broker: &str) -> usize {
+        self.at(broker, |broker, _| broker.log().len())
+    }
+
+    /// A broker's commit log, without its first `skipped` records.
+    pub fn log(&self, broker: &str, skipped: usize) -> Vec<LogEntry> {
+        let entry = |Stored { draft, offset, time, .. }: &Stored| LogEntry {
+            queue: MessageQueue::new(draft.queue.0.as_str(), broker, draft.queue.1),
+            offset: *offset,
+            stored: time.instant,
+            stored_millis: time.millis,
+            reconsume_times: draft.reconsume_times,
+            properties: draft.properties.clone(),
+            body: draft.body.clone(),
+            is_unsafe: draft.is_unsafe,
+        };
+        self.at(broker, |broker, _| broker.log()[skipped..].iter().map(entry).collect())
+    }
+
+    pub fn is_up(&self, broker: &str) -> bool {
+        self.at(broker, |broker, _| broker.is_up)
+    }
+
+    /// Like [`set_topic`](Self::set_topic), with the cleanup policy `COMPACTION`.
+    pub fn set_compacted_topic(&self, name: &str, queues: u32) {
+        self.0.set_topic(name, Topic { is_compacted: true, ..Topic::open(queues) });
+    }
+
     /// Kills a broker, which loses what it has stored at or after `since`. It stays down.
     ///
     /// It either keeps its very latest offsets, or goes back to those on its disk before `since`.

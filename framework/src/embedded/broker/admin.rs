@@ -23,7 +23,8 @@ impl Broker {
             read_queues: request.required("readQueueNums")?,
             write_queues: request.required("writeQueueNums")?,
             permissions: request.required("perm")?,
-            is_ordered: request.optional("order")? == Some(true),
+            // 4.9 ignores the field.
+            is_ordered: request.optional("order")? == Some(true) && !self.settings.is_version_4,
             // An attribute that the request does not name is kept.
             is_compacted: (compacts && !self.settings.is_version_4)
                 || self.topics.get(&name).is_some_and(|it| it.is_compacted),
@@ -61,10 +62,14 @@ impl Broker {
     pub(super) fn delete_group(&mut self, request: &Request) -> Answer {
         let name: String = request.required("groupName")?;
         let with_offsets = if self.settings.is_version_4 { "removeOffset" } else { "cleanOffset" };
-        if request.optional(with_offsets)? == Some(true) {
-            self.offsets.delete_group(&name);
-        }
+        let deletes_offsets = request.optional(with_offsets)? == Some(true);
         self.groups.remove(&name);
+        if deletes_offsets {
+            self.offsets.delete_group(&name);
+        } else if !self.settings.is_version_4 {
+            // 5.5.0 then looks the group up, which creates it again with the default settings.
+            let _ = self.ensure_group(&name);
+        }
         Ok(success())
     }
 

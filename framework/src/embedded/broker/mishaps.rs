@@ -5,6 +5,7 @@ use tokio::time::Instant;
 use super::Broker;
 use crate::MessageQueue;
 use crate::embedded::clock::Now;
+use crate::embedded::state::message::Stored;
 
 impl Broker {
     /// Crashes, and loses what it has stored at or after `since`, delayed messages included.
@@ -17,6 +18,10 @@ impl Broker {
             self.offsets.lose_flushes(since);
         }
         self.crash();
+    }
+
+    pub fn log(&self) -> &[Stored] {
+        self.store.log()
     }
 
     pub fn expire(&mut self, queue: &MessageQueue, below: u64) {

@@ -36,7 +36,11 @@ impl Broker {
         let original = &stored.draft;
         let id = offset_id(self.address, stored.log_offset);
         let failures = original.reconsume_times;
-        let mut draft = Draft { reconsume_times: failures.wrapping_add(1), ..original.clone() };
+        let mut draft = Draft {
+            reconsume_times: failures.wrapping_add(1),
+            is_unsafe: self.config.unsafe_code.is_some(),
+            ..original.clone()
+        };
         draft.set([
             (RETRY_TOPIC, original.property(RETRY_TOPIC).unwrap_or(&original.queue.0)),
             (ORIGIN_MESSAGE_ID, original.property(ORIGIN_MESSAGE_ID).unwrap_or(&id)),

@@ -43,6 +43,7 @@ impl Broker {
             reconsume_times: request.optional(key("reconsumeTimes", "j"))?.unwrap_or(0),
             body: request.frame.body.clone(),
             properties: request.optional(key("properties", "i"))?.unwrap_or_default(),
+            is_unsafe: self.config.unsafe_code.is_some(),
         };
         if draft.body.is_empty() {
             return Err(Refusal::new(SYSTEM_ERROR, "a message needs a body"));

@@ -22,6 +22,9 @@ pub struct Draft {
     pub body: Bytes,
     /// In wire form, which is the most compact.
     pub properties: String,
+    /// The broker could not flush or replicate it, whether or not its sender is told.
+    #[cfg_attr(not(all(test, feature = "testing")), expect(dead_code))]
+    pub is_unsafe: bool,
 }
 
 impl Draft {

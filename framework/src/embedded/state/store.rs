@@ -161,7 +161,7 @@ impl Store {
     }
 }
 
-/// What only a failing disk or the passing of days does.
+/// What only this crate's own tests do.
 #[cfg(all(test, feature = "testing"))]
 impl Store {
     /// Loses what was stored at or after `since`, and returns the log's new end.
@@ -174,6 +174,10 @@ impl Store {
             queue.start = queue.start.min(queue.entries.len());
         }
         self.log_end
+    }
+
+    pub fn log(&self) -> &[Stored] {
+        &self.log
     }
 
     pub fn expire(&mut self, queue: &QueueKey, below: usize) {

@@ -1,8 +1,9 @@
-//! One sequence of requests, whose answers must be the same here as on Apache's 5.5.0.
+//! Sequences of requests, whose answers must be the same here as on Apache's broker.
 //!
-//! `apache-5.5.0.txt` is recorded from the real broker. The ignored test checks it there, or with
-//! `RMQA_TEST_RECORD=1` records it again.
+//! The `.txt` files are recorded from the real broker. The ignored tests check them there, or with
+//! `RMQA_TEST_RECORD=1` record them again.
 
+mod operations;
 mod sections;
 
 use std::fmt::Write;
@@ -35,36 +36,67 @@ const VARYING: [&str; 5] =
 async fn the_embedded_broker_answers_as_apaches_did() {
     let servers = InMemory::start(&Settings::default());
     let connect = async || servers.connect(Server::Broker(0));
-    assert_as_recorded(&run("UNIQUE", servers.connect(Server::Name), connect).await);
+    assert_same(&run("UNIQUE", servers.connect(Server::Name), connect).await, RECORDED);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_embedded_broker_answers_operators_as_both_of_apaches_did() {
+    for (version, _, recorded) in operations::RECORDINGS {
+        let servers =
+            InMemory::start(&Settings { is_version_4: version == 407, ..Settings::default() });
+        let [name_server, broker] = [Server::Name, Server::Broker(0)].map(|it| servers.connect(it));
+        assert_same(&operations::run("UNIQUE", name_server, broker).await, recorded);
+    }
 }
 
 #[tokio::test]
 #[ignore = "needs Apache's 5.5.0: run tests/real-broker"]
 async fn apaches_broker_answers_as_recorded() {
+    let (name_server, version, brokers, unique) = real_cluster().await;
+    assert_eq!(version, 513, "the cluster is not 5.5.0");
+    let transcript = run(&unique, name_server, async || Wire::dial(&brokers[0]).await).await;
+    check_or_record(&transcript.replace(&unique, "UNIQUE"), "apache-5.5.0.txt", RECORDED);
+}
+
+#[tokio::test]
+#[ignore = "changes the settings of Apache's broker for a moment: run tests/real-broker"]
+async fn apaches_broker_answers_operators_as_recorded() {
+    let (name_server, version, brokers, unique) = real_cluster().await;
+    let recording = operations::RECORDINGS.into_iter().find(|(of, ..)| *of == version);
+    let (_, file, recorded) = recording.expect("the cluster is neither 4.9.7 nor 5.5.0");
+    // The other test may be using the first broker.
+    let broker = Wire::dial(brokers.last().unwrap()).await;
+    let transcript = operations::run(&unique, name_server, broker).await;
+    check_or_record(&transcript.replace(&unique, "UNIQUE"), file, recorded);
+}
+
+/// Its name server, version and brokers' addresses, and a prefix for names that is not in use.
+async fn real_cluster() -> (Wire, i32, Vec<String>, String) {
     let address = std::env::var("RMQA_TEST_NAME_SERVER").expect("RMQA_TEST_NAME_SERVER is not set");
     let mut name_server = Wire::dial(&address).await;
     let reply = name_server.ok(Names::new("TBW102", "").ask(ROUTE)).await;
-    assert_eq!(reply.version, 513, "the cluster is not 5.5.0");
     let route: TopicRoute = json::parse(&reply.body).unwrap();
-    let broker = route.broker("broker-a").unwrap().master().unwrap();
+    let brokers = ["broker-a", "broker-b"].iter().filter_map(|name| route.broker(name)?.master());
     let unique = format!("C{:05X}", Environment::system().seed() >> 44);
-    let transcript = run(&unique, name_server, async || Wire::dial(broker).await).await;
-    let transcript = transcript.replace(&unique, "UNIQUE");
+    (name_server, reply.version, brokers.map(str::to_owned).collect(), unique)
+}
+
+fn check_or_record(transcript: &str, file: &str, recorded: &str) {
     if std::env::var_os("RMQA_TEST_RECORD").is_some() {
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/src/embedded/tests/apache-5.5.0.txt");
+        let path = format!("{}/src/embedded/tests/{file}", env!("CARGO_MANIFEST_DIR"));
         std::fs::write(path, transcript).unwrap();
     } else {
-        assert_as_recorded(&transcript);
+        assert_same(transcript, recorded);
     }
 }
 
-fn assert_as_recorded(transcript: &str) {
-    let differences: String = (transcript.lines().zip(RECORDED.lines()))
+fn assert_same(transcript: &str, recorded: &str) {
+    let differences: String = (transcript.lines().zip(recorded.lines()))
         .filter(|(now, recorded)| now != recorded)
         .map(|(now, recorded)| format!("recorded: {recorded}\n     now: {now}\n"))
         .collect();
     assert!(differences.is_empty(), "\n{differences}");
-    assert_eq!(transcript.lines().count(), RECORDED.lines().count());
+    assert_eq!(transcript.lines().count(), recorded.lines().count());
 }
 
 async fn run(unique: &str, mut name_server: Wire, connect: impl AsyncFn() -> Wire) -> String {

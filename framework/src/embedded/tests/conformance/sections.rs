@@ -268,7 +268,7 @@ pub fn batch_of(names: &Names, tags: &[&str]) -> Frame {
     frame.with_body(batch::encode(&tags.iter().map(entry).collect::<Vec<_>>()))
 }
 
-fn settings(names: &Names, change: fn(&mut SubscriptionGroup)) -> Frame {
+pub fn settings(names: &Names, change: fn(&mut SubscriptionGroup)) -> Frame {
     let mut group = SubscriptionGroup { group_name: names.group.clone(), ..Default::default() };
     change(&mut group);
     Frame::request(CREATE_GROUP).with_body(json::write(&group))
