@@ -34,6 +34,16 @@ pub async fn many(batch: Batch<Message>, State(desk): State<Desk>) -> Vec<Outcom
     desk.handle(&batch).await
 }
 
+#[consumer(topic = "added")]
+pub async fn one_added(message: Message, State(desk): State<Desk>) -> Outcome {
+    desk.handle(&[message]).await.remove(0)
+}
+
+#[consumer(topic = "added", batch(size = 7, wait = "30ms"))]
+pub async fn many_added(batch: Batch<Message>, State(desk): State<Desk>) -> Vec<Outcome> {
+    desk.handle(&batch).await
+}
+
 /// Tells the judge when a call is over, also if it is dropped.
 struct Call<'a>(&'a Desk, usize);
 

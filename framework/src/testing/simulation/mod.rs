@@ -1,10 +1,14 @@
 //! The real actors, client and codec under faults, on the paused clock and from one seed.
 //!
-//! A [`script`] is drawn from the seed, [`run`] plays it, and the [`judge`] watches every call and
-//! commit. `SEEDS=0..10000` chooses the seeds, and `TRACE=1` prints what happens.
+//! A [`script`] is drawn from the seed, and [`run`] plays it: the [`operator`] acts on the brokers
+//! and the [`network`] on the requests. The [`judge`] holds every call and commit against the
+//! [`ledger`] of what was stored. `SEEDS=0..10000` chooses the seeds, and `TRACE=1` prints events.
 
 mod handlers;
 mod judge;
+mod ledger;
+mod network;
+mod operator;
 mod run;
 mod script;
 

@@ -1,5 +1,8 @@
 //! Plays one seed's script on a test kit.
 
+mod steps;
+
+use std::collections::BTreeMap;
 use std::hash::Hasher;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -10,26 +13,28 @@ use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use super::handlers::{Desk, many, one};
+use super::handlers::{Desk, many, many_added, one, one_added};
 use super::judge::Judge;
-use super::script::{BROKERS, GROUP, Script, Step, TOPIC};
-use crate::client::Client;
-use crate::testing::{Fault, Member, TestKit, TestKitBuilder, code};
-use crate::{App, Config, MessageQueue, Outgoing, Request, handlers};
+use super::network::disturb;
+use super::operator::Operator;
+use super::script::{GROUP, Hazard, Script, millis, pick, span};
+use crate::testing::{Member, TestKit, TestKitBuilder};
+use crate::{App, Config, MessageQueue, handlers};
 
 const STEPS: usize = 30;
-const MOST_MEMBERS: usize = 4;
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
-const OFFSETS_ARE_FLUSHED: Duration = Duration::from_secs(6);
 const RECOVERY: Duration = Duration::from_secs(600);
+/// How many looks an idle member gets to notice a reset or a replaced log.
+const LAST_LOOKS: usize = 120;
+const ORIGIN: Duration = Duration::from_secs(1_700_000_000);
 
 /// The hash of the run's trace, or what went wrong.
 pub fn simulate(seed: u64) -> Result<u64, String> {
     let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     let mut random = Rng::with_seed(seed);
-    let script = Script::draw(&mut random);
+    let script = Script::draw(seed, &mut random);
     let judge = runtime.block_on(async {
-        let judge = Stage::set(script.clone(), random).await.play().await;
+        let judge = Stage::set(script.clone(), random).play().await;
         // Whatever was cancelled gets its turn to end.
         sleep(Duration::from_millis(1)).await;
         match Handle::current().metrics().num_alive_tasks() {
@@ -54,71 +59,142 @@ struct Stage {
     script: Script,
     random: Rng,
     kit: TestKit,
-    operator: Client,
+    operator: Operator,
     judge: Arc<Mutex<Judge>>,
     /// Those that have not been told to stop.
     members: Vec<Member>,
     joined: usize,
+    /// The release that the next member runs.
+    is_new_release: bool,
+    published: u32,
     queues: u32,
+    /// The offsets of broadcasting members that the judge has seen.
+    saved: BTreeMap<(String, String, MessageQueue), u64>,
     /// Drains, and the ends of faults.
     errands: JoinSet<()>,
 }
 
 impl Stage {
-    async fn set(script: Script, mut random: Rng) -> Self {
+    fn set(script: Script, mut random: Rng) -> Self {
         let kit = TestKitBuilder {
-            brokers: script.brokers,
+            brokers: script.brokers.len() as u16,
             queues: script.queues,
-            is_version_4: !script.server_side_reset,
+            is_version_4: script.is_version_4,
             may_doze: false,
-            origin: SystemTime::UNIX_EPOCH + Duration::from_secs(1_700_000_000),
+            origin: SystemTime::UNIX_EPOCH + ORIGIN,
         };
         let kit = kit.build();
+        let backstage = kit.backstage.clone();
         let judge =
-            Arc::new(Mutex::new(Judge::new(script.clone(), kit.backstage.clone(), random.fork())));
-        let (operator, queues) = (kit.own_client().await, script.queues);
-        let (members, errands) = Default::default();
-        let mut stage =
-            Self { script, random, kit, operator, judge, members, joined: 0, queues, errands };
-        stage.join().await;
-        if stage.script.start_from == "last" {
-            // A group that a broker has lost every offset of is a new one again.
-            sleep(OFFSETS_ARE_FLUSHED).await;
-        }
-        let (judge, backstage, rate) =
-            (stage.judge.clone(), stage.kit.backstage.clone(), stage.script.disturbed_requests);
-        stage.kit.network.intercept(Box::new(move |member, request| {
-            disturb(&mut judge.lock(), member, backstage.broker_at(request.server()), request, rate)
+            Arc::new(Mutex::new(Judge::new(script.clone(), backstage.clone(), random.fork())));
+        let operator = Operator { script: script.clone(), backstage, judge: judge.clone() };
+        let (shared, backstage) = (judge.clone(), kit.backstage.clone());
+        let rate = script.disturbed_requests;
+        kit.network.intercept(Box::new(move |member, request| {
+            let broker = backstage.broker_at(request.server()).unwrap_or_default();
+            disturb(&mut shared.lock(), member, &broker, request, rate)
         }));
-        stage
+        let (queues, (members, joined, is_new_release, published, saved, errands)) =
+            (script.queues, Default::default());
+        Self {
+            script,
+            random,
+            kit,
+            operator,
+            judge,
+            members,
+            joined,
+            is_new_release,
+            published,
+            queues,
+            saved,
+            errands,
+        }
     }
 
     async fn play(mut self) -> Arc<Mutex<Judge>> {
+        self.begin().await;
+        self.judge.lock().has_faults = self.script.has_faults;
         for _ in 0..STEPS {
             let (pause, step) = self.script.step(&mut self.random);
             self.pass(pause).await;
             self.judge.lock().note(format_args!("{step:?}"));
             self.take(step).await;
+            self.judge.lock().look();
         }
-        while !self.errands.is_empty() {
-            self.pass(LOOK_INTERVAL).await;
+        self.end().await;
+        self.judge.clone()
+    }
+
+    /// Gives the topics a history, and starts the group's first member.
+    async fn begin(&mut self) {
+        if self.script.has(Hazard::ClockSkew) {
+            for broker in self.script.brokers {
+                let skew = self.skew(&[0, 2000, 20_000, 180_000]);
+                self.kit.backstage.set_clock_offset(broker, skew);
+            }
         }
-        self.judge.lock().faults_are_over = true;
+        self.operator.create_topics(self.queues);
+        if self.script.has(Hazard::RetryQueues) {
+            self.operator.set_retry_queues(pick(&mut self.random, &[0, 1, 1, 4]));
+        }
+        for pause in [4000, 1000] {
+            let count = pick(&mut self.random, &[0, 6, 6]);
+            self.publish(count);
+            sleep(Duration::from_millis(pause)).await;
+        }
+        if self.script.has(Hazard::BrokerDownAtStart) {
+            let broker = pick(&mut self.random, self.script.brokers);
+            let outage = millis(&mut self.random, &[300, 3000, 20_000, 70_000]);
+            self.kit.stop_broker(broker);
+            self.boot_after(outage, broker);
+        }
+        let is_paused = self.script.has(Hazard::PausedAtStart)
+            || (self.script.has(Hazard::ClockSkew) && self.random.bool());
+        self.join(is_paused).await;
+        if is_paused {
+            let (member, time) = (self.members[0].clone(), span(&mut self.random));
+            self.later(time, async move { _ = member.handle().resume(GROUP).await });
+        }
+    }
+
+    /// Ends the faults and the deploy, and lets the group finish.
+    async fn end(&mut self) {
+        self.finish_errands().await;
+        self.judge.lock().has_faults = false;
+        let is_outdated =
+            |it: &Member| self.judge.lock().is_new_release(it.name()) != self.is_new_release;
+        let outdated = Vec::from_iter(self.members.iter().filter(|it| is_outdated(it)).cloned());
+        outdated.into_iter().for_each(|member| self.drain(member));
+        self.finish_errands().await;
         while self.members.is_empty() {
-            self.join().await;
+            self.join(false).await;
         }
         self.pass(LOOK_INTERVAL * 8).await;
-        if let Err(report) = self.kit.try_settle(RECOVERY).await {
-            self.judge.lock().breach("no silent stop", report);
-        }
         let names = Vec::from_iter(self.members.iter().map(|member| member.name().to_owned()));
+        for _ in 0..LAST_LOOKS {
+            if let Err(report) = self.kit.try_settle(RECOVERY).await {
+                self.judge.lock().breach("no silent stop", report);
+                break;
+            }
+            self.pass(Duration::ZERO).await;
+            if self.judge.lock().outstanding(&names).is_none() {
+                break;
+            }
+            self.pass(LOOK_INTERVAL).await;
+        }
         self.judge.lock().conclude(&names);
         for member in &self.members {
             if let (Err(error), false) = (member.stop().await, self.script.has_faults) {
                 self.judge.lock().breach("a clean shutdown", error);
             }
         }
-        self.judge.clone()
+    }
+
+    async fn finish_errands(&mut self) {
+        while !self.errands.is_empty() {
+            self.pass(LOOK_INTERVAL).await;
+        }
     }
 
     /// Lets time pass, and shows the judge each member's status meanwhile.
@@ -130,94 +206,53 @@ impl Stage {
                 errand.unwrap();
             }
             for member in &self.members {
-                let is_awake = self
-                    .judge
-                    .lock()
-                    .deaf_until
-                    .get(member.name())
-                    .is_none_or(|it| *it < Instant::now());
-                if is_awake {
+                if self.judge.lock().is_awake(member.name()) {
                     let status = member.handle().status().await;
                     self.judge.lock().status(member.name(), &status);
                 }
             }
-            for ((member, _, queue), offset) in self.kit.stores.0.lock().iter() {
-                self.judge.lock().commit(member, queue, *offset);
+            for (key @ (member, _, queue), offset) in self.kit.stores.0.lock().iter() {
+                if self.saved.get(key) != Some(offset) {
+                    self.saved.insert(key.clone(), *offset);
+                    self.judge.lock().commit(member, queue, *offset);
+                }
             }
+            self.judge.lock().look();
             if Instant::now() >= end {
                 return;
             }
         }
     }
 
-    async fn join(&mut self) {
+    async fn join(&mut self, is_paused: bool) {
         self.joined += 1;
-        let member = format!("m{}-{}", self.random.u32(..10), self.joined);
-        let handlers = if self.script.is_batched { handlers![many] } else { handlers![one] };
-        let app = App::new(Config::from_toml(self.script.settings()).unwrap()).handlers(handlers);
-        let app = app.state(Desk { judge: self.judge.clone(), member: member.clone() });
-        // A start fails if the name server's answer is lost.
-        self.members.extend(self.kit.start_as(&member, app).await.ok());
-    }
-
-    async fn take(&mut self, step: Step) {
-        let chosen = self.random.usize(..self.members.len().max(1));
-        match (step, self.members.get(chosen).cloned()) {
-            (Step::Publish(count), _) => self.publish(count).await,
-            (Step::Join, _) if self.members.len() < MOST_MEMBERS => self.join().await,
-            (Step::AddQueue, _) => {
-                self.queues += 1;
-                self.kit.create_topic(TOPIC, self.queues);
-            }
-            (Step::Restart(broker, outage), _) => {
-                self.kit.stop_broker(broker);
-                let backstage = self.kit.backstage.clone();
-                self.later(outage, async move { _ = backstage.set_up(broker, true) });
-            }
-            (Step::Reset { to_end }, _) if !self.script.is_broadcasting => {
-                if to_end {
-                    self.judge.lock().skip_to_the_end();
-                }
-                for broker in &BROKERS[..self.script.brokers.into()] {
-                    let _ = self.operator.reset(GROUP, TOPIC, broker, (!to_end).then_some(0)).await;
-                }
-            }
-            (Step::Drain, Some(member)) => {
-                self.members.remove(chosen);
-                self.errands.spawn(async move { _ = member.stop().await });
-            }
-            (Step::Crash, Some(member)) => {
-                self.members.remove(chosen);
-                self.deafen(&member, Duration::ZERO);
-                member.crash();
-            }
-            (Step::Stall(time), Some(member)) => {
-                self.deafen(&member, time);
-                member.stall(time);
-                self.later(time + LOOK_INTERVAL, async {});
-            }
-            (Step::Pause(time), Some(member)) => {
-                drop(member.handle().set_paused(GROUP, crate::actors::Scope::Group, true));
-                self.later(time, async move { _ = member.handle().resume(GROUP).await });
-            }
-            (Step::Panic(level), Some(member)) => {
-                drop(
-                    member
-                        .handle()
-                        .ask(async move |app| app.group(GROUP).map(|it| it.tripwires.trip(level))),
-                );
-            }
-            _ => {}
+        let name = format!("m{}-{:02}", self.random.u32(..10), self.joined);
+        if self.script.has(Hazard::ClockSkew) {
+            let skew = self.skew(&[0, 500, 10_000, 180_000, 400_000]);
+            self.kit.clock_offsets.lock().insert(name.clone(), skew);
         }
+        let handlers = match (self.script.is_batched, self.script.topics(self.is_new_release).len())
+        {
+            (false, 1) => handlers![one],
+            (false, _) => handlers![one, one_added],
+            (true, 1) => handlers![many],
+            (true, _) => handlers![many, many_added],
+        };
+        let settings = self.script.settings(self.is_new_release, is_paused);
+        let app = App::new(Config::from_toml(settings).unwrap()).handlers(handlers);
+        let app = app.state(Desk { judge: self.judge.clone(), member: name.clone() });
+        self.judge.lock().member_starts(&name, self.is_new_release);
+        // A start fails if the name server's answer is lost.
+        let member = self.kit.start_as(&name, app).await.ok();
+        self.judge.lock().start_returned(&name, member.is_some());
+        self.members.extend(member);
     }
 
-    fn deafen(&self, member: &Member, time: Duration) {
-        let mut judge = self.judge.lock();
-        // Timers fire on the next whole millisecond.
-        let end = Instant::now() + time + Duration::from_millis(2);
-        let until = judge.deaf_until.entry(member.name().to_owned()).or_insert(end);
-        *until = end.max(*until);
-        judge.forget_stillness(member.name());
+    /// One of these numbers of milliseconds, ahead or behind.
+    fn skew(&mut self, choices: &[i64]) -> i64 {
+        let skew = pick(&mut self.random, choices) * pick(&mut self.random, &[-1, 1]);
+        self.judge.lock().note(format_args!("the next clock is {skew} ms ahead"));
+        skew
     }
 
     fn later(&mut self, time: Duration, errand: impl Future<Output = ()> + Send + 'static) {
@@ -226,51 +261,4 @@ impl Stage {
             errand.await;
         });
     }
-
-    async fn publish(&mut self, count: usize) {
-        let (producer, queues) = (self.kit.producer().await, self.kit.backstage.ends(TOPIC));
-        let messages = Vec::from_iter((0..count).map(|_| {
-            let key = self.random.u32(..self.script.keys);
-            let queue = queues[key as usize % queues.len()].0.clone();
-            Outgoing::new(TOPIC, vec![b'x'; self.script.body_size])
-                .order_key(key.to_string())
-                .queue(queue)
-        }));
-        // The judge goes by what was stored, so a send to a broker that is down does no harm.
-        let _ = producer.compression(crate::Compression::None).send_batch(messages).await;
-    }
-}
-
-fn disturb(
-    judge: &mut Judge,
-    member: &str,
-    broker: Option<String>,
-    request: &Request<'_>,
-    rate: u32,
-) -> Fault {
-    let field = |name| request.field(name).unwrap_or_default();
-    let (broker, random) = (broker.unwrap_or_default(), &mut judge.random);
-    let fault = match random.u32(..5) {
-        _ if judge.faults_are_over || random.u32(..1000) >= rate => Fault::None,
-        // A broker drops a request that has waited 5 s, so none takes effect after its timeout.
-        0 => Fault::Delay(Duration::from_millis(random.u64(1..4500))),
-        1 => Fault::DelayReply(Duration::from_millis(random.u64(1..8000))),
-        2 => Fault::Drop,
-        3 => Fault::DropReply,
-        _ => Fault::Answer(random.i32(1..=2), "a simulated failure".to_owned()),
-    };
-    let (topic, queue, offset) =
-        (field("topic"), field("queueId"), [field("queueOffset"), field("commitOffset")]);
-    judge.note(format_args!(
-        "{member} asks {broker} for {} {topic} {queue} {offset:?}: {fault:?}",
-        request.code()
-    ));
-    if request.code() == code::COMMIT {
-        judge.commit(
-            member,
-            &MessageQueue::new(topic, broker, queue.parse().unwrap()),
-            offset[1].parse().unwrap(),
-        );
-    }
-    fault
 }

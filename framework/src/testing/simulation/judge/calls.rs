@@ -1,0 +1,180 @@
+//! Decides what each call of a handler does, and checks that calls come in order.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::{Judge, Reader};
+use crate::testing::simulation::handlers::Conduct;
+use crate::testing::simulation::ledger::{Fate, Kind, MessageNumber, RecordNumber};
+use crate::testing::simulation::operator::LONG_PROPERTY;
+use crate::testing::simulation::script::ATTEMPTS;
+use crate::{Message, MessageQueue, Outcome};
+
+type Lane = (MessageQueue, u32);
+
+#[derive(Default)]
+pub struct Calls {
+    /// The number of the latest call.
+    pub count: usize,
+    /// Each with its member and its lanes.
+    running: BTreeMap<usize, (String, BTreeSet<Lane>)>,
+    /// The latest call that each record was given to.
+    pub latest: BTreeMap<RecordNumber, usize>,
+    successes: BTreeMap<Reader, BTreeMap<RecordNumber, u32>>,
+    /// A handler has given these up, or has had them for the last time.
+    may_be_dead: BTreeSet<MessageNumber>,
+    /// What each member began last in each lane.
+    last_begun: BTreeMap<(String, Lane), RecordNumber>,
+}
+
+impl Calls {
+    pub fn successes(&self, reader: &Reader, number: RecordNumber) -> u32 {
+        self.successes.get(reader).and_then(|all| all.get(&number)).copied().unwrap_or(0)
+    }
+}
+
+impl Judge {
+    fn lane(&self, number: RecordNumber) -> Lane {
+        (self.ledger.records[number].queue.clone(), self.ledger.records[number].lane)
+    }
+
+    /// Gives the call's number, how long it works, and what it does with each message.
+    pub fn call_began(
+        &mut self,
+        member: &str,
+        messages: &[Message],
+    ) -> (usize, Duration, Vec<Conduct>) {
+        self.catch_up();
+        let numbers = Vec::from_iter(messages.iter().map(|message| self.ledger.find(message)));
+        let lanes = BTreeSet::from_iter(numbers.iter().map(|number| self.lane(*number)));
+        let conducts = Vec::from_iter(numbers.iter().map(|number| self.draw_conduct(*number)));
+        self.calls.count += 1;
+        for ((message, &number), conduct) in messages.iter().zip(&numbers).zip(&conducts) {
+            let (record, attempt) = (&self.ledger.records[number], message.attempt());
+            if *conduct == Conduct::GiveUp || attempt >= ATTEMPTS {
+                self.calls.may_be_dead.extend(record.message);
+            }
+            let record = record.to_string();
+            self.note(format_args!("{member} begins {record}, attempt {attempt}: {conduct:?}"));
+            self.calls.latest.insert(number, self.calls.count);
+            self.check_start(member, number);
+            self.check_reset(member, number);
+        }
+        if self.script.order != "none" {
+            for (index, &number) in numbers.iter().enumerate() {
+                self.check_order(member, number, &numbers[..index]);
+                self.check_repeat(member, number);
+            }
+            self.check_rivals(member, &lanes);
+        }
+        self.calls.running.insert(self.calls.count, (member.to_owned(), lanes));
+        (self.calls.count, Duration::from_millis([0, 2, 20, 90][self.random.usize(..4)]), conducts)
+    }
+
+    fn draw_conduct(&mut self, number: RecordNumber) -> Conduct {
+        let is_too_large = self.ledger.records[number].properties.len() > LONG_PROPERTY;
+        match self.random.u32(..200) {
+            0..12 => Conduct::Fail,
+            12..14 => Conduct::GiveUp,
+            14..17 if self.has_faults => Conduct::Panic,
+            17 if self.has_faults => Conduct::Hang,
+            ..140 if is_too_large => Conduct::Fail,
+            _ => Conduct::Succeed,
+        }
+    }
+
+    /// `batch` is what comes before the record in the same call.
+    fn check_order(&mut self, member: &str, number: RecordNumber, batch: &[RecordNumber]) {
+        let reader = self.reader(member);
+        // What lies before one of these was checked when that one began.
+        let is_checked = |it: &_| batch.contains(it) || self.calls.successes(&reader, *it) > 0;
+        let earlier = self.ledger.before(number).take_while(|it| !is_checked(it));
+        for open in Vec::from_iter(earlier.filter(|it| !self.is_finished(&reader, *it))) {
+            let (record, earlier) = (&self.ledger.records[number], &self.ledger.records[open]);
+            let detail = format!("{member} begins {record} before @{}", earlier.offset);
+            if !self.has_no_handler(member, open) {
+                return self.breach("order", detail);
+            }
+            self.doubt(member, open, "order", detail);
+        }
+    }
+
+    /// A lane that has gone back must not jump forward again, except over what is committed.
+    fn check_repeat(&mut self, member: &str, number: RecordNumber) {
+        let (reader, key) = (self.reader(member), (member.to_owned(), self.lane(number)));
+        let Some(last) = self.calls.last_begun.insert(key, number) else { return };
+        let records = &self.ledger.records;
+        if records[last].fate == Fate::Lost || records[number].fate == Fate::Lost {
+            return;
+        }
+        let committed = self.finished_until(&reader, &records[number].queue) as u64;
+        let between = self.ledger.before(number);
+        let missed = between.take_while(|it| *it > last && records[*it].offset >= committed);
+        let is_owed = |it: &_| !self.is_optional(*it) && !self.has_no_handler(member, *it);
+        if let Some(missed) = missed.filter(is_owed).last() {
+            let detail = format!("{member} goes from {} over {}", records[last], records[missed]);
+            self.breach("order", detail);
+        }
+    }
+
+    fn check_rivals(&mut self, member: &str, lanes: &BTreeSet<Lane>) {
+        let mut rivals = self.calls.running.values().filter(|(other, theirs)| {
+            let is_excused = other != member
+                && (self.script.is_broadcasting || !self.is_awake(other) || !self.is_awake(member));
+            !is_excused && !theirs.is_disjoint(lanes)
+        });
+        if let Some((other, _)) = rivals.next() {
+            self.breach("order", format!("{member} and {other} run one of {lanes:?} at once"));
+        }
+    }
+
+    pub fn call_returns(
+        &mut self,
+        member: &str,
+        messages: &[Message],
+        conducts: &[Conduct],
+    ) -> Vec<Outcome> {
+        let (reader, mut failed) = (self.reader(member), BTreeSet::new());
+        let is_ordered = self.script.order != "none";
+        let outcomes = messages.iter().zip(conducts).map(|(message, conduct)| {
+            let number = self.ledger.find(message);
+            let lane = self.lane(number);
+            // What follows a failure in its lane comes again, so a careful handler leaves it.
+            if *conduct == Conduct::Fail || (is_ordered && failed.contains(&lane)) {
+                failed.insert(lane);
+                return Outcome::Retry;
+            }
+            if *conduct == Conduct::GiveUp {
+                // So does what follows a dead letter, which may not be stored yet.
+                failed.insert(lane);
+                return Outcome::dead_letter("the handler gives up");
+            }
+            *self.calls.successes.entry(reader.clone()).or_default().entry(number).or_default() +=
+                1;
+            Outcome::Done
+        });
+        outcomes.collect()
+    }
+
+    pub fn call_ended(&mut self, number: usize) {
+        self.calls.running.remove(&number);
+    }
+
+    /// Without this check, a member could keep every other promise by giving everything up.
+    pub(super) fn check_dead_letter(&mut self, number: RecordNumber) {
+        let letter = &self.ledger.records[number];
+        let Some(message) = letter.message.filter(|it| !self.calls.may_be_dead.contains(it)) else {
+            return;
+        };
+        let detail = format!("{letter} had attempts left");
+        let read = self.ledger.copies_of(message);
+        let read = read.filter(|(_, copy)| matches!(copy.kind, Kind::Original | Kind::Retry));
+        match (read.last(), self.senders.get(&message).cloned()) {
+            (Some((_, source)), _) if source.fate == Fate::Decayed => {}
+            (Some((source, _)), Some(member)) if self.has_no_handler(&member, source) => {
+                self.doubt(&member, source, "every attempt", format!("{detail}, by {member}"));
+            }
+            _ => self.breach("every attempt", detail),
+        }
+    }
+}

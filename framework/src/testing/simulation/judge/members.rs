@@ -1,0 +1,145 @@
+//! What has happened to each member, and what its status must say.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Judge;
+use crate::protocol::{Frame, request};
+use crate::testing::simulation::script::GROUP;
+use crate::{MessageQueue, Status};
+
+/// What one reply of the embedded broker may add to the budget.
+const ONE_REPLY: usize = 280 << 10;
+/// A member that froze for long reports a hang until the requests that it then sends have ended.
+const WAKING: Duration = Duration::from_secs(30);
+const UNEXPLAINED_STILLNESS: Duration = Duration::from_secs(5);
+/// The longest time from a member's check of a log to the commit that relies on it.
+const CHECK_TO_COMMIT: Duration = Duration::from_secs(15);
+
+pub struct MemberState {
+    pub is_new_release: bool,
+    pub started: Instant,
+    /// Its start has returned, and it has not been told to stop.
+    pub is_running: bool,
+    /// Until when it cannot learn anything, such as that it has lost a lock.
+    deaf_until: Option<Instant>,
+    /// Those in its last status.
+    pub queues: BTreeSet<MessageQueue>,
+    /// When each queue's log was replaced, if the member has not committed there since.
+    pub replaced: BTreeMap<MessageQueue, Instant>,
+    still_since: BTreeMap<MessageQueue, (Option<u64>, Instant)>,
+}
+
+impl MemberState {
+    /// Since when it has been able to look around.
+    pub fn awake_since(&self) -> Instant {
+        self.deaf_until.unwrap_or(self.started)
+    }
+
+    /// Whether the commit that it makes now may date from before the queue's log was replaced.
+    pub fn may_have_decided_commit(&mut self, queue: &MessageQueue) -> bool {
+        let since = self.replaced.remove(queue).map(|time| time.max(self.awake_since()));
+        since.is_some_and(|since| since.elapsed() <= CHECK_TO_COMMIT)
+    }
+}
+
+impl Judge {
+    pub(super) fn member(&mut self, name: &str) -> &mut MemberState {
+        self.members.get_mut(name).expect("each member is announced")
+    }
+
+    pub fn is_new_release(&self, member: &str) -> bool {
+        self.members[member].is_new_release
+    }
+
+    pub fn is_awake(&self, member: &str) -> bool {
+        self.members[member].deaf_until.is_none_or(|until| until < Instant::now())
+    }
+
+    /// The members that a broker lists, and that are running and awake.
+    pub(super) fn reachable_at(&self, broker: &str) -> BTreeSet<String> {
+        let list = Frame::request(request::CONSUMER_LIST).with("consumerGroup", GROUP);
+        let ids = self.backstage.call(broker, list).map(|reply| reply.body).unwrap_or_default();
+        let ids = String::from_utf8_lossy(&ids);
+        let live = self.members.iter().filter(|(name, it)| it.is_running && self.is_awake(name));
+        live.map(|(name, _)| name).filter(|name| ids.contains(name.as_str())).cloned().collect()
+    }
+
+    pub fn member_starts(&mut self, name: &str, is_new_release: bool) {
+        self.note(format_args!("{name} starts, of the new release: {is_new_release}"));
+        let (started, (is_running, deaf_until, queues, replaced, still_since)) =
+            (Instant::now(), Default::default());
+        let state = MemberState {
+            is_new_release,
+            started,
+            is_running,
+            deaf_until,
+            queues,
+            replaced,
+            still_since,
+        };
+        self.members.insert(name.to_owned(), state);
+        self.group_may_start(is_new_release);
+    }
+
+    pub fn start_returned(&mut self, name: &str, is_running: bool) {
+        self.note(format_args!("{name} runs: {is_running}"));
+        self.member(name).is_running = is_running;
+        self.catch_up();
+        if is_running {
+            self.group_has_started(self.is_new_release(name));
+        }
+        self.look();
+    }
+
+    pub fn member_leaves(&mut self, name: &str) {
+        self.note(format_args!("{name} leaves"));
+        self.member(name).is_running = false;
+    }
+
+    pub fn member_crashes(&mut self, name: &str) {
+        self.member_leaves(name);
+        self.member_stalls(name, Duration::ZERO);
+    }
+
+    pub fn member_stalls(&mut self, name: &str, time: Duration) {
+        // Timers fire on the next whole millisecond.
+        let end = Instant::now() + time + Duration::from_millis(2);
+        let member = self.member(name);
+        member.deaf_until = member.deaf_until.max(Some(end));
+        member.still_since.clear();
+        self.member_fails(name);
+    }
+
+    /// It may lose what only it knows.
+    pub fn member_fails(&mut self, name: &str) {
+        self.note(format_args!("{name} has a fault"));
+        self.resets.retain(|_, reset| !reset.keepers.contains(name));
+    }
+
+    pub fn status(&mut self, name: &str, status: &Status) {
+        let (memory, smallest_body) = (self.script.memory, self.script.body_sizes[0]);
+        let bodies = status.queues().map(|it| it.buffered_messages * smallest_body).sum::<usize>();
+        let held = status.queues().map(|it| it.buffered_bytes).sum::<usize>().max(bodies);
+        if held > memory + ONE_REPLY {
+            self.breach("bounded", format!("{name} holds {held} bytes, with a budget of {memory}"));
+        }
+        let now = Instant::now();
+        if !status.live && self.member(name).deaf_until.is_none_or(|until| now >= until + WAKING) {
+            self.breach("no silent stop", format!("{name} hangs: {:?}", status.problems));
+        }
+        let member = self.member(name);
+        member.queues = status.queues().map(|it| it.queue.clone()).collect();
+        let before = std::mem::take(&mut member.still_since);
+        for queue in status.queues().filter(|it| it.lag > 0 && it.reason.is_none()) {
+            let unmoved = before.get(&queue.queue).filter(|(at, _)| *at == queue.position);
+            let since = unmoved.map_or(now, |(_, since)| *since);
+            self.member(name).still_since.insert(queue.queue.clone(), (queue.position, since));
+            if now - since > UNEXPLAINED_STILLNESS {
+                self.breach("no silent stop", format!("{name} gives no reason for {queue:?}"));
+            }
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! A group that starts at `"last"` gets all that is sent after its start, and nothing much older.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Judge;
+use crate::MessageQueue;
+use crate::testing::simulation::ledger::{Kind, RecordNumber};
+use crate::testing::simulation::script::{GROUP, TOPIC};
+
+/// How long before the start a message may have been stored and still be delivered.
+const MARGIN: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Starts {
+    /// The first record that the group is owed in each topic. It is missing while the group is new.
+    first_owed: BTreeMap<&'static str, RecordNumber>,
+    /// When the first member that reads each topic was started.
+    first_tried: BTreeMap<&'static str, Instant>,
+    /// The queues that may rightly go back to before the start.
+    pub rewound: BTreeSet<MessageQueue>,
+    pub has_broker_crashed: bool,
+    were_offsets_deleted: bool,
+}
+
+impl Judge {
+    pub(super) fn is_before_start(&self, number: RecordNumber) -> bool {
+        let record = &self.ledger.records[number];
+        let first = self.starts.first_owed.get(record.queue.topic());
+        self.script.start_from == "last"
+            && record.kind == Kind::Original
+            && first.is_none_or(|first| number < *first)
+    }
+
+    /// The brokers that have an offset of the group for the topic.
+    fn keepers_of_start(&self, topic: &str) -> Vec<String> {
+        let queues = self.backstage.ends(topic).into_iter().map(|(queue, _)| queue);
+        let stored = queues.filter(|queue| self.backstage.committed(GROUP, queue).is_some());
+        stored.map(|queue| queue.broker().to_owned()).collect()
+    }
+
+    /// The group is new to a member that can find no trace of it, if a fault is to blame for that.
+    pub(super) fn group_may_start(&mut self, is_new_release: bool) {
+        for topic in self.script.topics(is_new_release) {
+            self.starts.first_tried.entry(topic).or_insert_with(Instant::now);
+            let keepers = self.keepers_of_start(topic);
+            // An added topic is first read while requests fail, so its start may never be stored.
+            let has_excuse = self.starts.were_offsets_deleted
+                || self.starts.has_broker_crashed
+                || (*topic != TOPIC && self.script.has_faults);
+            let is_any_up = self.script.brokers.iter().any(|it| self.backstage.is_up(it));
+            let is_hidden = is_any_up && !keepers.iter().any(|it| self.backstage.is_up(it));
+            if if keepers.is_empty() { has_excuse } else { is_hidden } {
+                self.starts.first_owed.remove(topic);
+            }
+        }
+    }
+
+    pub(super) fn group_has_started(&mut self, is_new_release: bool) {
+        for topic in self.script.topics(is_new_release) {
+            self.starts.first_owed.entry(topic).or_insert(self.ledger.records.len());
+        }
+    }
+
+    /// While crashes have left no broker with the start, the group is new.
+    pub(super) fn look_for_lost_starts(&mut self) {
+        if self.script.start_from != "last" || !self.starts.has_broker_crashed {
+            return;
+        }
+        for topic in self.script.topics(true) {
+            if self.keepers_of_start(topic).is_empty()
+                && let Some(first) = self.starts.first_owed.get_mut(topic)
+            {
+                *first = self.ledger.records.len();
+            }
+        }
+    }
+
+    pub fn offsets_deleted(&mut self) {
+        self.starts.were_offsets_deleted = true;
+        self.resets.clear();
+    }
+
+    pub(super) fn check_start(&mut self, member: &str, number: RecordNumber) {
+        let record = &self.ledger.records[number];
+        let tried = self.starts.first_tried.get(record.queue.topic());
+        if self.script.start_from == "last"
+            && tried.is_some_and(|tried| record.stored + MARGIN < *tried)
+            && !self.starts.were_offsets_deleted
+            && !self.starts.rewound.contains(&record.queue)
+        {
+            self.breach("the start", format!("{member} begins {record}, from before the start"));
+        }
+    }
+}

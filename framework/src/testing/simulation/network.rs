@@ -1,0 +1,51 @@
+//! Makes requests late, lost or refused, and shows them to the judge.
+
+use std::time::Duration;
+
+use super::judge::Judge;
+use super::ledger::named_in;
+use super::script::GROUP;
+use crate::testing::{Fault, code};
+use crate::{MessageQueue, Request};
+
+/// What a member stores under these queue ids is no offset.
+const FIRST_PSEUDO_QUEUE: u32 = 1_000_000;
+
+/// `rate` is out of a thousand.
+pub fn disturb(
+    judge: &mut Judge,
+    member: &str,
+    broker: &str,
+    request: &Request<'_>,
+    rate: u32,
+) -> Fault {
+    let field = |name| request.field(name).unwrap_or_default();
+    let random = &mut judge.random;
+    let fault = match random.u32(..5) {
+        _ if !judge.has_faults || random.u32(..1000) >= rate => Fault::None,
+        // A broker drops a request that has waited 5 s, so none takes effect after its timeout.
+        0 => Fault::Delay(Duration::from_millis(random.u64(1..4500))),
+        1 => Fault::DelayReply(Duration::from_millis(random.u64(1..8000))),
+        2 => Fault::Drop,
+        3 => Fault::DropReply,
+        _ => Fault::Answer(random.i32(1..=2), "a simulated failure".to_owned()),
+    };
+    let (number, topic, queue) = (request.code(), field("topic"), field("queueId"));
+    if matches!(number, code::SEND | code::SEND_BACK) {
+        let message = named_in(field("i")).or_else(|| named_in(field("originMsgId")));
+        judge.note(format_args!("{member} hands {message:?} to {broker} by {number}: {fault:?}"));
+        judge.hands_back(member, message);
+        return fault;
+    }
+    let offset = [field("queueOffset"), field("commitOffset")];
+    judge.note(format_args!(
+        "{member} asks {broker} for {number} {topic} {queue} {offset:?}: {fault:?}"
+    ));
+    if number == code::COMMIT
+        && field("consumerGroup") == GROUP
+        && let Ok(id @ ..FIRST_PSEUDO_QUEUE) = queue.parse()
+    {
+        judge.commit(member, &MessageQueue::new(topic, broker, id), offset[1].parse().unwrap());
+    }
+    fault
+}
