@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use futures::StreamExt;
 use harness::{Fixture, Journal, Recorder, code, eventually, numbers, start, stop, within};
 use parking_lot::Mutex;
 use rocketmq_actors::pull::Filter;

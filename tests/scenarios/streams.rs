@@ -1,9 +1,10 @@
-//! A group's messages as a `Stream`.
+//! A group's messages as a stream.
 
+use futures::future::Either;
 use futures::{FutureExt, StreamExt};
 use harness::{Draft, Fixture, eventually, within};
-use rocketmq_actors::pull::{Filter, MessageStream, PullClient, StreamBuilder};
-use rocketmq_actors::{AllocationStrategy, BoxError, GroupView, MessageQueue, Position};
+use rocketmq_actors::pull::{Explicit, Filter, MessageStream, PullClient, StreamBuilder};
+use rocketmq_actors::{AllocationStrategy, BoxError, GroupView, Message, MessageQueue, Position};
 
 use crate::pulling::client;
 
@@ -13,9 +14,20 @@ fn subscriber(client: &PullClient, fixture: &Fixture) -> StreamBuilder {
     client.stream(&fixture.group).subscribe(&fixture.topic, Filter::all())
 }
 
+fn number(message: &Message) -> usize {
+    str::from_utf8(message.body()).unwrap().parse().unwrap()
+}
+
 async fn take(stream: &mut MessageStream, count: usize) -> Vec<usize> {
-    let messages: Vec<_> = within("messages", stream.take(count).collect()).await;
-    messages.iter().map(|it| str::from_utf8(it.body()).unwrap().parse().unwrap()).collect()
+    let mut numbers = Vec::new();
+    for _ in 0..count {
+        numbers.push(number(&within("a message", stream.next()).await.unwrap()));
+    }
+    numbers
+}
+
+async fn read(stream: &mut MessageStream<Explicit>, count: usize) -> Vec<Message> {
+    within("messages", stream.take(count).collect()).await
 }
 
 async fn until_buffered(stream: &MessageStream, count: usize) {
@@ -44,10 +56,10 @@ async fn what_is_not_committed_comes_again_after_a_close_or_a_drop() {
     fixture.publish(0..10).await;
     let client = client(&fixture, FROM_FIRST).await;
     let mut stream = subscriber(&client, &fixture).explicit_commit().start().await.unwrap();
-    assert_eq!(take(&mut stream, 3).await, [0, 1, 2]);
+    assert_eq!(Vec::from_iter(read(&mut stream, 3).await.iter().map(number)), [0, 1, 2]);
     stream.commit().await.unwrap();
     assert_eq!(fixture.committed().await, [Some(3)]);
-    assert_eq!(take(&mut stream, 2).await, [3, 4]);
+    assert_eq!(Vec::from_iter(read(&mut stream, 2).await.iter().map(number)), [3, 4]);
     stream.close().await.unwrap();
 
     let mut stream = subscriber(&client, &fixture).start().await.unwrap();
@@ -55,6 +67,43 @@ async fn what_is_not_committed_comes_again_after_a_close_or_a_drop() {
     drop(stream);
     fixture.until_members(0).await;
     assert_eq!(fixture.committed().await, [Some(4)]);
+}
+
+#[tokio::test]
+async fn a_message_that_is_still_being_handled_is_not_committed_by_those_behind_it() {
+    let fixture = Fixture::new(1).await;
+    fixture.publish(0..40).await;
+    let client = client(&fixture, FROM_FIRST).await;
+    let mut stream = subscriber(&client, &fixture).explicit_commit().start().await.unwrap();
+    let finisher = stream.finisher();
+    let handle = async |message: Message| {
+        if number(&message) == 7 {
+            std::future::pending::<()>().await;
+        }
+        finisher.finish(&message);
+    };
+    within("the others", stream.by_ref().map(handle).buffer_unordered(10).take(39).count()).await;
+    fixture.until_committed(7).await;
+    drop(stream);
+    fixture.until_members(0).await;
+    assert_eq!(fixture.committed().await, [Some(7)]);
+}
+
+#[tokio::test]
+async fn finishing_a_message_from_before_a_seek_leaves_its_new_delivery_unfinished() {
+    let fixture = Fixture::new(1).await;
+    fixture.publish(0..2).await;
+    let client = client(&fixture, FROM_FIRST).await;
+    let mut stream = subscriber(&client, &fixture).explicit_commit().start().await.unwrap();
+    let (finisher, before) = (stream.finisher(), read(&mut stream, 2).await);
+    before.iter().for_each(|message| finisher.finish(message));
+    stream.seek(&fixture.queues[0], Position::First).await.unwrap();
+    let after = read(&mut stream, 2).await;
+    finisher.finish(&before[1]);
+    finisher.finish(&after[0]);
+    stream.close().await.unwrap();
+    finisher.finish(&after[1]);
+    assert_eq!(fixture.committed().await, [Some(1)]);
 }
 
 #[tokio::test]
@@ -74,11 +123,12 @@ async fn members_share_the_queues_and_a_join_repeats_nothing() {
         let owned = async || stream.status().await.queues().filter(running).count();
         eventually("half of the queues", owned, |count| *count == 2).await;
     }
-    let rest: Vec<_> =
-        within("the rest", futures::stream::select(&mut first, &mut second).take(90).collect())
-            .await;
-    numbers
-        .extend(rest.iter().map(|it| str::from_utf8(it.body()).unwrap().parse::<usize>().unwrap()));
+    while numbers.len() < 100 {
+        let either = futures::future::select(first.next(), second.next());
+        let (Either::Left((message, _)) | Either::Right((message, _))) =
+            within("the rest", either).await;
+        numbers.push(number(&message.unwrap()));
+    }
     numbers.sort_unstable();
     assert_eq!(numbers, Vec::from_iter(0..100));
     first.close().await.unwrap();

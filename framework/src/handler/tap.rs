@@ -1,6 +1,7 @@
 //! A stream's place in the pool: each message that it yields is a call, open until it is settled.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
@@ -13,12 +14,12 @@ use crate::{Message, MessageQueue};
 
 pub(crate) struct Tap {
     pool: Arc<Shared>,
-    open: Vec<(Call, Instant)>,
+    open: VecDeque<(Call, Instant)>,
 }
 
 impl Tap {
     pub(super) fn new(pool: Arc<Shared>) -> Self {
-        Self { pool, open: Vec::new() }
+        Self { pool, open: VecDeque::new() }
     }
 
     /// The next message, or `None` once the group has ended.
@@ -35,7 +36,7 @@ impl Tap {
             return Poll::Pending;
         }
         let message = call.messages.first().cloned();
-        self.open.push((call, now));
+        self.open.push_back((call, now));
         Poll::Ready(message)
     }
 
@@ -48,15 +49,32 @@ impl Tap {
 
     /// Ends every open call with `verdict`.
     pub fn settle(&mut self, verdict: &Verdict) {
-        let (verdicts, now) = (Verdicts::All(verdict.clone()), Instant::now());
-        for (mut call, started) in self.open.drain(..) {
-            self.pool.record(&call, &verdicts, now - started);
-            let scheduler = &mut self.pool.floor.lock().scheduler;
-            if scheduler.finish(&mut call, verdicts.clone(), started..now) {
-                self.pool.quieted.notify_waiters();
-            }
-            scheduler.wakers.drain(..).for_each(Waker::wake);
+        let now = Instant::now();
+        while let Some((call, started)) = self.open.pop_front() {
+            self.end(call, started..now, verdict);
         }
+    }
+
+    /// Ends the call that yielded `message`, if it is still open.
+    pub fn settle_one(&mut self, message: &Message, verdict: &Verdict) {
+        // After a seek an offset can be open twice. Only clones of one delivery share their queue.
+        let is_it = |own: &Message| {
+            own.offset() == message.offset() && std::ptr::eq(own.queue(), message.queue())
+        };
+        let place = self.open.iter().position(|(call, _)| call.messages.iter().any(is_it));
+        if let Some((call, started)) = place.and_then(|place| self.open.remove(place)) {
+            self.end(call, started..Instant::now(), verdict);
+        }
+    }
+
+    fn end(&self, mut call: Call, time: Range<Instant>, verdict: &Verdict) {
+        let verdicts = Verdicts::All(verdict.clone());
+        self.pool.record(&call, &verdicts, time.end - time.start);
+        let scheduler = &mut self.pool.floor.lock().scheduler;
+        if scheduler.finish(&mut call, verdicts, time) {
+            self.pool.quieted.notify_waiters();
+        }
+        scheduler.wakers.drain(..).for_each(Waker::wake);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use futures::FutureExt;
@@ -10,7 +11,7 @@ use parking_lot::Mutex;
 use rocketmq_actors_syntax::{Condition, TagExpression};
 use tokio::runtime::Handle;
 
-use super::{Filter, MessageStream, PullClient};
+use super::{Automatic, Explicit, Filter, MessageStream, PullClient};
 use crate::actors::GroupParts;
 use crate::app::{Blueprint, GroupBlueprint, Root};
 use crate::config::StrategyPlan;
@@ -21,23 +22,22 @@ use crate::{AllocationStrategy, MessageQueue, OffsetStore, QueueChange, StartErr
 
 /// A stream that has not started, from [`PullClient::stream`].
 #[must_use = "nothing is read until `start` is awaited"]
-pub struct StreamBuilder {
+pub struct StreamBuilder<Commit = Automatic> {
     client: PullClient,
     group: String,
     subscriptions: Vec<(String, TagExpression, Option<Condition>)>,
     assigned: Option<Vec<MessageQueue>>,
-    is_explicit: bool,
+    commit: PhantomData<fn() -> Commit>,
     strategy: Option<Arc<dyn AllocationStrategy>>,
     store: Option<Arc<dyn AnyStore>>,
     gained: CallbackList,
     lost: CallbackList,
 }
 
-impl StreamBuilder {
+impl<Commit> StreamBuilder<Commit> {
     pub(super) fn new(client: PullClient, group: String) -> Self {
-        let (subscriptions, assigned, is_explicit, strategy, store, gained, lost) =
-            Default::default();
-        Self { client, group, subscriptions, assigned, is_explicit, strategy, store, gained, lost }
+        let (subscriptions, assigned, commit, strategy, store, gained, lost) = Default::default();
+        Self { client, group, subscriptions, assigned, commit, strategy, store, gained, lost }
     }
 
     /// Reads what `filter` takes of `topic`, whose queues the group's members share.
@@ -53,11 +53,25 @@ impl StreamBuilder {
         self
     }
 
-    /// Leaves messages unfinished until [`MessageStream::commit`].
+    /// Leaves messages unfinished until [`MessageStream::commit`] or a [`Finisher`](super::Finisher)
+    /// finishes them, and makes the stream a [`Stream`](futures::Stream).
     ///
     /// By default a message is finished when the next one is asked for.
-    pub fn explicit_commit(self) -> Self {
-        Self { is_explicit: true, ..self }
+    pub fn explicit_commit(self) -> StreamBuilder<Explicit> {
+        let Self { client, group, subscriptions, assigned, strategy, store, gained, lost, .. } =
+            self;
+        let commit = PhantomData;
+        StreamBuilder {
+            client,
+            group,
+            subscriptions,
+            assigned,
+            commit,
+            strategy,
+            store,
+            gained,
+            lost,
+        }
     }
 
     /// Shares out the queues by `strategy`, whatever the settings say.
@@ -100,7 +114,7 @@ impl StreamBuilder {
     ///
     /// As for [`App::start`](crate::App::start), or if an assigned queue does not exist, or the
     /// group already has a stream on this client.
-    pub async fn start(self) -> Result<MessageStream, StartError> {
+    pub async fn start(self) -> Result<MessageStream<Commit>, StartError> {
         let (config, assigned) = (&self.client.config, self.assigned.as_deref());
         let mut plan =
             config.stream(&self.group, &self.subscriptions, assigned, self.strategy.is_some())?;
@@ -136,7 +150,7 @@ impl StreamBuilder {
             keepsake: Box::new(claim),
         };
         let handle = blueprint.start(Root::run_on_own_thread).await?;
-        Ok(MessageStream { tap, handle, group: self.group, is_explicit: self.is_explicit })
+        Ok(MessageStream::new(tap, handle, self.group))
     }
 
     /// A queue that is not there would be waited for in silence.
@@ -157,7 +171,7 @@ impl StreamBuilder {
     }
 }
 
-impl fmt::Debug for StreamBuilder {
+impl<Commit> fmt::Debug for StreamBuilder<Commit> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("StreamBuilder").field("group", &self.group).finish_non_exhaustive()
     }

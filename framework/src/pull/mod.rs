@@ -4,7 +4,6 @@
 //! of queues and offsets for you.
 //!
 //! ```no_run
-//! use futures::StreamExt;
 //! use rocketmq_actors::Config;
 //! use rocketmq_actors::pull::{Filter, PullClient};
 //!
@@ -33,7 +32,7 @@ use parking_lot::Mutex;
 pub use self::builder::StreamBuilder;
 pub use self::filter::{Filter, FilterError};
 pub use self::request::{Pull, PullStatus, Pulled};
-pub use self::stream::MessageStream;
+pub use self::stream::{Automatic, Explicit, Finisher, MessageStream};
 use crate::client::{Client, Environment};
 use crate::protocol::response;
 use crate::{Config, ConnectError, Message, MessageQueue, RequestError};

@@ -1,10 +1,14 @@
 //! A group's messages as a stream.
 
 use std::fmt;
+use std::future::poll_fn;
+use std::marker::PhantomData;
 use std::pin::Pin;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 
 use futures::Stream;
+use parking_lot::Mutex;
 
 use crate::actors::Scope;
 use crate::handler::Tap;
@@ -15,10 +19,22 @@ use crate::{
 
 const DONE: Verdict = Verdict::Returned(Outcome::Done);
 
+/// Marks a [`MessageStream`] that finishes a message when the next one is asked for.
+#[derive(Debug)]
+pub enum Automatic {}
+
+/// Marks a [`MessageStream`] that leaves it to you to finish messages.
+#[derive(Debug)]
+pub enum Explicit {}
+
 /// The messages of a member's queues, each queue's in order.
 ///
+/// By default it finishes a message when the [next](Self::next) one is asked for. That form is no
+/// [`Stream`], because an adaptor that reads ahead would finish messages that are still being
+/// handled. With [`explicit_commit`](super::StreamBuilder::explicit_commit) it is a `Stream`.
+///
 /// Failures of the cluster are retried, logged and shown in the [`status`](Self::status), so it
-/// yields no errors. End it with [`close`](Self::close). Dropping it leaves the group too, but
+/// yields no errors. End it with `close`. Dropping it leaves the group too, but
 /// whatever it has yielded and not finished comes again.
 ///
 /// ```no_run
@@ -36,20 +52,87 @@ const DONE: Verdict = Verdict::Returned(Outcome::Done);
 /// # Ok(()) }
 /// ```
 #[must_use = "dropping a stream leaves its group"]
-pub struct MessageStream {
-    pub(super) tap: Tap,
-    pub(super) handle: AppHandle,
-    pub(super) group: String,
-    pub(super) is_explicit: bool,
+pub struct MessageStream<Commit = Automatic> {
+    tap: Arc<Mutex<Tap>>,
+    handle: AppHandle,
+    group: String,
+    commit: PhantomData<fn() -> Commit>,
 }
 
-impl MessageStream {
+/// Finishes the messages of an explicit [`MessageStream`] one by one. Cloning it is cheap.
+///
+/// ```no_run
+/// use futures::StreamExt;
+/// use rocketmq_actors::pull::{Explicit, MessageStream};
+///
+/// # async fn store(_: &rocketmq_actors::Message) {}
+/// # async fn example(mut orders: MessageStream<Explicit>) {
+/// let finisher = orders.finisher();
+/// let handle = async |message| {
+///     store(&message).await;
+///     finisher.finish(&message);
+/// };
+/// orders.by_ref().for_each_concurrent(10, handle).await;
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Finisher(Weak<Mutex<Tap>>);
+
+impl Finisher {
+    /// Finishes a message that the stream has yielded. The stored offset passes it once all before
+    /// it in its queue are finished too.
+    ///
+    /// It does nothing for a message that is finished already, or after the stream has ended.
+    pub fn finish(&self, message: &Message) {
+        if let Some(tap) = self.0.upgrade() {
+            tap.lock().settle_one(message, &DONE);
+        }
+    }
+}
+
+impl MessageStream<Automatic> {
+    /// Finishes the last message, and waits for the next. `None` once the group has ended.
+    ///
+    /// Dropping the future loses no message, so it can be a branch of `select!`.
+    #[expect(clippy::should_implement_trait, reason = "it stands in for `StreamExt::next`")]
+    pub fn next(&mut self) -> impl Future<Output = Option<Message>> + Send + Unpin {
+        poll_fn(|cx| {
+            let mut tap = self.tap.lock();
+            tap.settle(&DONE);
+            tap.poll_next(cx)
+        })
+    }
+
+    /// Finishes the last message, stores the offsets and leaves the group.
+    pub async fn close(self) -> Result<(), DrainError> {
+        self.tap.lock().settle(&DONE);
+        self.leave().await
+    }
+}
+
+impl MessageStream<Explicit> {
+    /// A handle that finishes single messages, also while an adaptor borrows the stream.
+    pub fn finisher(&self) -> Finisher {
+        Finisher(Arc::downgrade(&self.tap))
+    }
+
+    /// Stores the offsets and leaves the group. What is not finished comes again.
+    pub async fn close(self) -> Result<(), DrainError> {
+        self.leave().await
+    }
+}
+
+impl<Commit> MessageStream<Commit> {
+    pub(super) fn new(tap: Tap, handle: AppHandle, group: String) -> Self {
+        Self { tap: Arc::new(Mutex::new(tap)), handle, group, commit: PhantomData }
+    }
+
     /// Finishes every message that has been yielded, and waits until the offsets are stored.
     ///
-    /// So call it only when all of those have been handled.
+    /// So call it only when all of those have been handled. Otherwise use a [`Finisher`].
     pub async fn commit(&mut self) -> Result<(), ControlError> {
-        let (group, mut lost) = (self.group.clone(), self.tap.cancelled());
-        self.tap.settle(&DONE);
+        let (group, mut lost) = (self.group.clone(), self.tap.lock().cancelled());
+        self.tap.lock().settle(&DONE);
         let commit = self.handle.ask(async move |app| {
             let group = app.group(&group)?;
             group.owned().iter().for_each(|queue| _ = lost.remove(queue));
@@ -85,37 +168,35 @@ impl MessageStream {
         self.handle.status().await
     }
 
-    /// Stores the offsets and leaves the group. Unless commits are explicit, the last message
-    /// counts as finished.
-    pub async fn close(mut self) -> Result<(), DrainError> {
-        if !self.is_explicit {
-            self.tap.settle(&DONE);
-        }
+    async fn leave(self) -> Result<(), DrainError> {
         let handle = self.handle.clone();
         drop(self);
         handle.shutdown().await
     }
 }
 
-impl Stream for MessageStream {
+impl Stream for MessageStream<Explicit> {
     type Item = Message;
 
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Message>> {
-        if !self.is_explicit {
-            self.tap.settle(&DONE);
-        }
-        self.tap.poll_next(cx)
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Message>> {
+        self.tap.lock().poll_next(cx)
     }
 }
 
-impl Drop for MessageStream {
+impl<Commit> Drop for MessageStream<Commit> {
     /// Nobody takes calls any more, so the drain must not wait for any.
     fn drop(&mut self) {
         drop(self.handle.set_paused(&self.group, Scope::Group, true));
     }
 }
 
-impl fmt::Debug for MessageStream {
+impl fmt::Debug for Finisher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Finisher").finish_non_exhaustive()
+    }
+}
+
+impl<Commit> fmt::Debug for MessageStream<Commit> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("MessageStream").field("group", &self.group).finish_non_exhaustive()
     }
