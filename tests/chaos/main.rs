@@ -32,7 +32,7 @@ async fn load(fixture: Fixture, producer: Producer, acknowledged: Journal<usize>
         let message = Outgoing::new(&fixture.topic, number.to_string()).order_key(key.to_string());
         let message = message.queue(fixture.queues[key % fixture.queues.len()].clone());
         sends.spawn(async move {
-            if producer.send(message).await.is_ok_and(|receipt| !receipt.flush_timed_out()) {
+            if producer.send(message).await.is_ok() {
                 acknowledged.push(number);
             }
         });

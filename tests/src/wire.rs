@@ -63,7 +63,7 @@ pub struct Frame {
     language: String,
     /// Set if the header is in the binary encoding, which a relay must preserve.
     #[serde(skip)]
-    binary_language: Option<u8>,
+    pub binary_language: Option<u8>,
 }
 
 impl Frame {

@@ -9,10 +9,10 @@ use tokio::time::{Instant, sleep};
 
 use super::error::{ConnectError, RequestError};
 use super::polling::RECOVERY;
-use super::routes::Role;
+use super::topic_settings::TopicSettings;
 use super::{Client, Environment};
 use crate::Config;
-use crate::protocol::{DEFAULT_TOPIC, Frame, PERM_READ, PERM_WRITE, TopicRoute, request};
+use crate::protocol::TopicRoute;
 
 const MOST_QUEUES: u32 = 1024;
 /// A broker reports a new topic at once, and everything again every 30 s in case that was lost.
@@ -64,7 +64,7 @@ impl Admin {
     /// Gives the topic `queues` queues on every master, and waits until the name server lists them.
     ///
     /// It can be called again, also to add queues. It refuses to remove any, since that would hide
-    /// the messages in them.
+    /// the messages in them. The topic's permission and other settings are kept.
     pub async fn create_topic(&self, name: &str, queues: u32) -> Result<(), AdminError> {
         let name = &self.client.plan().namespace.wrap(name);
         check_topic(name).map_err(|error| AdminError::Invalid(error.to_string()))?;
@@ -73,35 +73,38 @@ impl Admin {
                 "topic {name:?} cannot have {queues} queues on a broker; give 1 to {MOST_QUEUES}"
             )));
         }
-        let mut masters = self.client.fetch_masters().await?;
+        let masters = self.client.fetch_masters().await?;
         if masters.is_empty() {
             return Err(AdminError::NoBroker);
         }
-        if let Some(route) = self.client.fetch_route(name).await? {
-            if let Some(more) =
-                route.queue_datas.iter().find(|data| data.read_queue_nums > queues.cast_signed())
-            {
-                return Err(AdminError::Invalid(format!(
-                    "topic {name:?} already has {0} queues on broker {1:?}, and fewer would hide \
-                     messages; ask for {0} or more",
-                    more.read_queue_nums, more.broker_name
-                )));
-            }
-            masters.retain(|broker| !has_queues(&route, broker, queues));
+        let route = self.client.fetch_route(name).await?.unwrap_or_default();
+        for data in &route.queue_datas {
+            refuse_to_shrink(name, &data.broker_name, data.read_queue_nums, queues)?;
+        }
+        if masters.iter().all(|broker| has_queues(&route, broker, queues)) {
+            return Ok(());
         }
 
-        let request = Frame::request(request::CREATE_TOPIC)
-            .with("topic", name)
-            .with("defaultTopic", DEFAULT_TOPIC)
-            .with("readQueueNums", queues)
-            .with("writeQueueNums", queues)
-            .with("perm", PERM_READ | PERM_WRITE)
-            .with("topicFilterType", "SINGLE_TAG")
-            .with("order", false);
-        try_join_all(masters.iter().map(|broker| async {
-            self.client.call_broker(broker, Role::Master, request.clone()).await?.success()
-        }))
-        .await?;
+        let asked = masters.iter().map(|broker| self.client.topic_settings(broker, name));
+        let present = try_join_all(asked).await?;
+        let mut changes = Vec::new();
+        for (broker, old) in masters.iter().zip(&present) {
+            refuse_to_shrink(
+                name,
+                broker,
+                old.as_ref().map_or(0, |it| it.read_queue_nums),
+                queues,
+            )?;
+            if !has_queues(&route, broker, queues) {
+                let new = match old {
+                    Some(old) => grown(old, queues.cast_signed()),
+                    None => like_the_others(&present, queues.cast_signed()),
+                };
+                changes.push((broker, new));
+            }
+        }
+        let set = changes.iter().map(|(at, new)| self.client.set_topic_settings(at, name, new));
+        try_join_all(set).await?;
         self.await_route(name, &masters, queues).await
     }
 
@@ -123,6 +126,34 @@ impl Admin {
         }
         Err(AdminError::NoRoute(topic.to_owned()))
     }
+}
+
+fn refuse_to_shrink(topic: &str, broker: &str, has: i32, wanted: u32) -> Result<(), AdminError> {
+    if has <= wanted.cast_signed() {
+        return Ok(());
+    }
+    Err(AdminError::Invalid(format!(
+        "topic {topic:?} already has {has} queues on broker {broker:?}, and fewer would hide \
+         messages; ask for {has} or more"
+    )))
+}
+
+fn grown(old: &TopicSettings, queues: i32) -> TopicSettings {
+    // Fewer write queues than read queues means that an operator is emptying the rest.
+    let is_emptying = old.write_queue_nums < old.read_queue_nums;
+    TopicSettings {
+        read_queue_nums: queues,
+        write_queue_nums: old.write_queue_nums.max(if is_emptying { 0 } else { queues }),
+        // The broker keeps them, and refuses a request that names one which cannot change.
+        attributes: Default::default(),
+        ..old.clone()
+    }
+}
+
+/// The settings for a broker that does not have the topic yet: those of the most open broker.
+fn like_the_others(others: &[Option<TopicSettings>], queues: i32) -> TopicSettings {
+    let model = others.iter().flatten().max_by_key(|it| it.perm).cloned().unwrap_or_default();
+    TopicSettings { read_queue_nums: queues, write_queue_nums: queues, ..model }
 }
 
 fn has_queues(route: &TopicRoute, broker: &str, queues: u32) -> bool {

@@ -79,27 +79,6 @@ impl Client {
         self.call_on(&self.connection(&target.address), request).await
     }
 
-    /// Starts with the name server that answered last, and moves on while they fail.
-    /// "No such topic" is an answer.
-    pub(super) async fn call_name_server(&self, request: Frame) -> Result<Reply, RequestError> {
-        let servers = self.name_servers();
-        let first = self.state().name_server.min(servers.len());
-        let mut failures = Vec::new();
-        for index in (first..servers.len()).chain(0..first) {
-            let reply = self.call_on(&self.connection(&servers[index]), request.clone()).await;
-            match reply.and_then(|reply| reply.accept(&[response::TOPIC_NOT_EXIST])) {
-                Ok(reply) => {
-                    let mut state = self.state();
-                    (state.name_server, state.name_servers_lost) = (index, None);
-                    return Ok(reply);
-                }
-                Err(error) => failures.push(error),
-            }
-        }
-        self.state().name_servers_lost.get_or_insert_with(Instant::now);
-        Err(RequestError::new(Failure::NoNameServer(failures)))
-    }
-
     /// The one connection to `address`. A second one would make a broker list this member twice.
     pub(super) fn connection(&self, address: &str) -> Arc<Connection> {
         let mut state = self.state();

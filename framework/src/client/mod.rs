@@ -16,6 +16,7 @@ mod events;
 mod hand_back;
 mod inquiry;
 mod membership;
+mod name_servers;
 mod polling;
 mod producer;
 mod requests;
@@ -26,6 +27,7 @@ mod tests;
 #[cfg(any(feature = "cli", all(test, feature = "testing")))]
 #[cfg_attr(not(feature = "cli"), allow(dead_code))]
 mod tools;
+mod topic_settings;
 mod trace;
 mod wire;
 
@@ -95,8 +97,8 @@ struct State {
     name_servers: Arc<[String]>,
     /// Since when none of them answers.
     name_servers_lost: Option<tokio::time::Instant>,
-    /// The index of the name server to ask first.
-    name_server: usize,
+    /// Those that did not answer their last request in time.
+    failed_name_servers: std::collections::BTreeSet<String>,
     topics: BTreeMap<String, routes::Topic>,
     /// By name. One that leaves the routes stays here, so that its queues can still be committed.
     brokers: BTreeMap<String, routes::Broker>,

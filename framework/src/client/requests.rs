@@ -245,10 +245,9 @@ impl Client {
         let millis = epoch_millis(time);
         let search = |millis| about(request::SEARCH_OFFSET, queue).with("timestamp", millis);
         let found = self.call_broker(queue.broker(), Role::Any, search(millis)).await?.success()?;
-        if !found.frame.is_from_version_4() {
+        if !found.frame.finds_nearest() {
             return found.field("offset");
         }
-        // 4.x gives the nearest message on either side, and any one of those in a millisecond.
         // The nearest to the millisecond before is never past the one we want.
         let start = self.offset(queue, search((millis - 1).max(0))).await?;
         self.first_stored_since(queue, start, millis).await

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use super::calls::Reply;
 use super::error::{Failure, RequestError};
 use super::events::GroupEvent;
 use super::{Client, State};
@@ -83,7 +84,7 @@ impl Client {
         self.state().name_servers_lost
     }
 
-    /// Asks a name server. `None` means that the topic does not exist.
+    /// Asks the name servers. `None` means that none of them knows the topic.
     pub async fn fetch_route(&self, topic: &str) -> Result<Option<Arc<TopicRoute>>, RequestError> {
         let number = {
             let mut state = self.state();
@@ -92,11 +93,12 @@ impl Client {
             entry.last_started
         };
         let request = Frame::request(request::ROUTE).with("topic", topic);
-        let reply = self.call_name_server(request).await?;
-        let route = match reply.frame.code {
-            response::TOPIC_NOT_EXIST => None,
-            _ => Some(Arc::new(reply.body::<TopicRoute>()?)),
+        let read = |reply: Reply| match reply.frame.code {
+            response::TOPIC_NOT_EXIST => Ok(None),
+            _ => reply.success()?.body().map(Some),
         };
+        let routes = self.call_name_servers(request, read).await?;
+        let route = routes.into_iter().reduce(TopicRoute::merge).map(Arc::new);
         let (route, changed) = self.state().learn_route(topic, number, route);
         if changed {
             self.wake_keepers();
@@ -104,7 +106,7 @@ impl Client {
         Ok(route)
     }
 
-    /// Learns every broker that the name server knows, and names those that have a master.
+    /// Learns every broker that a name server knows, and names those that have a master.
     pub async fn fetch_masters(&self) -> Result<Vec<String>, RequestError> {
         let brokers = self.fetch_brokers().await?.into_iter();
         Ok(brokers.filter_map(|(name, has_master)| has_master.then_some(name)).collect())
@@ -112,8 +114,12 @@ impl Client {
 
     /// Each broker's name, and whether it has a master.
     pub async fn fetch_brokers(&self) -> Result<Vec<(String, bool)>, RequestError> {
-        let reply = self.call_name_server(Frame::request(request::CLUSTER_INFO)).await?;
-        let cluster: ClusterInfo = reply.success()?.body()?;
+        let read = |reply: Reply| {
+            let cluster: ClusterInfo = reply.success()?.body()?;
+            Ok(Some(cluster).filter(|it| !it.broker_addr_table.is_empty()))
+        };
+        let clusters = self.call_name_servers(Frame::request(request::CLUSTER_INFO), read).await?;
+        let cluster = clusters.into_iter().reduce(ClusterInfo::merge).unwrap_or_default();
         if self.state().learn_brokers(cluster.broker_addr_table.values()) {
             self.wake_keepers();
         }

@@ -34,8 +34,9 @@ impl Client {
             #[serde(rename = "topicList")]
             names: Vec<String>,
         }
-        let reply = self.call_name_server(Frame::request(request::TOPIC_LIST)).await?;
-        Ok(reply.success()?.body::<Topics>()?.names)
+        let read = |reply: super::calls::Reply| Ok(Some(reply.success()?.body::<Topics>()?.names));
+        let lists = self.call_name_servers(Frame::request(request::TOPIC_LIST), read).await?;
+        Ok(std::collections::BTreeSet::from_iter(lists.concat()).into_iter().collect())
     }
 
     /// Without a `topic`, those for which the group has stored an offset.
@@ -74,14 +75,18 @@ impl Client {
         broker: &str,
         millis: Option<i64>,
     ) -> Result<BTreeMap<MessageQueue, i64>, RequestError> {
-        // 4.x takes the nearest message, and any one of those in a millisecond.
-        let early = i64::from(self.is_version_4(broker).await?);
-        let request = Frame::request(request::INVOKE_RESET_OFFSET)
+        // Any reply tells the broker's version.
+        let end = Frame::request(request::MAX_OFFSET).with("topic", topic).with("queueId", 0);
+        let early = self.call_broker(broker, Role::Master, end).await?.frame.finds_nearest();
+        let early = i64::from(early);
+        let mut request = Frame::request(request::INVOKE_RESET_OFFSET)
             .with("group", group)
             .with("topic", topic)
             .with("timestamp", millis.map_or(-1, |millis| (millis - early).max(0)))
             .with("isForce", true)
             .with("queueId", -1);
+        // Brokers before 4.9.4 do not know RUST, and this request fails without a language.
+        request.language = "OTHER";
         let reply = self.call_broker(broker, Role::Master, request).await?.success()?;
         Ok(reply.body::<OffsetTable>()?.offsets)
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Client, Outgoing, Producer, epoch_millis};
+use super::{Client, Outgoing, Producer, SendError, epoch_millis};
 use crate::Message;
 use crate::outcome::{Outcome, Verdict};
 use crate::protocol::properties;
@@ -46,6 +46,7 @@ pub(super) struct Sent<'a> {
     pub keys: Option<&'a str>,
     pub bytes: usize,
     pub is_delayed: bool,
+    pub is_durable: bool,
     pub took: Duration,
 }
 
@@ -89,13 +90,13 @@ impl Tracer {
     }
 
     pub(super) fn sent(&self, sent: &Sent<'_>) {
-        let Sent { group, broker, id, bytes, took, .. } = sent;
+        let Sent { group, broker, id, bytes, is_durable, took, .. } = sent;
         let topic = self.client.plan().namespace.unwrap(sent.topic);
         let (began, tag, keys) = (self.began(*took), fitted(sent.tag), fitted(sent.keys));
         let (millis, kind) = (took.as_millis(), if sent.is_delayed { 3 } else { 0 });
         let text = record(&[
             &"Pub", &began, &REGION, group, &topic, id, &tag, &keys, broker, bytes, &millis, &kind,
-            id, &true,
+            id, is_durable,
         ]);
         self.push(text, id, keys);
     }
@@ -164,7 +165,10 @@ async fn write(producer: Producer, topic: String, mut items: mpsc::Receiver<Item
         }
         if records > 0 {
             let message = words.into_iter().fold(Outgoing::new(&topic, body), Outgoing::key);
-            if let Err(error) = producer.send_untraced(message).await {
+            // A trace that is stored but not yet durable has no gap.
+            if let Err(error) = producer.send_untraced(message).await
+                && !matches!(error, SendError::NotDurable(_))
+            {
                 count_dropped(records);
                 if let Some(reason) = trouble.fail(error, Instant::now()) {
                     tracing::warn!(topic, reason, "cannot write the message trace; it has gaps");

@@ -8,12 +8,15 @@ use serde_json::json;
 use super::broker::{Broker, CLUSTER_NAME};
 use super::codes;
 use super::request::{Answer, BareKeys, Refusal, Request, success, success_with};
-use crate::protocol::{QueueData, request};
+use crate::protocol::{QueueData, request, response};
 
 /// Clients from this version on (4.9.4) get routes in standard JSON.
 const STANDARD_JSON_SINCE: i32 = 401;
 
-pub(super) fn answer(brokers: &mut [Broker], request: &Request) -> Answer {
+/// What clients have stored, by namespace and key.
+pub(super) type Values = BTreeMap<(String, String), String>;
+
+pub(super) fn answer(brokers: &mut [Broker], values: &mut Values, request: &Request) -> Answer {
     match request.frame.code {
         request::ROUTE
             if request.frame.version >= STANDARD_JSON_SINCE
@@ -31,6 +34,16 @@ pub(super) fn answer(brokers: &mut [Broker], request: &Request) -> Answer {
             let topic: String = request.required("topic")?;
             brokers.iter_mut().for_each(|broker| _ = broker.registered.remove(&topic));
             Ok(success())
+        }
+        request::PUT_VALUE => {
+            let key = (request.required("namespace")?, request.required("key")?);
+            values.insert(key, request.required("value")?);
+            Ok(success())
+        }
+        request::GET_VALUE => {
+            let value = values.get(&(request.required("namespace")?, request.required("key")?));
+            let missing = || Refusal::new(response::QUERY_NOT_FOUND, "no value has this key");
+            Ok(success().with("value", value.ok_or_else(missing)?))
         }
         code => Err(Refusal::unsupported(code)),
     }

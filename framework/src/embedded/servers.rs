@@ -50,6 +50,7 @@ pub(super) struct Servers {
 
 struct State {
     brokers: Vec<Broker>,
+    values: name_server::Values,
     links: BTreeMap<ConnectionId, Link>,
     version: i32,
     connections_made: u64,
@@ -79,6 +80,7 @@ impl Servers {
         let longest_rest = if settings.dozes { DOZING_SWEEP_INTERVAL } else { SWEEP_INTERVAL };
         let state = State {
             brokers,
+            values: BTreeMap::new(),
             links,
             version: if settings.is_version_4 { VERSION_4 } else { VERSION },
             connections_made: 0,
@@ -138,7 +140,8 @@ impl Servers {
         let request = Request { frame, peer, now };
         match peer.server {
             Server::Name => {
-                let reply = request.reply(name_server::answer(&mut state.brokers, &request));
+                let State { brokers, values, .. } = &mut *state;
+                let reply = request.reply(name_server::answer(brokers, values, &request));
                 state.perform(reply, now);
             }
             Server::Broker(index) => {

@@ -8,6 +8,7 @@ pub(crate) mod request {
     pub(crate) const QUERY_OFFSET: i32 = 14;
     pub(crate) const UPDATE_OFFSET: i32 = 15;
     pub(crate) const CREATE_TOPIC: i32 = 17;
+    pub(crate) const ALL_TOPIC_CONFIGS: i32 = 21;
     pub(crate) const BROKER_CONFIG: i32 = 26;
     pub(crate) const SEARCH_OFFSET: i32 = 29;
     pub(crate) const MAX_OFFSET: i32 = 30;
@@ -21,6 +22,9 @@ pub(crate) mod request {
     pub(crate) const UNLOCK: i32 = 42;
     pub(crate) const ALL_OFFSETS: i32 = 43;
     pub(crate) const CHECK_CONFIG: i32 = 46;
+    /// These two use a name server's table of keys and values.
+    pub(crate) const PUT_VALUE: i32 = 100;
+    pub(crate) const GET_VALUE: i32 = 101;
     pub(crate) const ROUTE: i32 = 105;
     pub(crate) const CLUSTER_INFO: i32 = 106;
     pub(crate) const CREATE_GROUP: i32 = 200;
@@ -36,6 +40,8 @@ pub(crate) mod request {
     /// A send whose fields are named by letters.
     pub(crate) const SEND: i32 = 310;
     pub(crate) const SEND_BATCH: i32 = 320;
+    /// 5.x only.
+    pub(crate) const TOPIC_CONFIG: i32 = 351;
     /// 5.x only.
     pub(crate) const GROUP_CONFIG: i32 = 352;
     pub(crate) const LITE_PULL: i32 = 361;

@@ -19,6 +19,7 @@ pub(crate) const MAX_FRAME: usize = 16 << 20;
 /// 4.9.8: new enough for routes in standard JSON, old enough never to be told to go away.
 const VERSION: i32 = 409;
 const VERSION_5: i32 = 413;
+const VERSION_5_1_1: i32 = 435;
 
 /// A language's position is its number in a binary header.
 const LANGUAGES: [&str; 14] = [
@@ -110,6 +111,12 @@ impl Frame {
     /// Whether the sender is older than 5.0.0.
     pub(crate) fn is_from_version_4(&self) -> bool {
         self.version < VERSION_5
+    }
+
+    /// Whether the sender's search by time gives the nearest message on either side, and any one
+    /// of those in a millisecond. Since 5.1.1 it gives the first at or after the time.
+    pub(crate) fn finds_nearest(&self) -> bool {
+        self.version < VERSION_5_1_1
     }
 
     pub(crate) fn is_response(&self) -> bool {

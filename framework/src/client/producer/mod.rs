@@ -1,6 +1,7 @@
 //! Sends messages.
 
 mod ids;
+mod key_queues;
 mod outgoing;
 mod queues;
 mod receipt;
@@ -126,6 +127,9 @@ impl Producer {
     ///
     /// It tries up to three times, on another broker unless an order key or a queue ties the
     /// message to one. A try whose reply was lost can leave a second copy, with the same id.
+    ///
+    /// `Ok` means that the message is as safe as the broker is set to make it. See
+    /// [`SendError::NotDurable`].
     pub async fn send(&self, message: Outgoing) -> Result<Receipt, SendError> {
         let mut message = self.in_namespace(message);
         let span = otel::send(&message.topic, &mut message.properties);
@@ -135,8 +139,8 @@ impl Producer {
     pub(super) async fn send_untraced(&self, message: Outgoing) -> Result<Receipt, SendError> {
         let prepared = self.prepare(0, &message).map_err(SendError::Invalid)?;
         let destination = self.destination(message).await?;
-        let mut receipts = self.deliver(&destination, &[prepared]).await?;
-        Ok(receipts.swap_remove(0))
+        let receipt = self.deliver(&destination, &[prepared]).await?.swap_remove(0);
+        if receipt.is_durable() { Ok(receipt) } else { Err(SendError::NotDurable(receipt)) }
     }
 
     /// Sends messages in as few requests as their queues and sizes allow, and gives their receipts
@@ -160,17 +164,25 @@ impl Producer {
         }
 
         let sent = join_all(lanes.iter().map(|(to, lane)| self.deliver_lane(to, lane))).await;
-        let mut failure = None;
+        let (mut failure, mut not_durable) = (None, BTreeMap::new());
         for (lane, (stored, error)) in lanes.values().zip(sent) {
             for (message, receipt) in lane.iter().zip(stored) {
-                receipts[message.index] = Some(receipt);
+                if receipt.is_durable() {
+                    receipts[message.index] = Some(receipt);
+                } else {
+                    not_durable.insert(message.index, receipt);
+                }
             }
             failure = failure.or(error);
         }
         match failure {
             None => Ok(receipts.into_iter().flatten().collect()),
-            Some(cause) if receipts.iter().all(Option::is_none) => Err(cause),
-            Some(cause) => Err(SendError::Partial { receipts, cause: Box::new(cause) }),
+            Some(cause) if receipts.iter().all(Option::is_none) && not_durable.is_empty() => {
+                Err(cause)
+            }
+            Some(cause) => {
+                Err(SendError::Partial { receipts, not_durable, cause: Box::new(cause) })
+            }
         }
     }
 
@@ -223,7 +235,7 @@ impl Producer {
         })
     }
 
-    /// Stops at the first failure, so that no message overtakes one that was not stored.
+    /// Stops at the first failure, so that no message overtakes one that is not safely stored.
     async fn deliver_lane(
         &self,
         destination: &Destination,
@@ -232,16 +244,23 @@ impl Producer {
         let mut receipts = Vec::with_capacity(lane.len());
         while !lane.is_empty() {
             let (request, rest) = lane.split_at(fitting_one_request(lane));
-            match self.deliver(destination, request).await {
-                Ok(stored) => receipts.extend(stored),
+            let stored = match self.deliver(destination, request).await {
+                Ok(stored) => stored,
                 Err(error) => return (receipts, Some(error)),
+            };
+            let at_risk = stored.iter().find(|receipt| !receipt.is_durable()).cloned();
+            receipts.extend(stored);
+            if let Some(receipt) = at_risk {
+                return (receipts, Some(SendError::NotDurable(receipt)));
             }
             lane = rest;
         }
         (receipts, None)
     }
 
-    /// Sends the messages in one request, and gives a receipt for each.
+    /// Sends the messages in one request, and gives a receipt for each, durable or not.
+    ///
+    /// What is stored but not durable is not sent again, since that would be a certain repeat.
     async fn deliver(
         &self,
         destination: &Destination,
@@ -268,7 +287,11 @@ impl Producer {
                 }
             }
         };
-        messages.iter().for_each(|message| self.trace(message, &queue, began.elapsed()));
+        let is_durable = stored.code == response::SUCCESS;
+        if !is_durable {
+            self.queues.avoid(queue.broker());
+        }
+        messages.iter().for_each(|it| self.trace(it, &queue, is_durable, began.elapsed()));
         let receipt = |(message, place): (&Prepared, u64)| Receipt {
             id: message.id.clone(),
             queue: queue.clone(),
@@ -278,7 +301,7 @@ impl Producer {
         Ok(messages.iter().zip(0..).map(receipt).collect())
     }
 
-    fn trace(&self, message: &Prepared, queue: &MessageQueue, took: Duration) {
+    fn trace(&self, message: &Prepared, queue: &MessageQueue, is_durable: bool, took: Duration) {
         let Some(tracer) = &self.tracer else { return };
         let find = |name| properties::find(message.entry.properties.as_bytes(), name);
         tracer.sent(&Sent {
@@ -290,6 +313,7 @@ impl Producer {
             keys: find(properties::KEYS),
             bytes: message.entry.body.len(),
             is_delayed: find(properties::DELAY).is_some(),
+            is_durable,
             took,
         });
     }

@@ -8,9 +8,10 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::SendError;
+use super::key_queues::{KeyQueues, NAMESPACE};
 use crate::MessageQueue;
 use crate::client::Client;
-use crate::protocol::{DEFAULT_TOPIC, tag_code as java_hash};
+use crate::protocol::{DEFAULT_TOPIC, PERM_WRITE, tag_code as java_hash};
 
 /// The queues per broker of a topic that a send creates.
 pub(super) const NEW_TOPIC_QUEUES: u32 = 4;
@@ -27,6 +28,7 @@ struct Writable {
 
 pub(super) struct Queues {
     client: Client,
+    key_queues: KeyQueues,
     state: Mutex<State>,
 }
 
@@ -46,7 +48,7 @@ struct Known {
 impl Queues {
     pub fn new(client: Client, random: fastrand::Rng) -> Self {
         let state = State { topics: BTreeMap::new(), failed_at: BTreeMap::new(), random };
-        Self { client, state: Mutex::new(state) }
+        Self { key_queues: KeyQueues::new(client.clone()), client, state: Mutex::new(state) }
     }
 
     /// The next queue in turn, on a broker that has not failed lately if there is one.
@@ -68,49 +70,79 @@ impl Queues {
         Ok(writable.queues[index].clone())
     }
 
+    /// The key's queue. It fails while that queue takes no sends, and never picks another.
     pub async fn for_key(&self, topic: &str, key: &str) -> Result<MessageQueue, SendError> {
+        match self.among(&*self.writable(topic).await?, topic, key).await {
+            Ok(queue) => Ok(queue),
+            Err(_) => self.among(&*self.fetch(topic).await?, topic, key).await,
+        }
+    }
+
+    async fn among(
+        &self,
+        writable: &Writable,
+        topic: &str,
+        key: &str,
+    ) -> Result<MessageQueue, SendError> {
+        let Writable { queues, is_planned } = writable;
         // Each broker would create the topic at its own first message, moving keys each time.
-        let is_stable = |writable: &Writable| {
-            let broker = writable.queues[0].broker();
-            !writable.is_planned || writable.queues.iter().all(|queue| queue.broker() == broker)
-        };
-        let writable = self.writable_if(topic, is_stable).await?.ok_or_else(|| {
-            SendError::NoQueue(format!(
+        if *is_planned && queues.iter().any(|queue| queue.broker() != queues[0].broker()) {
+            return Err(SendError::NoQueue(format!(
                 "topic {topic:?} does not exist, and creating it by sending would break the order \
                  of keys; {CREATE_IT}"
-            ))
-        })?;
-        let index = java_hash(key).unsigned_abs() as usize % writable.queues.len();
-        Ok(writable.queues[index].clone())
+            )));
+        }
+        let Some(layout) = self.key_queues.layout(topic).await else {
+            return Ok(queues[java_hash(key).unsigned_abs() as usize % queues.len()].clone());
+        };
+        let queue = layout.queue_for(topic, key).ok_or_else(|| no_writable_queue(topic))?;
+        if queues.binary_search(&queue).is_ok() {
+            return Ok(queue);
+        }
+        let (broker, route) = (queue.broker(), self.client.route(topic).unwrap_or_default());
+        let data = route.queue_datas.iter().find(|data| data.broker_name == broker);
+        let (state, removal) = match data {
+            Some(data) if data.perm & PERM_WRITE == 0 => {
+                ("is read-only", "give the topic 0 write queues there".to_owned())
+            }
+            Some(_) => ("has no master", "stop its replicas too".to_owned()),
+            None => {
+                let rest = layout.text_without(broker);
+                let command =
+                    format!("mqadmin updateKvConfig -s {NAMESPACE} -k {topic} -v {rest:?}");
+                ("is down or no longer has the topic", format!("run `{command}`"))
+            }
+        };
+        Err(SendError::NoQueue(format!(
+            "the order key belongs to queue {} of topic {topic:?} on broker {broker:?}, which \
+             {state}; send again when it is back. To remove that broker for good, which moves \
+             keys, {removal}",
+            queue.id()
+        )))
     }
 
     pub async fn check(&self, queue: &MessageQueue) -> Result<(), SendError> {
-        match self.writable_if(queue.topic(), |writable| writable.queues.contains(queue)).await? {
-            Some(_) => Ok(()),
-            None => Err(SendError::NoQueue(format!(
-                "the queue {queue} does not exist, is read-only or has no master; \
-                 `mqadmin topicRoute` lists the queues"
-            ))),
+        let topic = queue.topic();
+        if self.writable(topic).await?.queues.contains(queue)
+            || self.fetch(topic).await?.queues.contains(queue)
+        {
+            return Ok(());
         }
+        Err(SendError::NoQueue(format!(
+            "the queue {queue} does not exist, is read-only or has no master; \
+             `mqadmin topicRoute` lists the queues"
+        )))
     }
 
-    /// Passes the queue's broker over for a while, and looks for a newer route.
+    /// Passes `broker` over for a while, for messages that may go to any queue.
+    pub fn avoid(&self, broker: &str) {
+        self.state.lock().failed_at.insert(broker.to_owned(), Instant::now());
+    }
+
+    /// Avoids the queue's broker, and looks for a newer route.
     pub async fn report_failure(&self, queue: &MessageQueue) {
-        self.state.lock().failed_at.insert(queue.broker().to_owned(), Instant::now());
+        self.avoid(queue.broker());
         self.refresh(queue.topic()).await;
-    }
-
-    /// The topic's queues if they pass `test`, which gets a second chance with a fresh route.
-    async fn writable_if(
-        &self,
-        topic: &str,
-        test: impl Fn(&Writable) -> bool,
-    ) -> Result<Option<Arc<Writable>>, SendError> {
-        let mut writable = self.writable(topic).await?;
-        if !test(&writable) {
-            writable = self.fetch(topic).await?;
-        }
-        Ok(test(&writable).then_some(writable))
     }
 
     async fn writable(&self, topic: &str) -> Result<Arc<Writable>, SendError> {
@@ -142,10 +174,7 @@ impl Queues {
             None => Writable { queues: self.planned(topic).await?, is_planned: true },
         });
         if writable.queues.is_empty() {
-            return Err(SendError::NoQueue(format!(
-                "topic {topic:?} has no writable queue; check its permission, and that its \
-                 brokers' masters are running"
-            )));
+            return Err(no_writable_queue(topic));
         }
         let mut state = self.state.lock();
         let turn = state.random.u16(..).into();
@@ -166,6 +195,13 @@ impl Queues {
         queues.retain(|queue| queue.id() < NEW_TOPIC_QUEUES);
         Ok(queues)
     }
+}
+
+fn no_writable_queue(topic: &str) -> SendError {
+    SendError::NoQueue(format!(
+        "topic {topic:?} has no writable queue; check its permission, and that its brokers' \
+         masters are running"
+    ))
 }
 
 const CREATE_IT: &str = "create it with `Admin::create_topic` or `mqadmin updateTopic`";

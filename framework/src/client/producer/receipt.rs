@@ -1,5 +1,7 @@
 //! What a send gives back.
 
+use std::collections::BTreeMap;
+
 use crate::protocol::response;
 use crate::{MessageQueue, RequestError};
 
@@ -29,15 +31,28 @@ impl Receipt {
     }
 
     /// The broker is set to flush before it answers, and gave up waiting. A power cut could still
-    /// lose the message.
+    /// lose the message. Only a receipt inside a [`SendError`] can say so.
     pub fn flush_timed_out(&self) -> bool {
         self.code == response::FLUSH_DISK_TIMEOUT
     }
 
     /// The broker is set to replicate before it answers, and its replica was absent or too slow.
-    /// Losing the master could still lose the message.
+    /// Losing the master could still lose the message. Only a receipt inside a [`SendError`] can
+    /// say so.
     pub fn replica_timed_out(&self) -> bool {
         [response::SLAVE_NOT_AVAILABLE, response::FLUSH_SLAVE_TIMEOUT].contains(&self.code)
+    }
+
+    pub(super) fn is_durable(&self) -> bool {
+        self.code == response::SUCCESS
+    }
+
+    fn danger(&self) -> &'static str {
+        match self.code {
+            response::FLUSH_DISK_TIMEOUT => "the broker's disk did not confirm it in time",
+            response::SLAVE_NOT_AVAILABLE => "the broker has no replica to copy it to",
+            _ => "the broker's replica did not confirm it in time",
+        }
     }
 }
 
@@ -48,15 +63,23 @@ pub enum SendError {
     /// A message is wrong in itself. Nothing was sent.
     #[error("{0}")]
     Invalid(String),
-    /// The topic is missing, or has no queue that could take the message. Nothing was sent.
+    /// The topic is missing, or the queue for the message takes no sends. Nothing was sent.
     #[error("{0}")]
     NoQueue(String),
     /// The last try failed. After a timeout or a lost connection the message may still be stored.
     #[error(transparent)]
     Request(#[from] RequestError),
-    /// Part of a batch was stored.
+    /// The broker has the message and will deliver it, but has not flushed or replicated it as it
+    /// is set to, so a crash could lose it. Sending it again may deliver it twice.
     #[error(
-        "only {} of {} messages were stored: {cause}",
+        "message {} is stored in {} at offset {}, but a crash could lose it, since {}; send it \
+         again if a repeat is better than a loss",
+        .0.id.escape_debug(), .0.queue, .0.offset, .0.danger()
+    )]
+    NotDurable(Receipt),
+    /// Part of a batch was stored, or some of it was not stored durably.
+    #[error(
+        "only {} of {} messages were stored safely: {cause}",
         .receipts.iter().flatten().count(),
         .receipts.len()
     )]
@@ -64,6 +87,8 @@ pub enum SendError {
     Partial {
         /// One entry for each message, in their order. Send those with `None` again.
         receipts: Vec<Option<Receipt>>,
+        /// The messages with `None` that are as in [`SendError::NotDurable`], by their index.
+        not_durable: BTreeMap<usize, Receipt>,
         /// The first failure.
         cause: Box<SendError>,
     },

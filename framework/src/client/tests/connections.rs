@@ -39,13 +39,20 @@ async fn connecting_names_every_name_server_that_failed() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_name_server_that_failed_is_not_asked_first_again() {
+async fn a_silent_name_server_is_waited_for_once_and_counts_again_when_it_answers() {
     let (peers, client) = Peers::start().await;
     peers.ignore(NAME_SERVERS[0], request::ROUTE);
+    let start = tokio::time::Instant::now();
     for _ in 0..3 {
         assert!(client.fetch_route("t").await.unwrap().is_some());
     }
-    assert_eq!(NAME_SERVERS.map(|server| peers.seen(server, request::ROUTE).len()), [1, 3]);
+    assert_eq!(start.elapsed(), Duration::from_secs(1));
+
+    let route = crate::protocol::json::write(&*client.route("t").unwrap());
+    peers.answer(NAME_SERVERS[0], request::ROUTE, Frame::response(0).with_body(route));
+    client.fetch_route("t").await.unwrap();
+    tokio::time::sleep(Duration::from_millis(1)).await;
+    assert!(client.fetch_route("known_to_the_first").await.unwrap().is_some());
 }
 
 #[tokio::test(start_paused = true)]

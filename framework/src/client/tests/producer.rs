@@ -5,7 +5,7 @@ use tokio::time::Instant;
 
 use super::assert_says;
 use super::peers::{A, B, Peers, TIMEOUT, queue, refusal};
-use crate::protocol::request::{CREATE_TOPIC, SEND, SEND_BATCH};
+use crate::protocol::request::{CREATE_TOPIC, SEND, SEND_BATCH, TOPIC_STATS};
 use crate::protocol::{Frame, batch, response};
 use crate::{Admin, AdminError, MessageQueue, Outgoing, Producer, SendError};
 
@@ -58,13 +58,33 @@ async fn a_keyed_message_never_moves_and_an_illegal_one_is_not_repeated() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_receipt_says_which_copy_is_not_yet_safe() {
+async fn what_is_not_durable_is_an_error_with_its_receipt_and_later_sends_avoid_the_broker() {
     let (peers, producer) = start().await;
-    for (code, expected) in [(0, [false; 2]), (10, [true, false]), (12, [false, true])] {
+    for (code, expected) in [(10, [true, false]), (11, [false, true]), (12, [false, true])] {
         peers.answer(A, SEND, Frame::response(code).with("queueOffset", 1));
-        let receipt = producer.send(plain().queue(queue())).await.unwrap();
+        let sent = producer.send(plain().queue(queue())).await;
+        let Err(SendError::NotDurable(receipt)) = sent else { panic!("{sent:?}") };
         assert_eq!([receipt.flush_timed_out(), receipt.replica_timed_out()], expected);
+        assert_eq!((receipt.queue(), receipt.offset()), (&queue(), 1));
     }
+    for _ in 0..8 {
+        producer.send(plain()).await.unwrap();
+    }
+    assert_eq!(peers.seen(A, SEND).len(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_tells_what_is_not_durable_from_what_is_safe_and_what_was_not_sent() {
+    let (peers, producer) = start().await;
+    peers.answer(A, SEND_BATCH, Frame::response(12).with("queueOffset", 7));
+    let (on_a, on_b) = (plain().order_key("b"), plain().order_key("TagA"));
+    let messages = [on_a.clone(), on_b, on_a.clone(), on_a.delay_level(1)];
+    let error = producer.send_batch(messages).await.unwrap_err();
+    let SendError::Partial { receipts, not_durable, cause } = error else { panic!("{error:?}") };
+    assert_eq!(Vec::from_iter(receipts.iter().map(Option::is_some)), [false, true, false, false]);
+    let offsets = not_durable.iter().map(|(index, receipt)| (*index, receipt.offset()));
+    assert_eq!(Vec::from_iter(offsets), [(0, 7), (2, 8)]);
+    assert!(matches!(*cause, SendError::NotDurable(_)) && peers.seen(A, SEND).is_empty());
 }
 
 #[tokio::test(start_paused = true)]
@@ -134,14 +154,22 @@ async fn a_missing_topic_is_created_only_where_brokers_allow_it_and_keys_stay_pu
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_producer_follows_a_changed_route() {
+async fn a_producer_follows_a_changed_route_but_a_key_waits_for_its_broker() {
     let (peers, client) = Peers::start().await;
     let producer = Producer::new(client.clone());
     let keyed = || producer.send(plain().order_key("b"));
-    assert_eq!(keyed().await.unwrap().queue().broker(), "a");
+    let queue = keyed().await.unwrap().queue().clone();
+    // These name servers keep no record, so the producer's memory must do.
     peers.set_topic("t", &["b"]);
     tokio::time::advance(client.plan().route_interval + Duration::from_secs(1)).await;
-    assert_eq!(keyed().await.unwrap().queue().broker(), "b");
+    assert_says(keyed().await.unwrap_err(), &["is down", "updateKvConfig", "-v \"b:4\""]);
+    assert_eq!(producer.send(plain()).await.unwrap().queue().broker(), "b");
+
+    peers.set_topic("t", &["a", "b"]);
+    peers.set_broker("a", &[(1, A)]);
+    assert_says(keyed().await.unwrap_err(), &["has no master"]);
+    peers.set_broker("a", &[(0, A)]);
+    assert_eq!(keyed().await.unwrap().queue(), &queue);
 }
 
 #[tokio::test(start_paused = true)]
@@ -153,6 +181,9 @@ async fn creating_a_topic_never_shrinks_it_and_waits_for_the_route() {
     assert_says(admin.create_topic("u", 0).await.unwrap_err(), &["give 1 to"]);
     assert!(peers.seen(A, CREATE_TOPIC).is_empty());
 
+    for server in [A, B] {
+        peers.answer(server, TOPIC_STATS, Frame::response(response::TOPIC_NOT_EXIST));
+    }
     let unlisted = tokio::spawn(async move { admin.create_topic("u", 4).await });
     assert!(matches!(unlisted.await.unwrap(), Err(AdminError::NoRoute(_))));
     assert_eq!([A, B].map(|server| peers.seen(server, CREATE_TOPIC).len()), [1, 1]);

@@ -68,9 +68,52 @@ impl BrokerData {
     pub(crate) fn master(&self) -> Option<&str> {
         self.broker_addrs.get(&MASTER_ID).map(String::as_str)
     }
+
+    /// Whether this entry is kept when another name server gives `other` for the same broker.
+    ///
+    /// Entries are never mixed: after a failover that could list one server under two ids.
+    fn outranks(&self, other: &Self) -> bool {
+        let rank = |data: &Self| (data.master().is_some(), data.broker_addrs.len());
+        let masters_differ = self.master().zip(other.master()).is_some_and(|(a, b)| a != b);
+        masters_differ || rank(self) >= rank(other)
+    }
+}
+
+impl ClusterInfo {
+    /// Adds what a later name server of the list knows.
+    pub(crate) fn merge(mut self, other: Self) -> Self {
+        for (name, theirs) in other.broker_addr_table {
+            if !self.broker_addr_table.get(&name).is_some_and(|ours| ours.outranks(&theirs)) {
+                self.broker_addr_table.insert(name, theirs);
+            }
+        }
+        for (cluster, names) in other.cluster_addr_table {
+            self.cluster_addr_table.entry(cluster).or_default().extend(names);
+        }
+        self
+    }
 }
 
 impl TopicRoute {
+    /// Adds what a later name server of the list knows.
+    pub(crate) fn merge(mut self, other: Self) -> Self {
+        let mut brokers = BTreeMap::<_, BrokerData>::new();
+        for data in self.broker_datas.into_iter().chain(other.broker_datas) {
+            if !brokers.get(&data.broker_name).is_some_and(|ours| ours.outranks(&data)) {
+                brokers.insert(data.broker_name.clone(), data);
+            }
+        }
+        self.broker_datas = brokers.into_values().collect();
+        let known = BTreeSet::from_iter(self.queue_datas.iter().map(|it| it.broker_name.clone()));
+        let more = other.queue_datas.into_iter().filter(|it| !known.contains(&it.broker_name));
+        self.queue_datas.extend(more);
+        self.order_topic_conf = self.order_topic_conf.or(other.order_topic_conf);
+        if !self.is_static() {
+            self.topic_queue_mapping_by_broker = other.topic_queue_mapping_by_broker;
+        }
+        self
+    }
+
     #[cfg(test)]
     pub(crate) fn broker(&self, name: &str) -> Option<&BrokerData> {
         self.broker_datas.iter().find(|broker| broker.broker_name == name)

@@ -157,3 +157,21 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn merged_routes_have_every_broker_and_the_first_master_that_is_named() {
+    let route = |brokers: &[(&str, i64, &str)]| TopicRoute {
+        broker_datas: Vec::from_iter(brokers.iter().map(|(name, id, address)| BrokerData {
+            broker_name: (*name).into(),
+            broker_addrs: [(*id, (*address).into())].into(),
+            ..BrokerData::default()
+        })),
+        ..TopicRoute::default()
+    };
+    let first = route(&[("a", 1, "replica"), ("b", 0, "first")]);
+    let second = route(&[("a", 0, "master"), ("b", 0, "second"), ("c", 0, "only")]);
+    assert_eq!(
+        first.merge(second),
+        route(&[("a", 0, "master"), ("b", 0, "first"), ("c", 0, "only")])
+    );
+}
