@@ -1,10 +1,10 @@
-//! How do I keep offsets in my own database? Here a handler writes each deposit and its offset in
+//! How do I keep offsets in my own database? Here a handler writes each deposit and its id in
 //! one transaction, so a message that comes again changes nothing. The app runs twice, and the
 //! second run goes on where the database says.
 //!
 //! Run it with `cargo run --example offset_store`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rocketmq_actors::{
@@ -13,11 +13,9 @@ use rocketmq_actors::{
 use rocketmq_actors_examples::Stage;
 use tokio::sync::watch;
 
-// In queue order, one offset for each queue tells exactly which messages have been applied.
 const SETTINGS: &str = r#"
     [groups.example_ledger]
     handlers = ["deposit"]
-    order = "queue"
 "#;
 
 /// Stands in for a database. Each `send_modify` is a transaction.
@@ -29,8 +27,11 @@ struct Tables {
     balance: u64,
     /// Where the framework goes on. It lags a little behind the handler.
     offsets: BTreeMap<MessageQueue, u64>,
-    /// The last message of each queue that the balance includes.
-    applied: BTreeMap<MessageQueue, u64>,
+    /// They let the framework notice a broker that has lost messages.
+    fingerprints: BTreeMap<MessageQueue, [u64; 2]>,
+    /// The ids of the messages that the balance includes. An offset would not do, since a broker
+    /// gives the offsets of lost messages to new ones.
+    applied: BTreeSet<String>,
 }
 
 impl OffsetStore for Db {
@@ -42,13 +43,30 @@ impl OffsetStore for Db {
         self.0.send_modify(|tables| _ = tables.offsets.insert(queue.clone(), offset));
         Ok(())
     }
+
+    async fn load_fingerprint(
+        &self,
+        _group: &str,
+        queue: &MessageQueue,
+    ) -> Result<Option<[u64; 2]>, BoxError> {
+        Ok(self.0.borrow().fingerprints.get(queue).copied())
+    }
+
+    async fn save_fingerprint(
+        &self,
+        _group: &str,
+        queue: &MessageQueue,
+        fingerprint: [u64; 2],
+    ) -> Result<(), BoxError> {
+        self.0.send_modify(|tables| _ = tables.fingerprints.insert(queue.clone(), fingerprint));
+        Ok(())
+    }
 }
 
 #[consumer(topic = "example_deposits")]
 async fn deposit(Json(cents): Json<u64>, message: Message, State(db): State<Db>) {
     db.0.send_modify(|tables| {
-        if tables.applied.get(message.queue()) < Some(&message.offset()) {
-            tables.applied.insert(message.queue().clone(), message.offset());
+        if tables.applied.insert(message.id().to_owned()) {
             tables.balance += cents;
         }
     });

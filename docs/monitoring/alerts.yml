@@ -56,6 +56,22 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Messages were given up. Run: rmqa dlq list {{ $labels.group }}"
+      - alert: RocketMQMessagesExpired
+        expr: sum by (group) (increase(rocketmq_consumer_expired_messages_total[10m])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "A broker deleted messages before {{ $labels.group }} had consumed them. The log has their offsets."
+      - alert: RocketMQBrokerLostMessages
+        expr: sum by (group) (increase(rocketmq_consumer_rewinds_total[10m])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "A broker has lost messages that {{ $labels.group }} reads, or a topic was made anew. The log names the queues."
+      - alert: RocketMQMessagesWaitForAMember
+        expr: sum by (group) (increase(rocketmq_consumer_messages_for_other_members_total[5m])) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Members subscribe differently, and messages wait. Finish the deploy, or run: rmqa status {{ $labels.group }}"
       - alert: RocketMQMessagesShed
         expr: sum by (group, handler) (increase(rocketmq_consumer_messages_total{outcome="shed"}[10m])) > 0
         labels: { severity: warning }

@@ -9,8 +9,7 @@ use crate::client::read_frame;
 use crate::offsets::FileContents;
 use crate::protocol::stored::{self, DecodeOptions};
 use crate::protocol::{
-    AllOffsets, ClusterInfo, ConsumerConnections, Frame, Heartbeat, OffsetTable, RunningInfo,
-    TopicRoute, json,
+    ClusterInfo, ConsumerConnections, Frame, Heartbeat, OffsetTable, RunningInfo, TopicRoute, json,
 };
 
 /// Takes any bytes, and panics if the parser misbehaves.
@@ -58,7 +57,6 @@ fn json(input: &[u8]) {
     if let Ok(table) = json::parse::<OffsetTable>(input) {
         assert_eq!(json::parse(&json::write(&table)), Ok(table));
     }
-    let _ = json::parse::<AllOffsets>(input).map(|all| all.of("t", "g").count());
     let _ = (json::parse::<ClusterInfo>(input), json::parse::<ConsumerConnections>(input));
     let _ = (json::parse::<Heartbeat>(input), json::parse::<RunningInfo>(input));
 }

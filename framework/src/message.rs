@@ -180,6 +180,16 @@ impl Message {
             .get_or_init(|| offset_id(record.store_host, record.commit_log_offset).into())
     }
 
+    /// Whether its properties and times are its own, which those of a damaged batch are not.
+    pub(crate) fn is_readable(&self) -> bool {
+        !self.is_inner() || self.defect().is_none()
+    }
+
+    /// The address of the broker that stored this copy.
+    pub(crate) fn store_host(&self) -> std::net::SocketAddr {
+        self.record().store_host
+    }
+
     /// The broker's count of retries, as stored.
     pub(crate) fn reconsume_times(&self) -> i32 {
         self.record().reconsume_times

@@ -65,7 +65,7 @@ pub fn dispatch(order: &str) -> impl FnMut() + use<> {
         let to =
             |message: &Message| Destination::Handler { handler: 0, lane: message.offset() % lanes };
         let routed = messages.iter().map(|message| (message.clone(), to(message)));
-        backlog.receive(routed, messages.len(), account.force(1), MESSAGES, now);
+        backlog.receive(routed, messages.len(), account.force(1), now);
         while backlog.window().committable() < MESSAGES {
             backlog.dispatch(&mut scheduler, now);
             while scheduler.start(&mut call, now) {

@@ -14,6 +14,9 @@ pub(crate) fn describe() {
         ("request_failures_total", "Pulls, commits and other requests of a queue that failed."),
         ("queues_gained_total", "Queues that this member took over."),
         ("actor_restarts_total", "Actors that failed and were restarted."),
+        ("rewinds_total", "Queues that went back because the broker had lost messages."),
+        ("expired_messages_total", "Messages that the broker deleted before they were consumed."),
+        ("messages_for_other_members_total", "Messages received that only another member takes."),
         ("reloads_total", "Reloads of the settings, by result."),
     ] {
         describe_counter!(format!("rocketmq_consumer_{name}"), text);
@@ -85,6 +88,9 @@ pub(crate) struct GroupMeters {
     pub warnings: Gauge,
     pub queues_gained: Counter,
     pub restarts: Counter,
+    pub rewinds: Counter,
+    pub expired: Counter,
+    pub for_other_members: Counter,
     pub failed_pulls: Counter,
     pub failed_commits: Counter,
     pub failed_others: Counter,
@@ -104,6 +110,12 @@ impl GroupMeters {
             warnings: gauge!("rocketmq_consumer_warnings", labels),
             queues_gained: counter!("rocketmq_consumer_queues_gained_total", labels),
             restarts: counter!("rocketmq_consumer_actor_restarts_total", labels),
+            rewinds: counter!("rocketmq_consumer_rewinds_total", labels),
+            expired: counter!("rocketmq_consumer_expired_messages_total", labels),
+            for_other_members: counter!(
+                "rocketmq_consumer_messages_for_other_members_total",
+                labels
+            ),
             failed_pulls: failed("pull"),
             failed_commits: failed("commit"),
             failed_others: failed("other"),

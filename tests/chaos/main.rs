@@ -1,4 +1,5 @@
-//! Kills, freezes and restarts members and Apache's servers under a steady load.
+//! Kills, freezes and restarts members and Apache's servers under a steady load. The brokers flush
+//! asynchronously, and some of their crashes lose the last seconds of their logs.
 //!
 //! `CHAOS_SECONDS` sets how long, and `CHAOS_SEED` the order of the faults.
 #![cfg(target_os = "linux")]
@@ -6,7 +7,7 @@
 mod verdict;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use harness::{
     BROKER_A, BROKER_B, Fixture, Gate, Journal, OwnCluster, Process, Signal, eventually_within,
@@ -16,7 +17,7 @@ use tokio::task::{JoinSet, block_in_place};
 use tokio::time::{interval, sleep};
 
 const KEYS: usize = 64;
-const DURABLE: [&str; 2] = ["flushDiskType=SYNC_FLUSH", "maxHashSlotNum=100000"];
+const SETTINGS: [&str; 2] = ["flushDiskType=ASYNC_FLUSH", "maxHashSlotNum=100000"];
 const BROKERS: [(&str, u16); 2] = [(BROKER_A, 10), (BROKER_B, 20)];
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -50,10 +51,10 @@ fn measure(witness: &Process) -> [usize; 3] {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "takes a quarter of an hour, and starts Apache's broker"]
-async fn every_acknowledged_message_is_handled_in_order_and_nothing_leaks() {
+async fn every_message_that_the_brokers_hold_is_handled_in_order_and_nothing_leaks() {
     let cluster = Arc::new(OwnCluster::prepare());
-    cluster.up(&DURABLE);
-    cluster.broker(BROKER_B, 20, &DURABLE);
+    cluster.up(&SETTINGS);
+    cluster.broker(BROKER_B, 20, &SETTINGS);
     let unordered = Fixture::at(&cluster.name_server(), &[BROKER_A, BROKER_B], 4).await;
     let ordered = unordered.other_group();
     let settings = unordered.settings(&format!(
@@ -70,13 +71,13 @@ async fn every_acknowledged_message_is_handled_in_order_and_nothing_leaks() {
     let sending = tokio::spawn(sending);
 
     let (began, mut random) = (Instant::now(), fastrand::Rng::with_seed(setting("CHAOS_SEED", 1)));
-    let (mut sizes, mut kinds) = (Vec::new(), Vec::new());
+    let (mut sizes, mut kinds, mut erased) = (Vec::new(), Vec::new(), Vec::new());
     while began.elapsed().as_secs() < setting("CHAOS_SECONDS", 600) {
         // The faults are the test's input, and time is what spaces them.
         sleep(Duration::from_secs(random.u64(4..12))).await;
         sizes.push(measure(&members[0]));
         if kinds.is_empty() {
-            kinds = Vec::from_iter(0..7);
+            kinds = Vec::from_iter(0..8);
             random.shuffle(&mut kinds);
         }
         let (member, (broker, port)) = (random.usize(1..3), BROKERS[random.usize(..2)]);
@@ -104,7 +105,15 @@ async fn every_acknowledged_message_is_handled_in_order_and_nothing_leaks() {
             }
             5 => {
                 println!("{at:>4} s: {broker} is killed and restarted");
-                block_in_place(|| cluster.broker(broker, port, &DURABLE));
+                block_in_place(|| cluster.broker(broker, port, &SETTINGS));
+            }
+            6 => {
+                let lost = Duration::from_secs(random.u64(1..12));
+                println!("{at:>4} s: {broker} is killed, and loses the last {lost:?} of its log");
+                block_in_place(|| {
+                    erased.extend(cluster.lose_tail(broker, SystemTime::now() - lost));
+                    cluster.broker(broker, port, &SETTINGS);
+                });
             }
             _ => {
                 println!("{at:>4} s: the name server is killed and restarted");
@@ -122,9 +131,10 @@ async fn every_acknowledged_message_is_handled_in_order_and_nothing_leaks() {
     .await;
     let acknowledged = acknowledged.all();
     assert!(acknowledged.len() as u64 > 25 * setting("CHAOS_SECONDS", 600), "most sends failed");
+    let held = verdict::still_held(&unordered, &acknowledged, &erased).await;
     for (group, handler) in [(&unordered, "unordered"), (&ordered, "ordered")] {
         let calls = || verdict::calls(members.iter().chain(&ended), handler);
-        verdict::until_none_is_missing(group, &acknowledged, calls).await;
+        verdict::until_none_is_missing(group, &held, calls).await;
         if handler == "ordered" {
             verdict::assert_in_order(group, calls(), KEYS).await;
         }

@@ -25,29 +25,32 @@ async fn dead_letters(group: &Fixture) -> BTreeSet<usize> {
     group.referee.read(&format!("%DLQ%{}", group.group)).await.iter().map(number).collect()
 }
 
-pub async fn until_none_is_missing(
-    group: &Fixture,
-    acknowledged: &[usize],
-    calls: impl Fn() -> Vec<Span>,
-) {
+/// The numbers in the topic. Every acknowledged one is there, unless the test has `erased` it.
+pub async fn still_held(topic: &Fixture, acknowledged: &[usize], erased: &[Stored]) -> Vec<usize> {
+    let held = BTreeSet::from_iter(topic.referee.read(&topic.topic).await.iter().map(number));
+    let erased = BTreeSet::from_iter(erased.iter().map(|it| &it.body[..]));
+    let lost = Vec::from_iter(acknowledged.iter().filter(|it| !held.contains(it)));
+    assert!(lost.iter().all(|it| erased.contains(it.to_string().as_bytes())), "{lost:?}");
+    assert!(!lost.is_empty(), "no broker has lost its tail");
+    println!("{} acknowledged, of which the brokers lost {}", acknowledged.len(), lost.len());
+    held.into_iter().collect()
+}
+
+pub async fn until_none_is_missing(group: &Fixture, held: &[usize], calls: impl Fn() -> Vec<Span>) {
     let (began, mut ticks) = (Instant::now(), interval(Duration::from_secs(3)));
     loop {
         ticks.tick().await;
         let (calls, dead) = (calls(), dead_letters(group).await);
         let handled = BTreeSet::from_iter(calls.iter().map(|Span(number, ..)| *number));
-        let missing = Vec::from_iter(
-            acknowledged.iter().filter(|it| !handled.contains(it) && !dead.contains(it)),
-        );
+        let missing =
+            Vec::from_iter(held.iter().filter(|it| !handled.contains(it) && !dead.contains(it)));
         if missing.is_empty() {
             assert!(
                 dead.iter().all(|number| number % 1000 == 7),
                 "needless dead letters: {dead:?}"
             );
-            let (acknowledged, dead, repeats) =
-                (acknowledged.len(), dead.len(), calls.len() - handled.len());
-            return println!(
-                "{acknowledged} acknowledged, 0 missing, {dead} dead letters, {repeats} repeats"
-            );
+            let (held, dead, repeats) = (held.len(), dead.len(), calls.len() - handled.len());
+            return println!("{held} held, 0 missing, {dead} dead letters, {repeats} repeats");
         }
         assert!(
             began.elapsed() < RECOVERY,

@@ -1,6 +1,7 @@
 //! Scenarios that each start an Apache cluster of their own, of the version `RMQA_TEST_VERSION`.
 
 mod access;
+mod crash;
 mod replica;
 mod retries;
 mod tls;

@@ -99,7 +99,7 @@ async fn a_body_that_will_not_decompress_is_dead_lettered_and_its_neighbours_are
 }
 
 #[tokio::test]
-async fn the_offset_never_passes_a_record_whose_framing_is_broken() {
+async fn the_offset_does_not_pass_a_record_whose_framing_broke_on_its_way() {
     let check = async |damage| {
         let (fixture, relay) = Fixture::new(1).await.relayed().await;
         rewrite_records(&relay, &fixture, damage);
@@ -119,15 +119,41 @@ async fn the_offset_never_passes_a_record_whose_framing_is_broken() {
         stop(app).await;
         assert_eq!(numbers(&seen.began.all()), Vec::from_iter(0..32));
     };
-    fn spoil<const PLACE: usize, const WORD: u32>(offset: u64, record: &mut Vec<u8>) {
-        if offset == 4 {
-            record.splice(PLACE..PLACE + 4, WORD.to_be_bytes());
-        }
+    futures::future::join_all(DAMAGES.map(|damage| check(damage))).await;
+}
+
+fn spoil<const PLACE: usize, const WORD: u32>(offset: u64, record: &mut Vec<u8>) {
+    if offset == 4 {
+        record.splice(PLACE..PLACE + 4, WORD.to_be_bytes());
     }
-    // The record's size, twice, its magic number and its offset.
-    let damages: [fn(u64, &mut Vec<u8>); 4] =
-        [spoil::<0, 0>, spoil::<0, 0x7FFF_FFFF>, spoil::<4, 0>, spoil::<24, 0x7FFF_FFFF>];
-    futures::future::join_all(damages.map(|damage| check(damage))).await;
+}
+
+/// The record's size, twice, its magic number and its offset.
+const DAMAGES: [fn(u64, &mut Vec<u8>); 4] =
+    [spoil::<0, 0>, spoil::<0, 0x7FFF_FFFF>, spoil::<4, 0>, spoil::<24, 0x7FFF_FFFF>];
+
+#[tokio::test]
+async fn a_record_that_stays_broken_becomes_a_dead_letter_that_names_it() {
+    let check = async |damage| {
+        let (fixture, relay) = Fixture::new(1).await.relayed().await;
+        rewrite_records(&relay, &fixture, damage);
+        let tag = |number| if number == 3 { "other" } else { "ours" };
+        fixture.publish((0..8).map(|number| Draft::from(number).tag(tag(number)))).await;
+        let seen = Recorder::default();
+        let app =
+            fixture.start(&seen, &format!("{FROM_FIRST}\nhandlers.record.tag = 'ours'")).await;
+
+        fixture.until_committed(8).await;
+        stop(app).await;
+        assert_eq!(numbers(&seen.began.all()), [0, 1, 2, 5, 6, 7]);
+        let letters = fixture.dead_letters(1).await;
+        let reason = &letters[0].properties["DEAD_LETTER_REASON"];
+        assert!(
+            letters.len() == 1 && reason.contains(&format!("{}@4", fixture.queues[0])),
+            "{reason}"
+        );
+    };
+    futures::future::join_all(DAMAGES.map(|damage| check(damage))).await;
 }
 
 #[derive(serde::Deserialize)]

@@ -185,23 +185,43 @@ async fn a_new_group_starts_from_a_time_before_between_or_after_the_messages() {
 }
 
 #[tokio::test]
-async fn an_offset_past_the_end_moves_back_to_the_end_with_a_warning() {
+async fn an_offset_past_the_end_moves_back_to_the_last_message_that_is_known_to_be_handled() {
     let (fixture, seen) = (Fixture::new(1).await, Recorder::default());
-    fixture.publish(0..5).await;
-    stop(fixture.start(&seen, "").await).await;
-    fixture.referee.commit(&fixture.group, &fixture.queues[0], 1000).await;
     let app = fixture.start(&seen, "").await;
-
-    let log = fixture.logs().find("the warning", |log| log.warns_of("past the queue's end")).await;
-    assert_eq!([log.field("offset"), log.field("back")], ["5", "995"]);
-    fixture.publish(5..8).await;
-    fixture.until_committed(8).await;
+    fixture.publish(0..5).await;
+    seen.done.count(5).await;
     stop(app).await;
-    assert_eq!(numbers(&seen.began.all()), [5, 6, 7]);
+    fixture.publish(5..8).await;
+    // Another client's group has no fingerprint, so it begins again.
+    for (fixture, first) in [(fixture.clone(), 5), (fixture.other_group(), 0)] {
+        fixture.referee.create_group(&fixture.group, BROKER_A).await;
+        fixture.referee.commit(&fixture.group, &fixture.queues[0], 1000).await;
+        let seen = Recorder::default();
+        let app = fixture.start(&seen, "").await;
+
+        let log = fixture.logs().find("the warning", |log| log.warns_of("going back")).await;
+        assert_eq!(
+            [log.field("offset"), log.field("back")],
+            [first, 1000 - first].map(|it| it.to_string())
+        );
+        fixture.until_committed(8).await;
+        stop(app).await;
+        assert_eq!(numbers(&seen.began.all()), Vec::from_iter(first..8));
+    }
 }
 
 #[tokio::test]
 async fn an_offset_whose_message_has_expired_moves_on_to_the_oldest_with_a_warning() {
+    expire_below_6(6).await;
+}
+
+/// It names the minimum of the local disk, and serves only what it has uploaded.
+#[tokio::test]
+async fn so_does_one_that_tiered_storage_calls_too_small_above_its_own_minimum() {
+    expire_below_6(0).await;
+}
+
+async fn expire_below_6(named_minimum: u64) {
     let ((fixture, relay), seen) = (Fixture::new(1).await.relayed().await, Recorder::default());
     fixture.publish(0..2).await;
     stop(fixture.start(&seen, "").await).await;
@@ -214,7 +234,12 @@ async fn an_offset_whose_message_has_expired_moves_on_to_the_oldest_with_a_warni
             return call.forward().await;
         }
         let reply = call.answer(21, "OFFSET_TOO_SMALL")?.with("nextBeginOffset", 6);
-        Some(reply.with("minOffset", 6).with("maxOffset", 10).with("suggestWhichBrokerId", 0))
+        Some(
+            reply
+                .with("minOffset", named_minimum)
+                .with("maxOffset", 10)
+                .with("suggestWhichBrokerId", 0),
+        )
     });
     let app = fixture.start(&seen, "").await;
 
@@ -223,6 +248,7 @@ async fn an_offset_whose_message_has_expired_moves_on_to_the_oldest_with_a_warni
     assert_eq!(numbers(&seen.began.all()), [6, 7, 8, 9]);
     let log = fixture.logs().find("the warning", |log| log.warns_of("has deleted messages")).await;
     assert_eq!(log.field("skipped"), "4");
+    assert_eq!(fixture.metric("expired_messages_total", &[]), Some(4.0));
 }
 
 /// Apache's broker can lose a commit that races with the group's first one for the topic.
@@ -243,4 +269,87 @@ async fn the_first_commit_to_a_broker_goes_alone_until_it_succeeds() {
     let app = fixture.start(&Recorder::default(), "").await;
     assert_eq!(events.count(16).await[..4], ["asked", "answered", "asked", "answered"]);
     stop(app).await;
+}
+
+#[tokio::test]
+async fn a_new_group_that_starts_paused_misses_nothing_whatever_its_clock_says() {
+    let (fixture, relay) = Fixture::on(&[BROKER_A, BROKER_B], 1).await.relayed().await;
+    // To the brokers, this member's clock is three minutes ahead.
+    relay.intercept(async |mut call: Call| {
+        if call.frame.code == code::SEARCH_OFFSET {
+            let ahead = call.frame.number("timestamp") + 180_000;
+            call.frame = call.frame.with("timestamp", ahead);
+        }
+        call.forward().await
+    });
+    fixture.publish(0..4).await;
+    let seen = Recorder::default();
+    let paused = fixture.start(&seen, "group.paused = true").await;
+    fixture.publish(4..8).await;
+    assert!(relay.sent(code::HEARTBEAT).is_empty());
+    stop(paused).await;
+
+    // Even another process finds the start.
+    let app = fixture.start(&seen, "").await;
+    fixture.until_committed(8).await;
+    stop(app).await;
+    assert_eq!(numbers(&seen.began.all()), [4, 5, 6, 7]);
+}
+
+#[tokio::test]
+async fn a_start_that_one_broker_missed_holds_there_too_when_another_process_takes_over() {
+    let direct = Fixture::on(&[BROKER_A, BROKER_B], 1).await;
+    let ((fixture, relay), seen) = (direct.relayed().await, Recorder::default());
+    direct.publish(0..4).await;
+    direct.until_history().await;
+    relay.intercept(async |call: Call| match call.server == BROKER_B {
+        true => call.answer(1, "unwell"),
+        false => call.forward().await,
+    });
+    let first = fixture.start(&seen, "client.request_timeout = '1s'").await;
+    direct.publish(4..8).await;
+    first.shutdown().await.ok();
+    direct.until_history().await;
+
+    let app = direct.start(&seen, "").await;
+    direct.until_committed(8).await;
+    stop(app).await;
+    assert_eq!(numbers(&seen.began.all()), [4, 5, 6, 7]);
+}
+
+#[tokio::test]
+async fn a_start_needs_neither_the_brokers_clock_nor_its_search() {
+    let ((fixture, relay), seen) = (Fixture::new(2).await.relayed().await, Recorder::default());
+    relay.refuse(&[28, code::SEARCH_OFFSET, code::MAX_OFFSET], 16, "no permission");
+    let time = humantime::format_rfc3339_millis(fixture.publish_then_mark(0..20).await);
+    fixture.publish(20..24).await;
+    let app = fixture.start(&seen, &format!("group.start_from = '{time}'")).await;
+    fixture.until_committed(24).await;
+    stop(app).await;
+    assert_eq!(numbers(&seen.began.all()), [20, 21, 22, 23]);
+}
+
+#[tokio::test]
+async fn a_start_asks_for_no_table_of_other_groups() {
+    let ((fixture, relay), seen) = (Fixture::new(2).await.relayed().await, Recorder::default());
+    stop(fixture.start(&seen, "").await).await;
+    stop(fixture.start(&seen, "").await).await;
+    assert!(relay.sent(code::ALL_OFFSETS).is_empty());
+}
+
+#[tokio::test]
+async fn a_topic_that_appears_between_two_runs_of_a_group_is_read_from_its_beginning() {
+    let (fixture, seen) = (Fixture::new(1).await, Recorder::default());
+    let topic = harness::unique("later");
+    let settings = format!("handlers.record.topic = '{topic}'");
+    stop(fixture.start(&seen, &settings).await).await;
+
+    fixture.referee.create_topic(&topic, BROKER_B, 1).await;
+    let mut later = fixture.clone();
+    (later.queues, later.topic) = (fixture.referee.queues(&topic).await, topic);
+    later.publish(0..3).await;
+    let app = later.start(&seen, "").await;
+    later.until_committed(3).await;
+    stop(app).await;
+    assert_eq!(numbers(&seen.began.all()), [0, 1, 2]);
 }

@@ -189,3 +189,23 @@ async fn a_reset_that_comes_while_a_member_waits_for_the_lock_is_kept() {
     assert_eq!(numbers(&seen.done.count(3).await), [0, 1, 2]);
     stop(app).await;
 }
+
+#[tokio::test]
+async fn that_reset_holds_even_if_the_member_stops_before_it_gets_the_lock() {
+    let scene = Scene::new(false).await;
+    let ((fixture, relay), seen) = (scene.fixture.relayed().await, Recorder::default());
+    let (Fixture { group, referee, .. }, queue) = (&fixture, &fixture.queues[0]);
+    fixture.publish(0..3).await;
+    assert!(referee.lock(group, queue, "rival").await);
+    let app = fixture.start(&seen, "group.order = 'queue'").await;
+    until_reason(&app, "another member has held it").await;
+    assert_eq!(fixture.committed().await, [Some(3)]);
+
+    scene.reset(BEGINNING).await;
+    relay.requests.find("the notice", |request| request.frame.code == code::RESET_NOTICE).await;
+    // The broker answers this after it has sent the notice, so the member has that by then.
+    let ask = Frame::new(code::MEMBER_OFFSETS).with("topic", &fixture.topic).with("group", group);
+    referee.demand(BROKER_A, ask).await;
+    stop(app).await;
+    assert_eq!(fixture.committed().await, [Some(0)]);
+}

@@ -156,6 +156,12 @@ impl Fixture {
         mark
     }
 
+    /// Waits until a group that starts now can tell on any broker that the messages so far are older.
+    pub async fn until_history(&self) {
+        let mark = SystemTime::now() + Duration::from_millis(3100);
+        eventually("the clock to move on", async || SystemTime::now(), |now| *now > mark).await;
+    }
+
     /// The framework's own producer.
     pub async fn producer(&self) -> Producer {
         Producer::connect(&self.config("")).await.unwrap_or_else(|error| panic!("{error}"))

@@ -1,12 +1,17 @@
 //! An Apache cluster that one test starts, of the version `RMQA_TEST_VERSION`.
 
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Command;
+use std::time::SystemTime;
 
+use bytes::{Buf, Bytes};
 use rocketmq_actors::{App, Config};
 use tempfile::TempDir;
 
-use crate::{Recorder, Signal, stock_app};
+use crate::{Recorder, Signal, Stored, stock_app};
 
 /// A name server and `broker-a`, which are killed when this is dropped.
 pub struct OwnCluster {
@@ -73,6 +78,52 @@ impl OwnCluster {
         let id = std::fs::read_to_string(self.folder.path().join(format!("{server}.pid"))).unwrap();
         nix::sys::signal::kill(nix::unistd::Pid::from_raw(id.trim().parse().unwrap()), signal)
             .unwrap();
+    }
+
+    /// Kills a broker, and erases what it has stored since `since`, as a power cut would.
+    ///
+    /// It gives the erased records.
+    pub fn lose_tail(&self, broker: &str, since: SystemTime) -> Vec<Stored> {
+        self.signal(broker, Signal::SIGKILL);
+        let since = since.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_millis() as u64;
+        let (file, records) = self.commit_log(broker);
+        let erased = &records[records.partition_point(|(_, it)| (&it[56..]).get_u64() < since)..];
+        if let Some((start, _)) = erased.first() {
+            let length = file.metadata().unwrap().len();
+            file.set_len(*start).and_then(|()| file.set_len(length)).unwrap();
+        }
+        erased.iter().flat_map(|(_, record)| Stored::parse_all(record.clone())).collect()
+    }
+
+    /// Overwrites the magic number of the stored record that contains `text`.
+    pub fn damage_record(&self, broker: &str, text: &str) {
+        let (file, records) = self.commit_log(broker);
+        let has_it = |record: &[u8]| record.windows(text.len()).any(|it| it == text.as_bytes());
+        let (start, _) = records.iter().find(|(_, record)| has_it(record)).expect(text);
+        file.write_all_at(&[0; 4], start + 4).unwrap();
+    }
+
+    /// The last file of a broker's commit log that is in use, and its records with their places.
+    fn commit_log(&self, broker: &str) -> (File, Vec<(u64, Bytes)>) {
+        let folder = std::fs::read_dir(self.folder.path().join(broker).join("store/commitlog"));
+        let paths = BTreeSet::from_iter(folder.unwrap().map(|entry| entry.unwrap().path()));
+        let in_use = paths.iter().rev().find_map(|path| {
+            let (mut rest, mut records, mut start) =
+                (Bytes::from(std::fs::read(path).ok()?), Vec::new(), 0);
+            while let size @ 1.. = (&rest[..]).get_u32() {
+                records.push((start, rest.split_to(size as usize)));
+                start += u64::from(size);
+            }
+            (!records.is_empty())
+                .then(|| (File::options().write(true).open(path).unwrap(), records))
+        });
+        in_use.expect("a stored message")
+    }
+
+    /// The offsets that a broker has written to its disk, as text without spaces.
+    pub fn flushed_offsets(&self, broker: &str) -> String {
+        let path = self.folder.path().join(broker).join("store/config/consumerOffset.json");
+        std::fs::read_to_string(path).unwrap_or_default().split_whitespace().collect()
     }
 
     /// Writes a file in the cluster's folder, and gives its whole path.

@@ -125,7 +125,7 @@ impl Relay {
     pub fn highest_commit(&self, topic: &str) -> Option<u64> {
         let commits = self.sent(code::COMMIT).into_iter().map(|request| request.frame);
         commits
-            .filter(|frame| frame.field("topic") == topic)
+            .filter(|frame| frame.field("topic") == topic && frame.names_a_real_queue())
             .map(|frame| frame.number("commitOffset"))
             .max()
     }

@@ -98,6 +98,11 @@ impl Frame {
         self.field(name).parse().unwrap_or_else(|_| panic!("no number {name} in {self:?}"))
     }
 
+    /// False for the queue ids under which a member stores its fingerprints.
+    pub fn names_a_real_queue(&self) -> bool {
+        self.number("queueId") < 1_000_000
+    }
+
     /// The body as text.
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.body).into_owned()

@@ -136,17 +136,29 @@ impl Allocation {
         };
         // A generated id is nobody else's: its second entry is a dead connection of ours.
         let places = if group.client.plan().id.is_none() { usize::MAX } else { 1 };
-        let mut mine = BTreeSet::new();
-        for position in (0..members.len()).filter(|position| members[*position] == me).take(places)
-        {
-            let (queues, all_queues) = (&queues, &self.queues);
-            let view =
-                GroupView { group: group.name(), topic, members, position, queues, all_queues };
-            let queues = share(&*group.strategy, &view);
-            mine.extend(queues.map_err(|cause| {
-                format!("the strategy failed, so the last allocation stays: {cause}")
-            })?);
-        }
+        let shares = |positions: &mut dyn Iterator<Item = usize>| {
+            let (queues, all_queues, mut all) = (&queues, &self.queues, BTreeSet::new());
+            for position in positions {
+                let view =
+                    GroupView { group: group.name(), topic, members, position, queues, all_queues };
+                all.extend(share(&*group.strategy, &view).map_err(|cause| {
+                    format!("the strategy failed, so the last allocation stays: {cause}")
+                })?);
+            }
+            Ok::<_, String>(all)
+        };
+        let mut mine =
+            shares(&mut (0..members.len()).filter(|at| members[*at] == me).take(places))?;
+
+        // Every client gives a share to members that do not read the topic. It would stand still,
+        // so the members that can tell take turns at it.
+        let known = group.peers.members();
+        let ignores =
+            |at: &usize| !topic.starts_with(RETRY_PREFIX) && known.ignores(&members[*at], topic);
+        let unread = shares(&mut (0..members.len()).filter(ignores)).unwrap_or_default();
+        let stand_ins = members.iter().filter(|id| *id == me || known.stands_in(id, topic));
+        let turns = unread.into_iter().zip(stand_ins.cycle());
+        mine.extend(turns.filter(|(_, id)| *id == me).map(|(queue, _)| queue));
         Ok(Some(mine))
     }
 

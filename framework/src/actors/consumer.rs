@@ -1,5 +1,6 @@
 //! The actor of one group: it joins, keeps a [`Rebalance`] running, and leaves.
 
+use std::convert::Infallible;
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
@@ -24,15 +25,18 @@ type Joined = oneshot::Sender<Result<(), RequestError>>;
 
 /// Keeps the group a member whenever it should be one, until it is ended.
 ///
-/// `joined` fires once it has joined, or is dropped if it begins paused.
+/// `joined` fires once it has joined, or has fixed its start if it begins paused.
 pub(crate) async fn run_group(group: Rc<Group>, joined: Joined) {
     let (mut joined, mut wishes) = (Some(joined), group.wish.subscribe());
     loop {
-        if *wishes.borrow() != Wish::In {
-            group.starts.fall_behind();
-            joined = None;
-        }
-        let wish = wishes.wait_for(|wish| *wish != Wish::Out).await.map_or(Wish::End, |wish| *wish);
+        let wished = async {
+            wishes.wait_for(|wish| *wish != Wish::Out).await.map_or(Wish::End, |wish| *wish)
+        };
+        let wish = tokio::select! {
+            biased;
+            wish = wished => wish,
+            never = fix_start_while_out(&group, &mut joined) => match never {},
+        };
         if wish == Wish::End {
             return;
         }
@@ -44,6 +48,14 @@ pub(crate) async fn run_group(group: Rc<Group>, joined: Joined) {
             *presence = Presence { departures: presence.departures + 1, ..Presence::default() };
         });
     }
+}
+
+/// A group that begins paused starts where it would have otherwise, so that it misses nothing.
+async fn fix_start_while_out(group: &Group, joined: &mut Option<Joined>) -> Infallible {
+    if joined.is_some() {
+        keep_trying(group, joined.take(), async || group.starts.settle().await).await;
+    }
+    std::future::pending().await
 }
 
 /// Keeps a [`Consumer`] running until it has left.
@@ -161,7 +173,7 @@ impl Actor for Consumer {
         self.keep(ctx, async move |group| join(group, joined).await);
         self.keep(ctx, async |group| group.pool.keep_time().await);
         self.keep(ctx, leave_with_runtime);
-        self.keep(ctx, peers::compare_subscriptions);
+        self.keep(ctx, peers::ask_new_members);
         let leaving = self.group.leaving().cancelled_owned();
         ctx.spawn(wrap_future(leaving).map(|(), this: &mut Self, ctx| this.leave(ctx)));
         self.start_rebalance(ctx);
@@ -179,9 +191,19 @@ async fn leave_with_runtime(group: &Group) {
     }
 }
 
-/// Fixes where the group starts. `joined` fires when that is done, or goes on in the background.
 async fn join(group: &Group, joined: Option<Joined>) {
-    let mut attempt = pin!(try_to_join(group));
+    keep_trying(group, joined, async || try_to_join(group).await).await;
+    group.presence.send_modify(|presence| presence.has_joined = true);
+    tracing::info!(group = group.name(), member = group.client.id(), "joined the group");
+}
+
+/// `joined` fires when `work` has succeeded, or goes on in the background.
+async fn keep_trying(
+    group: &Group,
+    joined: Option<Joined>,
+    work: impl AsyncFn() -> Result<(), BoxError>,
+) {
+    let mut attempt = pin!(work());
     let first = timeout(group.client.plan().request_timeout * 2, &mut attempt).await;
     group.starts.fall_behind();
     let denial = first
@@ -203,23 +225,20 @@ async fn join(group: &Group, joined: Option<Joined>) {
             tracing::warn!(group = group.name(), reason, "cannot join the group yet; trying again");
         }
         sleep(backoff.fail()).await;
-        result = try_to_join(group).await;
+        result = work().await;
     }
     group.join_trouble.take();
-    group.presence.send_modify(|presence| presence.has_joined = true);
-    tracing::info!(group = group.name(), member = group.client.id(), "joined the group");
 }
 
 async fn try_to_join(group: &Group) -> Result<(), BoxError> {
     let brokers = group.brokers();
     let heartbeats = join_all(brokers.iter().map(|broker| group.client.heartbeat(broker))).await;
-    let topics = group.router.topics().iter();
-    let starts = join_all(topics.map(|topic| group.starts.settle(topic.name()))).await;
+    let starts = group.starts.settle().await;
     // One broker that is down holds up only its own queues.
     let is_heard = heartbeats.iter().any(Result::is_ok);
     let mut failures = heartbeats.into_iter().filter_map(Result::err);
     match failures.find(|error| !is_heard || error.is_denied()) {
         Some(error) => Err(error.into()),
-        None => starts.into_iter().collect(),
+        None => starts,
     }
 }

@@ -139,9 +139,12 @@ impl Group {
     pub async fn seek(&self, queue: &MessageQueue, offset: u64) -> bool {
         let deadline = Instant::now() + self.client.plan().request_timeout;
         loop {
-            let mail = self.queues.borrow().get(queue).map(|at| at.send(Command::Reset(offset)));
+            let mail = self.queues.borrow().get(queue).map(|at| at.send(Command::Refresh));
             match mail {
-                Some(mail) => return mail.await.is_ok(),
+                Some(mail) => {
+                    self.resets.insert(queue, offset);
+                    return mail.await.is_ok();
+                }
                 None if Instant::now() >= deadline => return false,
                 None => sleep(OWNERSHIP_CHECK).await,
             }

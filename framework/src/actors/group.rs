@@ -13,13 +13,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::control::{Pauses, Presence, Wish};
 use super::peers::Peers;
-use super::process_queue::{Landmark, ProcessQueue};
+use super::process_queue::ProcessQueue;
 use super::rebalance::Rebalance;
+use super::resets::Resets;
 use crate::MessageQueue;
 use crate::allocate::AllocationStrategy;
 use crate::client::{Client, RequestError, epoch_millis};
-use crate::config::{GroupPlan, Model, Order, Reader, StartFrom};
-use crate::filter::{FilterHooks, Router};
+use crate::config::{GroupPlan, HandlerPlan, Model, Order, Reader, StartFrom};
+use crate::filter::{FilterHooks, Interest, Router};
+use crate::flow::handover::Locking;
 use crate::flow::memory::GroupBudget;
 use crate::handler::{Callbacks, Pool};
 use crate::offsets::{Offsets, StartPositions};
@@ -54,8 +56,7 @@ pub(crate) struct Group {
     /// The topics and brokers for which the log has said who evaluates the SQL.
     pub(super) sql_announced: RefCell<BTreeSet<(usize, String, bool)>>,
     pub(super) started_millis: i64,
-    /// Of the queues that stopped without a hand-over.
-    pub(super) landmarks: RefCell<BTreeMap<MessageQueue, Landmark>>,
+    pub(super) resets: Resets,
     /// What the app's last reload refused or left out.
     pub(crate) reload_warning: RefCell<Option<String>>,
 
@@ -92,10 +93,12 @@ impl Group {
         for (topic, route) in topics.zip(routes) {
             existing.extend(route?.map(|_| topic.name().to_owned()));
         }
+        let interest = |it: &HandlerPlan| Interest::new(&it.topic, &it.tags, it.sql.as_ref());
         Ok(Self {
             name: plan.name.clone(),
             starts: StartPositions::new(client.clone(), offsets.clone(), &plan, existing),
             pulling: vec![Cell::new(0); router.topics().len()],
+            peers: Peers::new(plan.handlers.iter().map(interest).collect()),
             meters: GroupMeters::new(&plan.name),
             wish: watch::Sender::new(if plan.paused { Wish::Out } else { Wish::In }),
             plan: RefCell::new(Rc::new(plan)),
@@ -106,9 +109,8 @@ impl Group {
             strategy,
             offsets,
             callbacks,
-            peers: Peers::default(),
             sql_announced: RefCell::default(),
-            landmarks: RefCell::default(),
+            resets: Resets::default(),
             reload_warning: RefCell::default(),
             started_millis,
             queues: RefCell::default(),
@@ -148,6 +150,11 @@ impl Group {
 
     pub(super) fn is_ordered(&self) -> bool {
         self.plan.borrow().order != Order::None
+    }
+
+    /// Whether its queues are shared out among members.
+    pub(super) fn is_shared(&self) -> bool {
+        Locking::of(&self.plan.borrow()) != Locking::None
     }
 
     /// The brokers that have queues of the group's topics.

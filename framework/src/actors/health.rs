@@ -46,7 +46,7 @@ impl Group {
         }
         warnings
             .extend(self.join_trouble.borrow().summary(now).map(|it| format!("cannot join: {it}")));
-        warnings.extend(self.peers.disagreements());
+        warnings.extend(self.peers.warnings());
         warnings.extend(self.router.warnings());
         let concurrency = self.pool.with(|scheduler| scheduler.concurrency());
         self.meters.concurrency.set(concurrency as f64);

@@ -25,6 +25,7 @@ mod peers;
 mod process_queue;
 mod rebalance;
 mod report;
+mod resets;
 #[cfg(all(test, feature = "testing"))]
 pub(crate) mod sabotage;
 mod supervise;

@@ -1,120 +1,200 @@
-//! Finds the members whose subscriptions differ from this one's.
+//! Asks the other members what they subscribe to, so that none of their messages is skipped here.
 //!
-//! Nothing in RocketMQ makes them agree, and a message is skipped for good if the owner of its
-//! queue does not subscribe to it.
+//! Nothing in RocketMQ makes members agree, and the owner of a queue moves the offset for all.
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::{Cell, Ref, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
 
-use tokio::sync::Notify;
+use tokio::sync::{Mutex, Notify};
+use tokio::time::Instant;
 
 use super::Group;
-use crate::client::RequestError;
-use crate::protocol::{ExpressionKind, RETRY_PREFIX, Subscription};
+use super::process_queue::Command;
+use super::rebalance::Reallocate;
+use crate::client::{RequestError, is_own_kind};
+use crate::filter::{Coverage, Interest, Members, Source};
+use crate::protocol::{INTERESTS_PROPERTY, Subscription};
 
-#[derive(Default)]
 pub struct Peers {
-    /// Each broker's latest list.
-    listed: RefCell<BTreeMap<String, Vec<String>>>,
-    /// The members that have been asked, each with how it differs.
-    compared: RefCell<BTreeMap<String, Option<String>>>,
-    changed: Notify,
+    members: RefCell<Members>,
+    coverage: RefCell<Rc<Coverage>>,
+    /// By broker, the lists whose members the background has yet to ask.
+    unread: RefCell<BTreeMap<String, Vec<String>>>,
+    has_unread: Notify,
+    /// One question at a time, since each holds a thread of the broker.
+    asking: Mutex<()>,
+    confirmations_begun: Cell<u64>,
+    /// By broker.
+    confirmations: RefCell<BTreeMap<String, Rc<Mutex<Confirmation>>>>,
+    has_said_blind: Cell<bool>,
 }
+
+/// The latest one's number, and how it ended.
+type Confirmation = (u64, Result<(), String>);
 
 impl Peers {
-    pub fn set_members(&self, broker: &str, members: &[String]) {
-        let mut listed = self.listed.borrow_mut();
-        listed.insert(broker.to_owned(), members.to_vec());
-        let present: BTreeSet<_> = listed.values().flatten().collect();
-        self.compared.borrow_mut().retain(|member, _| present.contains(member));
-        self.changed.notify_one();
+    pub fn new(ours: Vec<Interest>) -> Self {
+        Self {
+            members: RefCell::new(Members::new(ours)),
+            coverage: RefCell::default(),
+            unread: RefCell::default(),
+            has_unread: Notify::new(),
+            asking: Mutex::default(),
+            confirmations_begun: Cell::new(0),
+            confirmations: RefCell::default(),
+            has_said_blind: Cell::new(false),
+        }
     }
 
-    pub fn disagreements(&self) -> Vec<String> {
-        let describe = |(member, difference): (&String, &Option<String>)| {
-            Some(format!(
-                "member {member:?} subscribes differently, so messages may be skipped: {}",
-                difference.as_ref()?
-            ))
-        };
-        self.compared.borrow().iter().filter_map(describe).collect()
+    /// It is the same `Rc` for as long as nothing changes.
+    pub fn coverage(&self) -> Rc<Coverage> {
+        self.coverage.borrow().clone()
     }
 
-    /// A member that has not been asked, and a broker that lists it.
-    fn next_stranger(&self, me: &str) -> Option<(String, String)> {
-        let (listed, compared) = (self.listed.borrow(), self.compared.borrow());
-        let all = listed.iter().flat_map(|(broker, ids)| ids.iter().map(move |id| (id, broker)));
-        let mut strangers = all.filter(|(id, _)| *id != me && !compared.contains_key(*id));
-        strangers.next().map(|(id, broker)| (id.clone(), broker.clone()))
+    pub fn members(&self) -> Ref<'_, Members> {
+        self.members.borrow()
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        self.members.borrow().warnings().chain(self.coverage().warnings()).collect()
+    }
+
+    /// Someone has joined or left. Only a generated id is sure to stand for the same process.
+    pub fn note_change(&self, now: Instant) {
+        self.members.borrow_mut().doubt(|id| !is_own_kind(id), now);
     }
 }
 
-/// Asks each member until it has an answer, and one at a time, since the question holds a thread of the broker.
-pub async fn compare_subscriptions(group: &Group) {
-    let ours = group.registration().subscriptions;
+/// Takes a broker's list, and has its new members asked in the background.
+pub fn take_list(group: &Group, broker: &str, ids: &[String]) {
+    note_list(group, ids);
+    group.peers.unread.borrow_mut().insert(broker.to_owned(), ids.to_vec());
+    group.peers.has_unread.notify_one();
+}
+
+pub async fn ask_new_members(group: &Group) {
     loop {
-        let Some((member, broker)) = group.peers.next_stranger(group.client.id()) else {
-            group.peers.changed.notified().await;
-            continue;
-        };
-        let difference = match ask(group, &member, &broker, &ours).await {
-            Ok(difference) => difference,
-            Err(error) if error.is_denied() => None,
-            Err(_) => {
-                // The broker's next list brings its strangers up again.
-                group.peers.listed.borrow_mut().remove(&broker);
-                continue;
+        group.peers.has_unread.notified().await;
+        for (broker, ids) in group.peers.unread.take() {
+            for id in &ids {
+                // After a failure, the broker's next list brings the member up again.
+                let _ = learn(group, id, &broker).await;
             }
+        }
+    }
+}
+
+/// Succeeds once the members on a list that `broker` made after this call are all known.
+pub async fn confirm(group: &Group, broker: &str) -> Result<(), String> {
+    let Peers { confirmations, confirmations_begun, members, .. } = &group.peers;
+    let called_after = confirmations_begun.get();
+    let first = || Rc::new(Mutex::new((0, Ok(()))));
+    let latest = confirmations.borrow_mut().entry(broker.to_owned()).or_insert_with(first).clone();
+    // The queues that wait here share the next request.
+    let mut latest = latest.lock().await;
+    if latest.0 <= called_after {
+        confirmations_begun.update(|count| count + 1);
+        let number = confirmations_begun.get();
+        let confirmation = async {
+            let ids =
+                group.client.members(group.name(), broker).await.map_err(|it| it.to_string())?;
+            note_list(group, &ids);
+            for id in &ids {
+                let is_awaited = || {
+                    let members = members.borrow();
+                    members.is_unknown(id) && !members.is_overdue(id, Instant::now())
+                };
+                if is_awaited() {
+                    learn(group, id, broker).await.map_err(|error| {
+                        format!("member {id:?} has not said which messages it takes: {error}")
+                    })?;
+                }
+            }
+            Ok(())
         };
-        if let Some(reason) = &difference {
-            tracing::warn!(
-                group = group.name(),
-                member,
-                reason,
-                "members disagree on their subscriptions, so messages may be skipped"
-            );
-        }
-        group.peers.compared.borrow_mut().insert(member, difference);
+        *latest = (number, confirmation.await);
+    }
+    latest.1.clone()
+}
+
+fn note_list(group: &Group, ids: &[String]) {
+    let others = ids.iter().filter(|id| *id != group.client.id());
+    group.peers.members.borrow_mut().listed(others, Instant::now());
+    publish_coverage(group);
+}
+
+fn publish_coverage(group: &Group) {
+    let coverage = group.peers.members.borrow().coverage();
+    if !coverage.interests().eq(group.peers.coverage().interests()) {
+        group.peers.coverage.replace(Rc::new(coverage));
+        group.queues.borrow().values().for_each(|queue| queue.do_send(Command::Refresh));
     }
 }
 
-async fn ask(
-    group: &Group,
-    member: &str,
-    broker: &str,
-    ours: &[Subscription],
-) -> Result<Option<String>, RequestError> {
-    if let Ok(info) = group.client.running_info(group.name(), member, broker).await {
-        return Ok(difference(ours, &info.subscriptions, "that member"));
+/// Asks `member` through `broker`, unless it is known.
+async fn learn(group: &Group, member: &str, broker: &str) -> Result<(), RequestError> {
+    let peers = &group.peers;
+    let _turn = peers.asking.lock().await;
+    if !peers.members.borrow().is_unknown(member) {
+        return Ok(());
     }
-    // Access control may forbid the question. The broker still shows the newest subscriptions.
-    let connections = group.client.connections(group.name(), broker).await?;
-    Ok(difference(ours, &Vec::from_iter(connections.subscriptions.into_values()), "some member"))
-}
-
-fn difference(ours: &[Subscription], theirs: &[Subscription], who: &str) -> Option<String> {
-    let (ours, theirs) = (filters(ours), filters(theirs));
-    let topics: BTreeSet<_> = ours.keys().chain(theirs.keys()).collect();
-    let describe =
-        |filter: Option<&String>| filter.map_or("nothing".into(), |it| format!("{it:?}"));
-    let differing = topics.into_iter().filter(|topic| ours.get(*topic) != theirs.get(*topic));
-    let texts = differing.map(|topic| {
-        let (here, there) = (describe(ours.get(topic)), describe(theirs.get(topic)));
-        format!("of topic {topic:?}, this member takes {here} and {who} {there}")
-    });
-    texts.reduce(|all, text| format!("{all}; {text}"))
-}
-
-/// Each topic's filter, in a spelling that does not depend on spaces or the order of tags.
-fn filters(subscriptions: &[Subscription]) -> BTreeMap<&str, String> {
-    let filter = |subscription: &Subscription| match subscription.kind {
-        ExpressionKind::Sql92 => subscription.expression.trim().to_owned(),
-        ExpressionKind::Tag if subscription.tags.is_empty() => "*".to_owned(),
-        ExpressionKind::Tag => {
-            let sorted: BTreeSet<_> = subscription.tags.iter().map(String::as_str).collect();
-            Vec::from_iter(sorted).join(" || ")
+    let refusal = match group.client.running_info(group.name(), member, broker).await {
+        Ok(info) => {
+            let told = info.properties.get(INTERESTS_PROPERTY).and_then(|text| text.as_str());
+            let told = told.and_then(|text| serde_json::from_str(text).ok());
+            let source = if told.is_some() { Source::Handlers } else { Source::ThatMember };
+            let interests = told.unwrap_or_else(|| interests_of(group, &info.subscriptions));
+            note_answer(group, member, interests, source);
+            peers.members.borrow_mut().settle(member);
+            return Ok(());
         }
+        Err(error) => error,
     };
-    let chosen = subscriptions.iter().filter(|it| !it.topic.starts_with(RETRY_PREFIX));
-    chosen.map(|subscription| (subscription.topic.as_str(), filter(subscription))).collect()
+    // The broker's view stands in for good where members may not ask each other. Otherwise it does
+    // only until the member answers.
+    let newest = group.client.connections(group.name(), broker).await;
+    if let Ok(connections) = &newest {
+        let subscriptions = Vec::from_iter(connections.subscriptions.values().cloned());
+        note_answer(group, member, interests_of(group, &subscriptions), Source::SomeMember);
+    }
+    match newest {
+        _ if !refusal.is_forbidden() => return Err(refusal),
+        Err(error) if !error.is_forbidden() => return Err(error),
+        Err(error) if !peers.has_said_blind.replace(true) => tracing::warn!(
+            group = group.name(),
+            reason = error.to_string(),
+            "cannot learn the other members' subscriptions; deploy every member before a new tag \
+             is sent, or give the account Get on the group"
+        ),
+        _ => {}
+    }
+    peers.members.borrow_mut().settle(member);
+    Ok(())
+}
+
+/// A subscription merges a topic's handlers, so one that equals ours stands for our handlers.
+fn interests_of(group: &Group, subscriptions: &[Subscription]) -> Vec<Interest> {
+    let (ours, merged) = (
+        group.peers.members().ours().to_vec(),
+        Interest::of_subscriptions(&group.registration().subscriptions),
+    );
+    let unmerge = |theirs: Interest| match merged.contains(&theirs) {
+        true => ours.iter().filter(|own| own.topic == theirs.topic).cloned().collect(),
+        false => vec![theirs],
+    };
+    Interest::of_subscriptions(subscriptions).into_iter().flat_map(unmerge).collect()
+}
+
+fn note_answer(group: &Group, member: &str, interests: Vec<Interest>, source: Source) {
+    if let Some(reason) = group.peers.members.borrow_mut().learn(member, interests, source) {
+        tracing::warn!(
+            group = group.name(),
+            member,
+            reason,
+            "members disagree on their subscriptions; a message waits for a member that takes it"
+        );
+    }
+    publish_coverage(group);
+    group.rebalance.borrow().iter().for_each(|rebalance| rebalance.do_send(Reallocate));
 }

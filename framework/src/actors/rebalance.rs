@@ -11,11 +11,12 @@ use futures::stream::{FuturesUnordered, poll_fn};
 use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep};
 
-use super::Group;
 use super::allocation::Allocation;
 use super::drive::{Alarm, Driven, Driver, earliest};
 use super::process_queue::{Command, ProcessQueue};
+use super::resets::write_reset;
 use super::supervise::{Child, Exit, spawn};
+use super::{Group, peers};
 use crate::MessageQueue;
 use crate::client::{GroupEvent, RequestError};
 use crate::flow::departures::{CONFIRM_AFTER, Departures};
@@ -39,8 +40,8 @@ pub struct Rebalance {
     allocation: Allocation,
     handover: Handover,
     children: BTreeMap<MessageQueue, Child<ProcessQueue>>,
-    /// Resets of queues that wait for their lock. A broker that tells the members stores nothing.
-    resets: BTreeMap<MessageQueue, u64>,
+    /// How many resets are being written to the store.
+    resets_in_flight: usize,
     brokers: BTreeMap<String, BrokerWatch>,
     /// Requests and children's exits. One set, since actix polls all its own futures at every wake.
     pending: FuturesUnordered<LocalBoxFuture<'static, Reaction>>,
@@ -70,7 +71,7 @@ impl Rebalance {
                 .renewing_after(group.client.environment().idling.lock_renewal),
             group,
             children: BTreeMap::new(),
-            resets: BTreeMap::new(),
+            resets_in_flight: 0,
             brokers: BTreeMap::new(),
             pending: FuturesUnordered::new(),
             ask_at: now,
@@ -102,7 +103,6 @@ impl Rebalance {
         let leaving = self.group.is_leaving();
         let queues = if leaving { Default::default() } else { self.allocation.decide(now) };
         self.handover.allocate(&queues, now);
-        self.resets.retain(|queue, _| queues.contains(queue));
     }
 
     fn ask_for_members(&mut self, now: Instant) {
@@ -134,7 +134,7 @@ impl Rebalance {
         match &members {
             Ok(members) => {
                 watch.members_trouble.clear(now);
-                group.peers.set_members(broker, members);
+                peers::take_list(&group, broker, members);
                 departed = watch.departures.observe(group.client.id(), members, now);
                 // The locks of a member that was seen to vanish are released below.
                 if departed.is_empty() && watch.departures.is_alone(now) {
@@ -266,6 +266,17 @@ impl Rebalance {
         }
     }
 
+    /// Stores the resets of queues that do not run, so that they hold whoever runs them next.
+    fn write_resets(&mut self) {
+        let runs = |queue: &MessageQueue| self.children.contains_key(queue);
+        let awaited = |queue: &MessageQueue| self.handover.has_claim(queue);
+        for (queue, offset) in self.group.resets.take_unwritten(runs, awaited) {
+            self.resets_in_flight += 1;
+            let write = async move |group: &Group| write_reset(group, &queue, offset).await;
+            self.then(write, |this, (), _| this.resets_in_flight -= 1);
+        }
+    }
+
     fn tell(&self, queue: &MessageQueue, command: Command) {
         if let Some(child) = self.children.get(queue) {
             child.address.do_send(command);
@@ -285,9 +296,6 @@ impl Rebalance {
         let (child, exit) =
             spawn(ProcessQueue::new(self.group.clone(), queue.clone(), permit, ready));
         self.children.insert(queue.clone(), child);
-        if let Some(offset) = self.resets.remove(&queue) {
-            self.tell(&queue, Command::Reset(offset));
-        }
         let ended = async move |group: &Group| {
             let exit = exit.await;
             if let Exit::Panicked(reason) = &exit {
@@ -351,20 +359,39 @@ impl StreamHandler<GroupEvent> for Rebalance {
     fn handle(&mut self, event: GroupEvent, _: &mut Context<Self>) {
         let now = Instant::now();
         match event {
-            GroupEvent::MembersChanged | GroupEvent::RouteChanged => self.ask_by(now),
+            GroupEvent::MembersChanged => {
+                self.group.peers.note_change(now);
+                self.ask_by(now);
+            }
+            GroupEvent::RouteChanged => self.ask_by(now),
             GroupEvent::Disconnected { broker } => {
                 self.handover.disconnected(&broker, now);
                 self.ask_by(now);
             }
             GroupEvent::Reset(offsets) => {
                 for (queue, offset) in offsets.iter() {
-                    if self.handover.waiting().any(|(waiting, _)| waiting == queue) {
-                        self.resets.insert(queue.clone(), *offset);
+                    if self.handover.has_claim(queue) {
+                        self.group.resets.insert(queue, *offset);
+                        self.tell(queue, Command::Refresh);
                     }
-                    self.tell(queue, Command::Reset(*offset));
                 }
             }
         }
+    }
+}
+
+/// More is known of another member, which may change this one's share.
+pub struct Reallocate;
+
+impl actix::Message for Reallocate {
+    type Result = ();
+}
+
+impl Handler<Reallocate> for Rebalance {
+    type Result = ();
+
+    fn handle(&mut self, _: Reallocate, _: &mut Context<Self>) {
+        self.reallocate(Instant::now());
     }
 }
 
@@ -423,7 +450,8 @@ impl Driven for Rebalance {
         for action in self.handover.poll(now) {
             self.carry_out(action, now);
         }
-        if self.group.is_leaving() && self.handover.is_empty() {
+        self.write_resets();
+        if self.group.is_leaving() && self.handover.is_empty() && self.resets_in_flight == 0 {
             ctx.stop();
         }
         let due = earliest([Some(self.ask_at), self.handover.next_due(now)]);

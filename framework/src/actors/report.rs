@@ -11,7 +11,8 @@ use super::Group;
 use crate::client::{Inquiry, Question, Responder, epoch_millis};
 use crate::outcome::{Outcome, Verdict};
 use crate::protocol::{
-    DirectResult, MemberOffsets, MemberStatus, QueueInfo, RunningInfo, STATUS_PROPERTY, stored,
+    DirectResult, INTERESTS_PROPERTY, MemberOffsets, MemberStatus, QueueInfo, RunningInfo,
+    STATUS_PROPERTY, stored,
 };
 use crate::status::QueueStatus;
 
@@ -30,6 +31,7 @@ pub async fn answer_inquiries(group: &Group) {
 async fn running_info(group: &Group) -> RunningInfo {
     let (mut status, registration) = (group.health().await.status, group.registration());
     status.warnings.extend(group.reload_warning.borrow().clone());
+    let interests = group.peers.members().ours().to_vec();
     let text = |value| serde_json::to_value(value).unwrap_or_default();
     // `mqadmin consumerStatus` throws without the first two.
     let properties = [
@@ -40,6 +42,7 @@ async fn running_info(group: &Group) -> RunningInfo {
         ("PROP_NAMESERVER_ADDR", group.client.name_servers().join(";").into()),
         ("PROP_CLIENT_VERSION", "V4_9_8".into()),
         (STATUS_PROPERTY, serde_json::to_string(&status).unwrap_or_default().into()),
+        (INTERESTS_PROPERTY, serde_json::to_string(&interests).unwrap_or_default().into()),
     ];
     let info = |queue: &QueueStatus| (queue.queue.clone(), queue_info(group, queue));
     RunningInfo {

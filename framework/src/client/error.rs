@@ -158,6 +158,11 @@ impl RequestError {
         self.cause().is_some_and(Cause::is_denial)
     }
 
+    /// Whether the server denies the request or does not know it, so that asking again is useless.
+    pub(crate) fn is_forbidden(&self) -> bool {
+        self.is_denied() || self.code() == Some(response::NOT_SUPPORTED)
+    }
+
     /// Whether a broker says that it has `enablePropertyFilter` off.
     pub(crate) fn is_sql_off(&self) -> bool {
         self.says("not support consumer to filter message")

@@ -69,12 +69,6 @@ impl Client {
         self.hand_back(group, message).offer(&Purpose::Retry(delay)).await
     }
 
-    /// Tries once to pass the message on to the group's other members. It spends no attempt.
-    #[cfg_attr(not(test), allow(dead_code))]
-    pub async fn forward(&self, group: &str, message: &Message) -> Result<(), RequestError> {
-        self.hand_back(group, message).offer(&Purpose::Forward).await
-    }
-
     /// Tries once to move the message to the group's dead-letter topic.
     pub async fn dead_letter(
         &self,

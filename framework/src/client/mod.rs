@@ -15,6 +15,7 @@ mod error;
 mod events;
 mod hand_back;
 mod inquiry;
+mod lookup;
 mod membership;
 mod name_servers;
 mod polling;
@@ -31,7 +32,7 @@ mod topic_settings;
 mod trace;
 mod wire;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -48,6 +49,7 @@ pub(crate) use environment::{Environment, epoch_millis};
 pub use error::{ConnectError, RequestError};
 pub(crate) use events::GroupEvent;
 pub(crate) use inquiry::{Inquiry, Question, Responder};
+pub(crate) use lookup::{Lookup, bisect};
 pub use producer::{Compression, Outgoing, Producer, Receipt, SendError};
 pub(crate) use requests::{PullReply, PullRequest, PullStatus};
 pub(crate) use trace::Tracer;
@@ -105,6 +107,8 @@ struct State {
     groups: BTreeMap<String, Arc<membership::Group>>,
     listeners: BTreeMap<String, UnboundedSender<GroupEvent>>,
     inquiries: BTreeMap<String, UnboundedSender<Inquiry>>,
+    /// The brokers that deny the request for a queue's earliest store time.
+    hides_store_times: BTreeSet<String>,
     /// By address.
     keepers: BTreeMap<Arc<str>, membership::KeeperHandle>,
     outlets: hand_back::Outlets,

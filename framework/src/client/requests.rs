@@ -1,6 +1,6 @@
 //! A consumer's requests. Each names a broker, and goes to its master or else to a replica.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -13,7 +13,7 @@ use super::error::RequestError;
 use super::routes::Role;
 use crate::protocol::stored::{self, DecodeOptions};
 use crate::protocol::{
-    AllOffsets, CheckRequest, ConsumerConnections, ConsumerList, Frame, LockReply, LockRequest,
+    CheckRequest, ConsumerConnections, ConsumerList, Frame, LockReply, LockRequest, OffsetTable,
     RunningInfo, Subscription, TOOLS_GROUP, json, pull_flag, request, response,
 };
 use crate::{Message, MessageQueue};
@@ -135,7 +135,7 @@ impl Client {
         })
     }
 
-    /// A 4.x broker answers 0 for a young queue with no offset; see [`Self::stored_offsets`].
+    /// A 4.x broker answers 0 for a young queue with no offset; see [`Self::is_zero_stored`].
     pub async fn query_offset(
         &self,
         group: &str,
@@ -150,15 +150,34 @@ impl Client {
         reply.success()?.field("offset").map(Some)
     }
 
-    /// The offsets that were really committed, by queue id.
-    pub async fn stored_offsets(
+    /// Whether `broker` has shown itself to be a 4.x release, which answers 0 for "no offset".
+    pub fn invents_zeros(&self, broker: &str) -> bool {
+        let state = self.state();
+        let address = state.brokers.get(broker).and_then(|broker| broker.serving());
+        address.and_then(|at| state.connections.get(at)).is_some_and(|it| it.is_version_4())
+    }
+
+    /// Whether an answer of 0 from `broker` can be believed. A 4.x broker does not tell for one
+    /// queue, only whether the group has stored an offset for any queue of the topic.
+    pub async fn is_zero_stored(
         &self,
         group: &str,
         topic: &str,
         broker: &str,
-    ) -> Result<BTreeMap<u32, u64>, RequestError> {
-        let reply = self.call_broker(broker, Role::Any, Frame::request(request::ALL_OFFSETS));
-        Ok(reply.await?.success()?.body::<AllOffsets>()?.of(topic, group).collect())
+    ) -> Result<bool, RequestError> {
+        if !self.invents_zeros(broker) {
+            return Ok(true);
+        }
+        let request = Frame::request(request::CONSUME_STATS).with("consumerGroup", group);
+        match self.call_broker(broker, Role::Any, request).await?.success() {
+            Ok(reply) => {
+                let table: OffsetTable<serde::de::IgnoredAny> = reply.body()?;
+                Ok(table.offsets.keys().any(|queue| queue.topic() == topic))
+            }
+            // Believing the 0 skips nothing.
+            Err(error) if error.is_denied() => Ok(true),
+            Err(error) => Err(error),
+        }
     }
 
     /// Stores `offset` as the next one to consume.
@@ -319,7 +338,7 @@ impl Client {
     }
 }
 
-fn about(code: i32, queue: &MessageQueue) -> Frame {
+pub(super) fn about(code: i32, queue: &MessageQueue) -> Frame {
     Frame::request(code).with("topic", queue.topic()).with("queueId", queue.id())
 }
 

@@ -94,8 +94,8 @@ fn group(name: &str, table: &mut Table<'_>) -> GroupSettings {
     let listed = table.required(
         "handlers",
         list("a list of handlers' names", text("a handler's name")),
-        "The functions that handle the group's messages. Every member must list the same ones: \
-         a message that its queue's owner does not subscribe to is skipped for good.",
+        "The functions that handle the group's messages. While members list different ones, \
+         a message waits for a member that has a handler for it.",
     );
     let plan = GroupPlan {
         order: table.or(

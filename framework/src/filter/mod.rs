@@ -4,18 +4,22 @@
 //! tags. So the handlers' filters are [merged](merge) for the broker and applied again here.
 
 mod claim;
+mod coverage;
 mod hooks;
+mod members;
 mod merge;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use rocketmq_actors_syntax::Condition;
+use rocketmq_actors_syntax::{Condition, TagExpression};
 
 use self::claim::{Claim, MANY};
+pub(crate) use self::coverage::{Coverage, Interest};
 pub(crate) use self::hooks::FilterHooks;
 use self::hooks::Gate;
+pub(crate) use self::members::{Members, Source};
 pub(crate) use self::merge::subscriptions;
 use crate::Message;
 use crate::config::{GroupPlan, Model, Order, Reader};
@@ -51,6 +55,11 @@ impl TopicFilter {
 
     pub fn is_retry(&self) -> bool {
         self.claims.is_empty()
+    }
+
+    /// Whether some handler takes each message of the topic.
+    pub fn takes_all(&self) -> bool {
+        self.claims.iter().any(|claim| claim.tags == TagExpression::All && claim.sql.is_none())
     }
 
     pub fn has_conditions(&self) -> bool {
@@ -122,9 +131,14 @@ impl Router {
     /// Where a message pulled from `source` goes. `None` if the group does not want it.
     ///
     /// A broker may send more than it was asked for. On a compaction topic it applies no filter.
-    pub fn route(&self, source: &TopicFilter, message: &Message) -> Option<Destination> {
+    pub fn route(
+        &self,
+        source: &TopicFilter,
+        message: &Message,
+        others: &Coverage,
+    ) -> Option<Destination> {
         // The properties of its messages cannot be read, so no filter can tell whose they are.
-        if let Some(defect) = message.defect().filter(|_| message.is_inner()) {
+        if let Some(defect) = message.defect().filter(|_| !message.is_readable()) {
             return Some(Destination::Nowhere(defect.into()));
         }
         let claimant = if source.is_retry() {
@@ -132,18 +146,16 @@ impl Router {
         } else {
             self.claimant(source, message)
         };
-        let Some(handler) = claimant else {
-            return source.is_retry().then(|| {
-                let (topic, tag) = (message.topic(), message.tag().unwrap_or_default());
-                let reason =
-                    format!("no handler takes topic {topic:?} with tag {tag:?} any longer");
-                Destination::Nowhere(reason.into())
-            });
-        };
-        match message.defect() {
-            Some(defect) => Some(Destination::Nowhere(defect.into())),
-            None if !self.gates[handler].admits(&self.group, message) => None,
-            None => Some(Destination::Handler { handler, lane: self.lane(message) }),
+        if claimant.is_none() && !others.keep(message) {
+            return source.is_retry().then(|| Destination::Nowhere(no_handler(message).into()));
+        }
+        match (message.defect(), claimant) {
+            (Some(defect), _) => Some(Destination::Nowhere(defect.into())),
+            (None, None) => Some(Destination::Elsewhere { lane: self.lane(message) }),
+            (None, Some(handler)) if !self.gates[handler].admits(&self.group, message) => None,
+            (None, Some(handler)) => {
+                Some(Destination::Handler { handler, lane: self.lane(message) })
+            }
         }
     }
 
@@ -194,4 +206,10 @@ impl Router {
         }
         BuildHasherDefault::<DefaultHasher>::default().hash_one(key)
     }
+}
+
+/// Why a message that waited for a handler is given up.
+pub(crate) fn no_handler(message: &Message) -> String {
+    let (topic, tag) = (message.topic(), message.tag().unwrap_or_default());
+    format!("no handler takes topic {topic:?} with tag {tag:?} any longer")
 }

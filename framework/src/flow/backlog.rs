@@ -29,7 +29,6 @@ pub enum Destination {
         lane: LaneId,
     },
     /// To another member, since only that has a handler for it.
-    #[cfg_attr(not(test), allow(dead_code))]
     Elsewhere {
         lane: LaneId,
     },
@@ -163,7 +162,6 @@ impl Backlog {
     /// Dead-letters the held messages for which there is a reason, and lets their lanes go on.
     ///
     /// A later message of such a lane is held in its own turn, and needs another call.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub fn give_up_held(&mut self, reason_for: impl Fn(&Message) -> Option<String>) {
         self.held.retain(|&offset| {
             let Some(entry) = self.window.get_mut(offset) else { return false };
@@ -200,13 +198,12 @@ impl Backlog {
         self.delayed.first().map(|(due, _)| *due)
     }
 
-    /// Takes the wanted messages of a reply that covers the offsets below `until`.
+    /// Takes the wanted messages of a reply that has `count` in all.
     pub fn receive(
         &mut self,
         messages: impl Iterator<Item = (Message, Destination)>,
         count: usize,
         charge: Charge,
-        until: u64,
         now: Instant,
     ) {
         let reply = Rc::new(Reply { _charge: charge, messages: count, received: now });
@@ -216,12 +213,6 @@ impl Backlog {
                 Entry { message, destination, stage, last_error: None, has_waited: false, reply };
             self.window.insert(offset, entry);
         }
-        self.window.pass(until);
-    }
-
-    /// Notes that there is nothing to handle below `until`.
-    pub fn pass(&mut self, until: u64) {
-        self.window.pass(until);
     }
 
     /// Passes everything that may run now to the scheduler.

@@ -137,6 +137,11 @@ impl Handover {
         self.claims.is_empty()
     }
 
+    /// Whether the queue is allocated here, or is still being handed over.
+    pub fn has_claim(&self, queue: &MessageQueue) -> bool {
+        self.claims.contains_key(queue)
+    }
+
     /// The queues that are allocated here but do not run, with the time since a lock was refused.
     pub fn waiting(&self) -> impl Iterator<Item = (&MessageQueue, Option<Instant>)> {
         let idle =

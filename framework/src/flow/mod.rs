@@ -3,7 +3,7 @@
 //! A pull that the [`planner`] asked for is charged to the [`memory`] budget and enters the queue's
 //! [`backlog`]. That keeps it in the offset [`window`], orders it in [`lanes`], and passes it to
 //! the group's [`scheduler`], where the [`batcher`] lines it up for a call. [`retry`] judges
-//! the result, and the [`ledger`] tracks what was committed. [`handover`] and [`departures`] decide
+//! the result, and the [`position`] says what may be committed. [`handover`] and [`departures`] decide
 //! which queues run here at all. [`limits`], [`pace`] and [`concurrency`] apply the flow control,
 //! and [`staffing`] says how many workers to wake.
 
@@ -13,12 +13,12 @@ pub mod concurrency;
 pub mod departures;
 pub mod handover;
 pub mod lanes;
-pub mod ledger;
 pub mod limits;
 pub mod line;
 pub mod memory;
 pub mod pace;
 pub mod planner;
+pub mod position;
 pub mod retry;
 pub mod scheduler;
 pub mod staffing;

@@ -5,6 +5,7 @@
 //! again, and replies are released in offset order.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 /// The most pulls in flight for one queue.
 const MAX_DEPTH: usize = 32;
@@ -99,14 +100,20 @@ impl<T> Planner<T> {
         self.early.insert(pull.offset, (until, payload));
     }
 
-    /// The next reply in order, with the offsets of it that are new.
-    pub fn release(&mut self) -> Option<(std::ops::Range<u64>, T)> {
+    /// The next reply in order, with the offsets of it that are new, if that `may_go`.
+    pub fn release_if(
+        &mut self,
+        may_go: impl FnOnce(Range<u64>, &T) -> bool,
+    ) -> Option<(Range<u64>, T)> {
         loop {
             let first = self.early.first_entry().filter(|first| *first.key() <= self.next)?;
-            let (until, payload) = first.remove();
-            if until > self.next {
-                return Some((std::mem::replace(&mut self.next, until)..until, payload));
+            let (until, payload) = first.get();
+            let fresh = self.next..*until;
+            if !fresh.is_empty() {
+                self.next = may_go(fresh.clone(), payload).then_some(fresh.end)?;
+                return Some((fresh, first.remove().1));
             }
+            first.remove();
         }
     }
 
@@ -138,7 +145,9 @@ mod tests {
     fn answer(planner: &mut Planner<()>, pull: Pull, until: u64, end: u64) -> Vec<u64> {
         planner.landed(pull, Some(end));
         planner.store(pull, until, ());
-        std::iter::from_fn(|| planner.release()).flat_map(|(fresh, ())| fresh).collect()
+        std::iter::from_fn(|| planner.release_if(|_, _| true))
+            .flat_map(|(fresh, ())| fresh)
+            .collect()
     }
 
     #[test]

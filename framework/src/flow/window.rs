@@ -1,4 +1,4 @@
-//! The unfinished offsets of one queue, and from them the offset that is safe to commit.
+//! The unfinished offsets of one queue, each with its entry.
 
 use std::collections::VecDeque;
 
@@ -10,7 +10,7 @@ pub struct Window<T> {
     slots: VecDeque<Slot<T>>,
     unfinished: usize,
     inserted: u64,
-    /// Everything below has been inserted or filtered out.
+    /// Everything below has been inserted, or never will be.
     next: u64,
 }
 
@@ -37,11 +37,6 @@ impl<T> Window<T> {
             self.next = offset.saturating_add(1);
         }
         fresh
-    }
-
-    /// Notes that nothing more will come below `next`.
-    pub fn pass(&mut self, next: u64) {
-        self.next = self.next.max(next);
     }
 
     /// The index of the first slot from `offset` on.
@@ -85,8 +80,14 @@ impl<T> Window<T> {
     }
 
     /// The lowest unfinished offset, or the next to be received.
+    #[cfg(any(test, feature = "micro-benchmarks"))]
     pub fn committable(&self) -> u64 {
-        self.slots.front().map_or(self.next, |slot| slot.offset)
+        self.lowest().unwrap_or(self.next)
+    }
+
+    /// The lowest unfinished offset.
+    pub fn lowest(&self) -> Option<u64> {
+        self.slots.front().map(|slot| slot.offset)
     }
 
     /// How many finished messages lie above the committable offset, and so would come again.
@@ -128,7 +129,6 @@ mod tests {
     fn truncating_takes_the_offset_back_to_the_first_forgotten_message() {
         let mut window = Window::new(0);
         assert!([1, 4, 6].map(|offset| window.insert(offset, ())) == [true; 3]);
-        window.pass(32);
         window.truncate(2);
         window.finish(1);
         assert_eq!((window.committable(), window.repeats()), (4, 0));
@@ -158,10 +158,10 @@ mod tests {
             for offset in std::collections::BTreeSet::from_iter(&order) {
                 window.insert(*offset, ());
             }
-            window.pass(500);
+            let end = window.next();
             for done in 1..=order.len() {
                 window.finish(order[done - 1]);
-                let lowest = order[done..].iter().copied().min().unwrap_or(500);
+                let lowest = order[done..].iter().copied().min().unwrap_or(end);
                 let above = order[..done].iter().filter(|offset| **offset > lowest).count();
                 prop_assert_eq!((window.committable(), window.repeats()), (lowest, above as u64));
             }

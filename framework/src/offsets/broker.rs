@@ -2,11 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use futures::future::join_all;
+use futures::future::{join_all, try_join};
 
 use super::{OffsetStore, any_of};
 use crate::client::Client;
+use crate::protocol::MAX_QUEUES;
 use crate::{BoxError, MessageQueue};
+
+/// A broker stores an offset for any queue id, and shows only those that the topic has.
+const FIRST_FINGERPRINT_QUEUE: u32 = 1_000_000;
 
 pub(crate) struct BrokerStore(pub Client);
 
@@ -28,17 +32,39 @@ impl OffsetStore for BrokerStore {
         if any_of(loaded, |offset| offset > 0)? {
             return Ok(true);
         }
-        // Only the table of all groups' offsets, which may be large, tells a stored 0 from none.
         for (topic, broker) in doubtful {
-            match self.0.stored_offsets(group, topic, broker).await {
-                Ok(stored) if stored.is_empty() => {}
-                // Where the table is off limits, believe the 0: that skips nothing.
-                Err(error) if !error.is_denied() => {
-                    return Err(error.into());
-                }
-                _ => return Ok(true),
+            if self.0.is_zero_stored(group, topic, broker).await? {
+                return Ok(true);
             }
         }
         Ok(false)
     }
+
+    async fn load_fingerprint(
+        &self,
+        group: &str,
+        queue: &MessageQueue,
+    ) -> Result<Option<[u64; 2]>, BoxError> {
+        let [first, second] = fingerprint_queues(queue);
+        let (first, second) = try_join(self.load(group, &first), self.load(group, &second)).await?;
+        Ok(first.map(|first| [first, second.unwrap_or_default()]))
+    }
+
+    async fn save_fingerprint(
+        &self,
+        group: &str,
+        queue: &MessageQueue,
+        fingerprint: [u64; 2],
+    ) -> Result<(), BoxError> {
+        let [first, second] = fingerprint_queues(queue);
+        let first = self.save(group, &first, fingerprint[0]);
+        try_join(first, self.save(group, &second, fingerprint[1])).await.map(drop)
+    }
+}
+
+fn fingerprint_queues(queue: &MessageQueue) -> [MessageQueue; 2] {
+    [0, 1].map(|number| {
+        let id = FIRST_FINGERPRINT_QUEUE + number * MAX_QUEUES as u32 + queue.id();
+        MessageQueue::new(queue.topic(), queue.broker(), id)
+    })
 }

@@ -1,8 +1,10 @@
 //! Runs a user's store where it can neither block the actors nor take them down.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
@@ -12,12 +14,18 @@ use crate::outcome::panic_text;
 use crate::{BoxError, MessageQueue};
 
 pub(super) struct CustomStore {
-    pub store: Arc<dyn AnyStore>,
-    pub runtime: Handle,
-    pub deadline: Duration,
+    store: Arc<dyn AnyStore>,
+    runtime: Handle,
+    deadline: Duration,
+    /// Where the store keeps no fingerprints, these serve a queue that starts again in this process.
+    fingerprints: Mutex<BTreeMap<MessageQueue, [u64; 2]>>,
 }
 
 impl CustomStore {
+    pub fn new(store: Arc<dyn AnyStore>, runtime: Handle, deadline: Duration) -> Self {
+        Self { store, runtime, deadline, fingerprints: Mutex::default() }
+    }
+
     async fn call<T: Send + 'static>(
         &self,
         call: impl Future<Output = Result<T, BoxError>> + Send + 'static,
@@ -60,5 +68,27 @@ impl OffsetStore for CustomStore {
     async fn has_any(&self, group: &str, queues: &[MessageQueue]) -> Result<bool, BoxError> {
         let (store, group, queues) = (self.store.clone(), group.to_owned(), queues.to_vec());
         self.call(async move { store.has_any(&group, &queues).await }).await
+    }
+
+    async fn load_fingerprint(
+        &self,
+        group: &str,
+        queue: &MessageQueue,
+    ) -> Result<Option<[u64; 2]>, BoxError> {
+        let remembered = self.fingerprints.lock().get(queue).copied();
+        let (store, group, queue) = (self.store.clone(), group.to_owned(), queue.clone());
+        let stored = self.call(async move { store.load_fingerprint(&group, &queue).await }).await?;
+        Ok(stored.or(remembered))
+    }
+
+    async fn save_fingerprint(
+        &self,
+        group: &str,
+        queue: &MessageQueue,
+        fingerprint: [u64; 2],
+    ) -> Result<(), BoxError> {
+        self.fingerprints.lock().insert(queue.clone(), fingerprint);
+        let (store, group, queue) = (self.store.clone(), group.to_owned(), queue.clone());
+        self.call(async move { store.save_fingerprint(&group, &queue, fingerprint).await }).await
     }
 }

@@ -4,6 +4,7 @@ mod broker;
 mod custom;
 mod file;
 mod start;
+mod start_record;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -81,6 +82,32 @@ pub trait OffsetStore: Send + Sync + 'static {
             any_of(join_all(queues.iter().map(|queue| self.load(group, queue))).await, |_| true)
         }
     }
+
+    /// The queue's last saved fingerprint. By default there is none.
+    ///
+    /// A fingerprint names a recent message of the queue. With it, a member that takes the queue
+    /// over can tell that a broker has lost messages and given their offsets to new ones.
+    fn load_fingerprint(
+        &self,
+        group: &str,
+        queue: &MessageQueue,
+    ) -> impl Future<Output = Result<Option<[u64; 2]>, BoxError>> + Send {
+        let _ = (group, queue);
+        async { Ok(None) }
+    }
+
+    /// Replaces the queue's fingerprint, whose two numbers each fit an `i64`.
+    ///
+    /// A `save` follows, and its offset must not become durable before the fingerprint does.
+    fn save_fingerprint(
+        &self,
+        group: &str,
+        queue: &MessageQueue,
+        fingerprint: [u64; 2],
+    ) -> impl Future<Output = Result<(), BoxError>> + Send {
+        let _ = (group, queue, fingerprint);
+        async { Ok(()) }
+    }
 }
 
 /// Whether some loaded offset `counts`. A failure matters only if no other queue gives the answer.
@@ -102,6 +129,17 @@ pub(crate) trait AnyStore: Send + Sync {
     fn load<'a>(&'a self, group: &'a str, queue: &'a MessageQueue) -> Pending<'a, Option<u64>>;
     fn save<'a>(&'a self, group: &'a str, queue: &'a MessageQueue, offset: u64) -> Pending<'a, ()>;
     fn has_any<'a>(&'a self, group: &'a str, queues: &'a [MessageQueue]) -> Pending<'a, bool>;
+    fn load_fingerprint<'a>(
+        &'a self,
+        group: &'a str,
+        queue: &'a MessageQueue,
+    ) -> Pending<'a, Option<[u64; 2]>>;
+    fn save_fingerprint<'a>(
+        &'a self,
+        group: &'a str,
+        queue: &'a MessageQueue,
+        fingerprint: [u64; 2],
+    ) -> Pending<'a, ()>;
 }
 
 impl<S: OffsetStore> AnyStore for S {
@@ -115,6 +153,23 @@ impl<S: OffsetStore> AnyStore for S {
 
     fn has_any<'a>(&'a self, group: &'a str, queues: &'a [MessageQueue]) -> Pending<'a, bool> {
         OffsetStore::has_any(self, group, queues).boxed()
+    }
+
+    fn load_fingerprint<'a>(
+        &'a self,
+        group: &'a str,
+        queue: &'a MessageQueue,
+    ) -> Pending<'a, Option<[u64; 2]>> {
+        OffsetStore::load_fingerprint(self, group, queue).boxed()
+    }
+
+    fn save_fingerprint<'a>(
+        &'a self,
+        group: &'a str,
+        queue: &'a MessageQueue,
+        fingerprint: [u64; 2],
+    ) -> Pending<'a, ()> {
+        OffsetStore::save_fingerprint(self, group, queue, fingerprint).boxed()
     }
 }
 
@@ -138,7 +193,7 @@ impl Offsets {
     ) -> Result<Self, BoxError> {
         Ok(match (custom, plan.model) {
             (Some((store, runtime)), _) => {
-                let store = CustomStore { store, runtime, deadline: client.plan().request_timeout };
+                let store = CustomStore::new(store, runtime, client.plan().request_timeout);
                 Self { store: Arc::new(store), on_broker: false, file: None }
             }
             (None, Model::Clustering) => {

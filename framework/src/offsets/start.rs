@@ -1,27 +1,31 @@
-//! Applies `start_from`, once for each topic.
+//! Applies `start_from`, once for each topic and broker.
 //!
-//! The first member to find no offsets for a topic stores the start of all its queues. From then on
-//! a queue without an offset is a new one, and begins at its first message.
+//! The first member of a new group notes the moment of its start on each broker, by that broker's
+//! clock, and then stores an offset for each queue. A broker that was away gets the same moment
+//! from the others. From then on a queue without an offset is new, and begins at its first message.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, UNIX_EPOCH};
 
-use futures::future::join_all;
+use futures::future::{join, join_all, try_join_all};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::Offsets;
-use crate::client::Client;
+use super::start_record::StartRecord;
+use crate::client::{Client, RequestError, bisect, epoch_millis};
 use crate::config::{GroupPlan, Model, StartFrom};
-use crate::protocol::retry_topic;
+use crate::protocol::{response, retry_topic};
 use crate::{BoxError, MessageQueue};
 
 /// The lock that members take turns under is that of a queue which no topic has.
 const LOCK_QUEUE: u32 = i32::MAX as u32;
 const LOCK_RETRY: Duration = Duration::from_millis(50);
-/// How far a broker's clock may be behind ours without a message being skipped.
-const CLOCK_SKEW: Duration = Duration::from_secs(5);
+/// A broker tells the time in whole seconds.
+const CLOCK_STEP_MILLIS: u64 = 1000;
+/// How far two brokers' clocks are taken to differ where they will not tell the time.
+const CLOCK_DIFFERENCE_MILLIS: u64 = 60_000;
 
 pub(crate) struct StartPositions {
     client: Client,
@@ -29,38 +33,53 @@ pub(crate) struct StartPositions {
     group: String,
     start_from: StartFrom,
     shared: bool,
-    began: SystemTime,
+    began: Instant,
     late: Cell<bool>,
-    topics: BTreeMap<String, Mutex<Progress>>,
+    /// The topics that `start_from` applies to. The lock is held while one is settled.
+    topics: BTreeMap<String, Mutex<()>>,
+    /// The topics that did not exist at the start, until the brokers have been told of that.
+    missing: RefCell<Vec<String>>,
+    /// By topic and broker, as last seen. A group whose offsets are elsewhere has them only here.
+    records: RefCell<BTreeMap<(String, String), StartRecord>>,
 }
 
-enum Progress {
-    Undecided,
-    /// The topic is new to the group, and these queues' starts are not stored yet.
-    Storing(BTreeMap<MessageQueue, Start>),
-    Settled,
+/// A topic's queues on one broker.
+#[derive(Clone, Copy)]
+struct Part<'a> {
+    topic: &'a str,
+    broker: &'a str,
+    queues: &'a [MessageQueue],
 }
 
-#[derive(Default)]
-struct Start {
-    /// Kept across tries, so that a slow store does not move "last" on.
-    offset: Option<u64>,
-    is_stored: bool,
+impl Part<'_> {
+    fn key(&self) -> (String, String) {
+        (self.topic.to_owned(), self.broker.to_owned())
+    }
 }
+
+/// The brokers that could not be settled, each with the cause.
+type Failures<'a> = Vec<(&'a str, BoxError)>;
 
 impl StartPositions {
     /// `topics` exist at the start. One that appears later begins at its first message.
     pub fn new(client: Client, offsets: Offsets, plan: &GroupPlan, topics: Vec<String>) -> Self {
+        let wanted = plan.handlers.iter().map(|handler| handler.topic.clone());
+        let is_missing = |topic: &String| {
+            offsets.on_broker && plan.start_from != StartFrom::First && !topics.contains(topic)
+        };
+        let missing = RefCell::new(wanted.filter(is_missing).collect());
         let undecided = topics.into_iter().filter(|_| plan.start_from != StartFrom::First);
         Self {
-            began: client.environment().now(),
-            late: Cell::new(false),
             client,
             offsets,
             group: plan.name.clone(),
             start_from: plan.start_from,
             shared: plan.model == Model::Clustering,
-            topics: undecided.map(|topic| (topic, Mutex::new(Progress::Undecided))).collect(),
+            began: Instant::now(),
+            late: Cell::new(false),
+            topics: undecided.map(|topic| (topic, Mutex::default())).collect(),
+            missing,
+            records: RefCell::default(),
         }
     }
 
@@ -75,30 +94,56 @@ impl StartPositions {
         if stored.is_some_and(|offset| offset > 0) || !self.topics.contains_key(queue.topic()) {
             return Ok(stored);
         }
-        self.settle(queue.topic()).await?;
+        self.settle_topic(queue.topic(), Some(queue.broker())).await?;
         self.offsets.store.load(&self.group, queue).await
     }
 
-    /// Makes sure that `start_from` has been applied to `topic`, by this member or another.
-    pub async fn settle(&self, topic: &str) -> Result<(), BoxError> {
-        let Some(progress) = self.topics.get(topic) else { return Ok(()) };
-        let mut progress = progress.lock().await;
-        if matches!(*progress, Progress::Settled) {
-            return Ok(());
+    /// Makes sure that `start_from` has been applied to every topic, by this member or another.
+    pub async fn settle(&self) -> Result<(), BoxError> {
+        let topics = self.topics.keys().map(|topic| self.settle_topic(topic, None));
+        join(join_all(topics), self.note_missing()).await.0.into_iter().collect()
+    }
+
+    /// All that such a topic will hold is sent after the start, even if no member runs by then.
+    async fn note_missing(&self) {
+        let missing = self.missing.take();
+        if missing.is_empty() {
+            return;
         }
+        let masters = self.client.fetch_masters().await.unwrap_or_default();
+        let parts = missing.iter().flat_map(|topic| {
+            masters.iter().map(move |broker| Part { topic, broker, queues: &[] })
+        });
+        join_all(parts.map(async |part| self.mark_older(&part).await)).await;
+    }
+
+    /// Settles `only` that broker, or else at least one, from which the others can follow later.
+    async fn settle_topic(&self, topic: &str, only: Option<&str>) -> Result<(), BoxError> {
         let queues = self.client.route(topic).map(|route| route.readable_queues(topic));
         let queues = queues.unwrap_or_default();
-        let Some(first) = queues.first() else { return Ok(()) };
-        let turn = [MessageQueue::new(topic, first.broker(), LOCK_QUEUE)];
-        let locked = self.shared && self.take_turn(&turn).await;
-        // After a failure the lock stays, so that others do not mistake half the offsets for all.
-        self.decide(&mut progress, queues).await?;
-        if locked {
-            let (group, broker) = (retry_topic(&self.group), turn[0].broker());
-            // If this fails the others wait out their patience, and lose nothing.
-            let _ = self.client.unlock(&group, self.client.id(), broker, &turn).await;
+        let parts = queues.chunk_by(|left, right| left.broker() == right.broker());
+        let parts: Vec<_> =
+            parts.map(|queues| Part { topic, broker: queues[0].broker(), queues }).collect();
+        let counts = |broker: &str| only.is_none_or(|only| only == broker);
+        let counted = || parts.iter().filter(|part| counts(part.broker));
+        let is_settled = || counted().count() == 0 || counted().any(|part| self.is_applied(part));
+        if is_settled() {
+            return Ok(());
         }
-        Ok(())
+        let _alone = self.topics[topic].lock().await;
+        if is_settled() {
+            return Ok(());
+        }
+        let turn = [MessageQueue::new(topic, parts[0].broker, LOCK_QUEUE)];
+        let locked = self.shared && self.take_turn(&turn).await;
+        let failures = self.decide(&parts).await;
+        if locked {
+            // If this fails the others wait out their patience, and lose nothing.
+            let (group, me) = (retry_topic(&self.group), self.client.id());
+            let _ = self.client.unlock(&group, me, parts[0].broker, &turn).await;
+        }
+        let failure = failures.into_iter().find(|(broker, _)| counts(broker) && !is_settled());
+        failure.map_or(Ok(()), |(_, error)| Err(error))
     }
 
     /// Waits for the lock, but not for a holder that has died or a broker that grants none.
@@ -114,76 +159,221 @@ impl StartPositions {
         }
     }
 
-    async fn decide(
-        &self,
-        progress: &mut Progress,
-        queues: Vec<MessageQueue>,
-    ) -> Result<(), BoxError> {
-        if matches!(progress, Progress::Undecided) {
-            *progress = if self.offsets.store.has_any(&self.group, &queues).await? {
-                Progress::Settled
-            } else if let Some(queue) = queues
-                .iter()
-                .find(|queue| self.offsets.on_broker && !self.client.has_master(queue.broker()))
-            {
-                // A replica learns of offsets up to a minute late: "last" would skip the backlog.
-                let (broker, why) = (queue.broker(), "only that can tell whether the group is new");
-                return Err(format!("broker {broker:?} has no master, and {why}; start it").into());
-            } else {
-                Progress::Storing(
-                    queues.iter().map(|queue| (queue.clone(), Start::default())).collect(),
-                )
-            };
+    async fn decide<'a>(&self, parts: &[Part<'a>]) -> Failures<'a> {
+        let (heard, mut failures) = each(parts, async |part| self.read_record(part).await).await;
+        let records: Vec<_> = heard.iter().filter_map(|it| Some((*it, self.record(it)?))).collect();
+        if records.iter().any(|(_, record)| *record == StartRecord::OLDER) {
+            for part in heard.iter().filter(|part| !self.is_applied(part)) {
+                self.mark_older(part).await;
+            }
+            return failures;
         }
-        if let Progress::Storing(missing) = progress {
-            // A broker that has left the route must not hold up the others.
-            missing.retain(|queue, _| queues.binary_search(queue).is_ok());
-            let mut starts = Vec::from_iter(missing.iter_mut());
-            let brokers = starts.chunk_by_mut(|left, right| left.0.broker() == right.0.broker());
-            let results = join_all(brokers.map(|starts| self.store_on_broker(starts))).await;
-            let failure = results.into_iter().find_map(Result::err);
-            missing.retain(|_, start| !start.is_stored);
-            failure.map_or(Ok(()), Err)?;
+        let is_new = failures.is_empty() || records.iter().any(|(_, record)| record.is_applied);
+        let doubt = failures.first().filter(|_| !is_new).map(|(_, error)| error.to_string());
+        let (_, more) = each(&heard, async |part| {
+            // The moment is noted even in doubt, in case this process ends before that is over.
+            let record = self.note_start(part, records.first()).await?;
+            match &doubt {
+                _ if record.is_applied => Ok(()),
+                Some(cause) => Err(format!("cannot tell whether the group is new: {cause}").into()),
+                None => self.apply(part, record, records.is_empty()).await,
+            }
+        })
+        .await;
+        failures.extend(more);
+        failures
+    }
+
+    fn record(&self, part: &Part<'_>) -> Option<StartRecord> {
+        self.records.borrow().get(&part.key()).copied()
+    }
+
+    fn is_applied(&self, part: &Part<'_>) -> bool {
+        self.record(part).is_some_and(|record| record.is_applied)
+    }
+
+    /// Learns the part's record. Offsets without one are those of an older group.
+    async fn read_record(&self, part: &Part<'_>) -> Result<(), BoxError> {
+        let Self { group, offsets: Offsets { store, on_broker, .. }, .. } = self;
+        let is_noted = self.records.borrow().keys().any(|(topic, _)| topic == part.topic);
+        if self.is_applied(part) || (is_noted && !on_broker) {
+            return Ok(());
         }
-        *progress = Progress::Settled;
+        // The offsets are read first, because another member writes them after the record.
+        let has_offsets = store.has_any(group, part.queues).await?;
+        let place = StartRecord::queue(group, part.topic, part.broker);
+        let stored = if *on_broker { store.load(group, &place).await? } else { None };
+        match stored.and_then(StartRecord::from_number) {
+            Some(record) => drop(self.records.borrow_mut().insert(part.key(), record)),
+            None if has_offsets => self.mark_older(part).await,
+            // A replica learns of offsets up to a minute late, so "last" could skip a backlog.
+            None if *on_broker && !self.client.has_master(part.broker) => {
+                let broker = part.broker;
+                let fix = "only that can tell whether the group is new; start it";
+                return Err(format!("broker {broker:?} has no master, and {fix}").into());
+            }
+            None => {}
+        }
         Ok(())
     }
 
-    /// A broker makes a topic's table at the first commit, and can lose one that races with it.
-    async fn store_on_broker(
-        &self,
-        starts: &mut [(&MessageQueue, &mut Start)],
-    ) -> Result<(), BoxError> {
-        let (first, rest) = starts.split_at_mut(1);
-        for wave in [first, rest] {
-            let stores = wave.iter_mut().map(|(queue, start)| self.store(queue, start));
-            join_all(stores).await.into_iter().collect::<Result<(), _>>()?;
+    /// The record lets a group outlive its offsets, which 5.x deletes with their topic. While the
+    /// offsets exist they show the same, so nothing waits if it cannot be written.
+    async fn mark_older(&self, part: &Part<'_>) {
+        let _ = self.write_record(part, StartRecord::OLDER).await;
+        self.records.borrow_mut().insert(part.key(), StartRecord::OLDER);
+    }
+
+    async fn write_record(&self, part: &Part<'_>, record: StartRecord) -> Result<(), BoxError> {
+        let Self { client, group, .. } = self;
+        if self.offsets.on_broker {
+            let place = StartRecord::queue(group, part.topic, part.broker);
+            let commit = || client.commit_offset(group, &place, record.to_number());
+            let missing = [response::TOPIC_NOT_EXIST, response::SUBSCRIPTION_GROUP_NOT_EXIST];
+            match commit().await {
+                // A group that starts paused sends no heartbeat, which would create both.
+                Err(error) if error.code().is_some_and(|code| missing.contains(&code)) => {
+                    client.create_retry_topic(group, part.broker).await?;
+                    commit().await?;
+                }
+                result => result?,
+            }
         }
+        self.records.borrow_mut().insert(part.key(), record);
         Ok(())
     }
 
-    async fn store(&self, queue: &MessageQueue, start: &mut Start) -> Result<(), BoxError> {
-        let offset = match (start.offset, self.start_from) {
-            (Some(offset), _) => offset,
-            (None, StartFrom::First) => 0,
-            (None, StartFrom::Last) => self.last(queue).await?,
-            (None, StartFrom::Time(time)) => self.client.search_offset(queue, time).await?,
+    /// The part's record. A new one gets the moment of the `other`, or else of this process's start.
+    async fn note_start(
+        &self,
+        part: &Part<'_>,
+        other: Option<&(Part<'_>, StartRecord)>,
+    ) -> Result<StartRecord, BoxError> {
+        if let Some(record) = self.record(part) {
+            return Ok(record);
+        }
+        // Each clock is read before the age that is taken from it, so an error only goes back.
+        let millis = match (self.client.broker_clock(part.broker).await?, other) {
+            (Some(now), None) => now.saturating_sub(self.age_millis()),
+            (None, None) => self.newest_store_time(part).await?.saturating_sub(self.age_millis()),
+            (now, Some((other, start))) => {
+                match now.zip(self.client.broker_clock(other.broker).await?) {
+                    Some((now, others)) => now
+                        .saturating_sub((others + CLOCK_STEP_MILLIS).saturating_sub(start.millis)),
+                    None => start.millis.saturating_sub(CLOCK_DIFFERENCE_MILLIS),
+                }
+            }
         };
-        start.offset = Some(offset);
-        // Another member may have tired of waiting, and begun: its progress stands.
-        if self.offsets.store.load(&self.group, queue).await?.is_none_or(|stored| stored == 0) {
-            self.offsets.store.save(&self.group, queue, offset).await?;
-        }
-        start.is_stored = true;
-        Ok(())
+        let record = StartRecord { millis: millis.max(1), is_applied: false };
+        self.write_record(part, record).await?;
+        Ok(record)
     }
 
-    async fn last(&self, queue: &MessageQueue) -> Result<u64, BoxError> {
-        let end = self.client.max_offset(queue).await?;
-        if !self.late.get() {
-            return Ok(end);
-        }
-        let since = self.began.checked_sub(CLOCK_SKEW).unwrap_or(self.began);
-        Ok(self.client.search_offset(queue, since).await?.min(end))
+    fn age_millis(&self) -> u64 {
+        self.began.elapsed().as_millis() as u64 + 1
     }
+
+    /// A time that the broker's clock has surely reached.
+    async fn newest_store_time(&self, part: &Part<'_>) -> Result<u64, RequestError> {
+        let newest = async |queue| {
+            let last = self.bounds(queue).await?.end.saturating_sub(1);
+            self.store_time(queue, last).await
+        };
+        let times = try_join_all(part.queues.iter().map(newest)).await?;
+        Ok(times.into_iter().flatten().max().unwrap_or_default())
+    }
+
+    /// Stores the start of each queue. `is_own` tells that the record is of this process's start.
+    async fn apply(
+        &self,
+        part: &Part<'_>,
+        record: StartRecord,
+        is_own: bool,
+    ) -> Result<(), BoxError> {
+        let Self { group, offsets: Offsets { store, on_broker, .. }, .. } = self;
+        let store_start = async |queue| -> Result<(), BoxError> {
+            let offset = self.start_of(queue, record.millis, is_own).await?;
+            // Another member may have tired of waiting, and begun: its progress stands.
+            match store.load(group, queue).await? {
+                Some(stored)
+                    if stored > 0 || !(*on_broker && self.client.invents_zeros(part.broker)) =>
+                {
+                    Ok(())
+                }
+                _ => store.save(group, queue, offset).await,
+            }
+        };
+        // A broker makes a topic's table at the first commit, and can lose one that races with it.
+        store_start(&part.queues[0]).await?;
+        join_all(part.queues[1..].iter().map(store_start))
+            .await
+            .into_iter()
+            .collect::<Result<(), _>>()?;
+        self.write_record(part, StartRecord { is_applied: true, ..record }).await
+    }
+
+    async fn start_of(
+        &self,
+        queue: &MessageQueue,
+        start: u64,
+        is_own: bool,
+    ) -> Result<u64, RequestError> {
+        let asked = match self.start_from {
+            StartFrom::Time(time) => Some(epoch_millis(time).unsigned_abs()),
+            StartFrom::First | StartFrom::Last => None,
+        };
+        if is_own && !self.late.get() {
+            let offset = match asked {
+                Some(millis) => self.search(queue, millis).await?,
+                None => self.bounds(queue).await?.end,
+            };
+            if !self.late.get() {
+                return Ok(offset);
+            }
+        }
+        self.search(queue, asked.map_or(start, |asked| asked.min(start))).await
+    }
+
+    /// The first message that was stored at or after a time, or else the queue's end.
+    async fn search(&self, queue: &MessageQueue, millis: u64) -> Result<u64, RequestError> {
+        match self.client.search_offset(queue, UNIX_EPOCH + Duration::from_millis(millis)).await {
+            Err(error) if error.is_denied() => {
+                let is_early = async |offset| {
+                    Ok(self.store_time(queue, offset).await?.is_some_and(|time| time < millis))
+                };
+                bisect(self.bounds(queue).await?, is_early).await
+            }
+            found => found,
+        }
+    }
+
+    async fn bounds(&self, queue: &MessageQueue) -> Result<std::ops::Range<u64>, RequestError> {
+        Ok(self.client.look_up(&self.group, queue, 1 << 62).await?.bounds)
+    }
+
+    async fn store_time(
+        &self,
+        queue: &MessageQueue,
+        offset: u64,
+    ) -> Result<Option<u64>, RequestError> {
+        let message = self.client.look_up(&self.group, queue, offset).await?.message;
+        Ok(message.map(|message| epoch_millis(message.stored_at()).unsigned_abs()))
+    }
+}
+
+/// Does `work` for all parts at once, and gives those for which it succeeded.
+async fn each<'a>(
+    parts: &[Part<'a>],
+    work: impl AsyncFn(&Part<'a>) -> Result<(), BoxError>,
+) -> (Vec<Part<'a>>, Failures<'a>) {
+    let (mut done, mut failures) = (Vec::new(), Vec::new());
+    for (part, result) in
+        parts.iter().zip(join_all(parts.iter().map(async |part| work(part).await)).await)
+    {
+        match result {
+            Ok(()) => done.push(*part),
+            Err(error) => failures.push((part.broker, error)),
+        }
+    }
+    (done, failures)
 }

@@ -10,9 +10,11 @@ pub(crate) mod request {
     pub(crate) const CREATE_TOPIC: i32 = 17;
     pub(crate) const ALL_TOPIC_CONFIGS: i32 = 21;
     pub(crate) const BROKER_CONFIG: i32 = 26;
+    pub(crate) const RUNTIME_INFO: i32 = 28;
     pub(crate) const SEARCH_OFFSET: i32 = 29;
     pub(crate) const MAX_OFFSET: i32 = 30;
     pub(crate) const MIN_OFFSET: i32 = 31;
+    pub(crate) const EARLIEST_STORE_TIME: i32 = 32;
     pub(crate) const VIEW_BY_ID: i32 = 33;
     pub(crate) const HEARTBEAT: i32 = 34;
     pub(crate) const UNREGISTER: i32 = 35;

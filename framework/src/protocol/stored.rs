@@ -10,7 +10,7 @@ use bytes::Bytes;
 pub(crate) use self::encode::{StoredMessage, encode};
 use super::compression::{self, Codec};
 use super::reader::Reader;
-use super::{DecodeError, Part, RETRY_PREFIX, Record, batch, sys_flag};
+use super::{DecodeError, Part, RETRY_PREFIX, Record, batch, properties, sys_flag};
 use crate::{Message, MessageQueue};
 
 /// The defect of a message whose body cannot be trusted.
@@ -95,6 +95,26 @@ pub(crate) fn cut_at_misplaced(messages: &mut Vec<Message>, offsets: std::ops::R
         previous.replace(offset) >= Some(offset) || !in_range
     });
     misplaced.inspect(|place| messages.truncate(*place)).is_some()
+}
+
+/// Stands for the record at `offset`, which cannot be read, so that it can be dead-lettered.
+pub(crate) fn unreadable(
+    bytes: Bytes,
+    queue: &MessageQueue,
+    offset: u64,
+    cause: &str,
+) -> Vec<Message> {
+    let id = format!("{queue}@{offset}");
+    let record = Record {
+        body: Part::Owned(bytes),
+        properties: Part::Owned(properties::encode([(properties::UNIQ_KEY, &id)]).into()),
+        offset,
+        // As with a damaged batch, no filter can tell whose it is.
+        is_inner: true,
+        defect: Some(format!("the stored record {id} is damaged: {cause}").into()),
+        ..Record::default()
+    };
+    Message::from_records(queue.clone(), false, None, Bytes::new(), vec![record])
 }
 
 /// The queue on `broker` that the first of the stored messages in `body` names as its own.

@@ -142,6 +142,8 @@ impl PullClient {
     }
 
     /// The offset that the broker has stored for `group`, if any.
+    ///
+    /// Once the group has an offset in the topic, a 4.9 broker can give 0 for a queue without one.
     pub async fn committed(
         &self,
         group: &str,
@@ -152,12 +154,7 @@ impl PullClient {
         if stored != Some(0) {
             return Ok(stored);
         }
-        // A 4.9 broker also gives 0 for a young queue without an offset.
-        match self.client.stored_offsets(&group, queue.topic(), queue.broker()).await {
-            Ok(all) => Ok(all.get(&queue.id()).copied()),
-            Err(error) if error.is_denied() => Ok(stored),
-            Err(error) => Err(error.into()),
-        }
+        Ok(self.client.is_zero_stored(&group, queue.topic(), queue.broker()).await?.then_some(0))
     }
 
     /// Stores `offset` as the next one for `group` to handle, also if it is lower than the last.

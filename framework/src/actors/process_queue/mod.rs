@@ -1,13 +1,16 @@
 //! The actor of one queue: it finds where to start, runs, commits, and drains when told to.
 //!
-//! A [`Run`] pulls and dispatches. A reset replaces that and keeps the [`Committer`].
+//! A [`Run`] pulls and dispatches. A reset replaces that and keeps the [`QueuePosition`], for which
+//! the [`Verifier`] and the [`Committer`] make the requests.
 
 mod committer;
 mod puller;
+mod reread;
 mod returns;
 mod run;
 mod seat;
 mod status;
+mod verifier;
 
 use std::rc::Rc;
 use std::task::{self, Poll};
@@ -20,13 +23,15 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use self::committer::Committer;
-use self::run::{Interruption, Run};
-pub use self::seat::Landmark;
+use self::reread::Rereads;
+use self::run::Run;
 use self::seat::Seat;
+use self::verifier::Verifier;
 use super::Group;
 use super::drive::{Alarm, Driven, Driver, earliest};
 use crate::MessageQueue;
 use crate::backoff::Backoff;
+use crate::flow::position::QueuePosition;
 use crate::flow::scheduler::Permit;
 use crate::status::QueueStatus;
 use crate::telemetry::QueueMeters;
@@ -38,9 +43,7 @@ pub enum Command {
     Permit(Permit),
     /// Finish what has begun, commit, and stop.
     Drain,
-    /// An operator has moved the offset.
-    Reset(u64),
-    /// The group's settings or pauses have changed.
+    /// The group's settings, pauses, resets or members have changed.
     Refresh,
     /// Store the progress so far, then answer.
     Commit(oneshot::Sender<()>),
@@ -53,29 +56,24 @@ impl actix::Message for Command {
 }
 
 enum Stage {
-    /// Reading the stored offset. A reset that comes meanwhile waits for that.
-    Locating {
-        stored: LocalBoxFuture<'static, Option<u64>>,
-        reset: Option<u64>,
-    },
-    /// About to run from `offset`, once cancelled calls are over.
-    Settling {
-        offset: u64,
-        quiet: LocalBoxFuture<'static, ()>,
-    },
+    /// Reading the stored offset.
+    Locating(LocalBoxFuture<'static, QueuePosition>),
+    /// About to run, once cancelled calls are over.
+    Settling(LocalBoxFuture<'static, ()>),
     Running(Box<Run>),
-    /// Making the last commit.
-    Closing {
-        offset: u64,
-        deadline: Instant,
-    },
+    /// Making the last commit, until this time.
+    Closing(Instant),
 }
 
 pub struct ProcessQueue {
     seat: Rc<Seat>,
     permit: Permit,
     stage: Stage,
+    /// `None` while it is being located.
+    position: Option<QueuePosition>,
+    verifier: Verifier,
     committer: Committer,
+    rereads: Rereads,
     drain_deadline: Option<Instant>,
     alarm: Alarm,
     paused: bool,
@@ -96,7 +94,6 @@ impl ProcessQueue {
         group.meters.queues_gained.increment(1);
         let meters = QueueMeters::new(group.name(), &queue);
         let seat = Rc::new(Seat::new(group, queue));
-        let committer = Committer::new(seat.clone());
         let locating = seat.clone();
         let locate = async move {
             ready.await;
@@ -105,8 +102,11 @@ impl ProcessQueue {
         Self {
             seat,
             permit,
-            stage: Stage::Locating { stored: locate.boxed_local(), reset: None },
-            committer,
+            stage: Stage::Locating(locate.boxed_local()),
+            position: None,
+            verifier: Verifier::default(),
+            committer: Committer::default(),
+            rereads: Rereads::default(),
             drain_deadline: None,
             alarm: Alarm::default(),
             paused: false,
@@ -115,89 +115,91 @@ impl ProcessQueue {
         }
     }
 
-    /// The offset that is safe to commit.
-    fn position(&self) -> Option<u64> {
-        match &self.stage {
-            Stage::Locating { .. } => None,
-            Stage::Running(run) => Some(run.committable()),
-            Stage::Settling { offset, .. } | Stage::Closing { offset, .. } => Some(*offset),
-        }
-    }
-
     /// What the lock and the operator allow together.
     fn call_permit(&self) -> Permit {
         if self.paused { Permit::Suspended } else { self.permit }
     }
 
-    fn refresh(&mut self) {
+    fn refresh(&mut self, now: Instant) {
         self.paused = self.seat.group.pauses.borrow().covers(&self.seat.queue);
         let permit = self.call_permit();
         if let Stage::Running(run) = &mut self.stage {
             run.refresh(permit);
         }
+        let Some(position) = &mut self.position else { return };
+        position.tune(self.seat.position_settings());
+        if let Some(offset) = self.seat.group.resets.take(&self.seat.queue) {
+            self.reset(offset, now);
+        }
+    }
+
+    /// Takes over the latest knowledge of what the other members take.
+    fn follow_coverage(&mut self) {
+        let latest = self.seat.group.peers.coverage();
+        let known = self.seat.coverage.replace(latest.clone());
+        if Rc::ptr_eq(&known, &latest) {
+            return;
+        }
+        if latest.exceeds(&known, self.seat.queue.topic())
+            && let Some(thinned) = self.position.as_mut().and_then(QueuePosition::take_thinned)
+        {
+            self.rereads.add(&self.seat, thinned, known);
+        }
+        if let Stage::Running(run) = &mut self.stage {
+            run.follow_coverage();
+        }
     }
 
     fn await_commit(&mut self, done: oneshot::Sender<()>, now: Instant) {
+        let Some(position) = &mut self.position else { return done.send(()).unwrap_or_default() };
         if let Stage::Running(run) = &mut self.stage {
-            run.collect(now);
+            run.collect(position, now);
         }
-        match self.position() {
-            Some(offset) => self.awaited_commits.push((offset, done)),
-            None => _ = done.send(()),
-        }
-        self.committer.hurry(now);
+        self.awaited_commits.push((position.offset(), done));
+        position.hurry(now);
     }
 
-    /// Drops whatever is buffered or running, and goes on from `offset`.
-    fn move_to(&mut self, offset: u64, now: Instant) {
+    /// Drops whatever is buffered or running, and goes on from the position.
+    fn restart(&mut self, now: Instant) {
         let seat = self.seat.clone();
         let quiet = async move {
             if seat.group.is_ordered() {
                 seat.group.pool.quiet(&seat.queue).await;
             }
         };
-        self.stage = Stage::Settling { offset, quiet: quiet.boxed_local() };
+        self.stage = Stage::Settling(quiet.boxed_local());
         if self.drain_deadline.is_some() {
-            self.close(offset, now);
+            self.close(now);
         }
     }
 
     fn reset(&mut self, offset: u64, now: Instant) {
-        if let Stage::Locating { reset, .. } = &mut self.stage {
-            *reset = Some(offset);
+        let (Seat { group, queue, .. }, Some(position)) = (&*self.seat, &mut self.position) else {
             return;
-        }
-        let Seat { group, queue, .. } = &*self.seat;
-        queue_event!(
-            warn,
-            group,
-            queue,
-            offset,
-            from = self.position(),
-            "the offset was reset from outside"
-        );
-        self.committer.expect(offset, now);
-        self.move_to(offset, now);
+        };
+        let from = position.offset();
+        queue_event!(warn, group, queue, offset, from, "the offset was reset from outside");
+        position.reset(offset, now);
+        self.rereads = Rereads::default();
+        self.restart(now);
     }
 
-    fn close(&mut self, offset: u64, now: Instant) {
-        let deadline = now + self.seat.group.client.plan().request_timeout * 2;
-        self.stage = Stage::Closing { offset, deadline };
-        self.committer.hurry(now);
+    fn close(&mut self, now: Instant) {
+        self.stage = Stage::Closing(now + self.seat.group.client.plan().request_timeout * 2);
+        self.position.iter_mut().for_each(|position| position.close(now));
     }
 
     fn drain(&mut self, ctx: &mut Context<Self>, now: Instant) {
-        self.seat.landmark.take();
         self.drain_deadline.get_or_insert(now + self.seat.group.plan().drain_timeout);
-        match &mut self.stage {
-            Stage::Locating { .. } => ctx.stop(),
-            &mut Stage::Settling { offset, .. } => self.close(offset, now),
-            Stage::Running(run) => {
+        match (&mut self.stage, &mut self.position) {
+            (Stage::Locating(_), _) | (_, None) => ctx.stop(),
+            (Stage::Settling(_), _) => self.close(now),
+            (Stage::Running(run), Some(position)) => {
                 run.drain();
                 // A Java member that has just joined reads the offset without waiting for anyone.
-                self.committer.hurry(now);
+                position.hurry(now);
             }
-            Stage::Closing { .. } => {}
+            (Stage::Closing(_), _) => {}
         }
     }
 
@@ -209,33 +211,46 @@ impl ProcessQueue {
         now: Instant,
     ) -> bool {
         let (Seat { group, queue, .. }, permit) = (&*self.seat, self.call_permit());
-        match &mut self.stage {
-            &mut Stage::Locating { ref mut stored, reset } => {
-                let Poll::Ready(stored) = stored.poll_unpin(cx) else { return false };
-                queue_event!(debug, group, queue, offset = stored, "took over the queue");
-                self.committer.begin(stored);
-                self.move_to(stored.unwrap_or_default(), now);
-                if let Some(offset) = reset {
-                    self.reset(offset, now);
-                }
+        match (&mut self.stage, &mut self.position) {
+            (Stage::Locating(locate), _) => {
+                let Poll::Ready(position) = locate.poll_unpin(cx) else { return false };
+                queue_event!(
+                    debug,
+                    group,
+                    queue,
+                    offset = position.stored(),
+                    "took over the queue"
+                );
+                self.position = Some(position);
+                self.restart(now);
+                self.refresh(now);
             }
-            Stage::Settling { offset, quiet } => {
+            (_, None) => return false,
+            (Stage::Settling(quiet), Some(position)) => {
                 if quiet.poll_unpin(cx).is_pending() {
                     return false;
                 }
-                self.stage =
-                    Stage::Running(Box::new(Run::new(self.seat.clone(), *offset, permit, now)));
+                position.end_rewind();
+                let run = Run::new(self.seat.clone(), position.received(), permit, now);
+                self.stage = Stage::Running(Box::new(run));
             }
-            Stage::Running(run) => {
-                let busy = match run.step(cx, permit.allows(now), self.paused, now) {
+            (Stage::Running(run), Some(position)) => {
+                let busy = match run.step(position, cx, permit.allows(now), self.paused, now) {
                     Ok(busy) => busy,
-                    Err(interruption) => {
-                        self.interrupt(interruption, now);
+                    Err(reset) => {
+                        self.reset(reset, now);
                         return true;
                     }
                 };
                 run.measure(&self.meters, self.paused, now);
-                let Some(deadline) = self.drain_deadline else { return busy };
+                let Some(deadline) = self.drain_deadline else {
+                    // What is buffered is finished first, since the broker may no longer have it.
+                    if position.is_rewinding() && run.backlog().window().len() == 0 {
+                        self.restart(now);
+                        return true;
+                    }
+                    return busy;
+                };
                 if !run.is_drained() {
                     // A paused queue may not make the calls that would close the gaps.
                     let can_go_on = !(self.paused && run.is_at_rest());
@@ -244,7 +259,7 @@ impl ProcessQueue {
                     }
                     let cause =
                         if can_go_on { "the drain timed out" } else { "the queue is paused" };
-                    let (offset, repeats) = (run.committable(), run.repeats());
+                    let (offset, repeats) = (position.offset(), run.repeats());
                     queue_event!(
                         warn,
                         group,
@@ -257,14 +272,15 @@ impl ProcessQueue {
                         "{queue}: {cause}, and {repeats} messages will repeat"
                     ));
                 }
-                let offset = run.committable();
-                self.close(offset, now);
+                self.close(now);
             }
-            &mut Stage::Closing { offset, deadline } => {
-                if self.committer.has_stored(offset) {
+            (&mut Stage::Closing(deadline), Some(position)) => {
+                let offset = position.offset();
+                if position.is_stored() {
                     queue_event!(debug, group, queue, offset, "handed over the queue");
                 } else if now >= deadline {
-                    let reason = self.committer.trouble().unwrap_or("the store has not answered");
+                    let trouble = self.verifier.trouble.text().or(self.committer.trouble.text());
+                    let reason = trouble.unwrap_or("the store has not answered");
                     queue_event!(
                         warn,
                         group,
@@ -285,34 +301,36 @@ impl ProcessQueue {
         true
     }
 
-    fn interrupt(&mut self, interruption: Interruption, now: Instant) {
-        match interruption {
-            Interruption::Reset(offset) => self.reset(offset, now),
-            Interruption::PastTheEnd(offset) => {
-                let Seat { group, queue, .. } = &*self.seat;
-                let back = self.position().unwrap_or_default().saturating_sub(offset);
-                queue_event!(
-                    warn,
-                    group,
-                    queue,
-                    offset,
-                    back,
-                    "the offset was past the queue's end, and moves back"
-                );
-                self.move_to(offset, now);
-            }
+    /// True if anything happened.
+    fn commit(&mut self, cx: &mut task::Context<'_>, now: Instant) -> bool {
+        let Some(position) = &mut self.position else { return false };
+        let has_reread = self.rereads.poll(position, cx);
+        if self.permit.allows(now) {
+            self.committer.start(&self.seat, position, now);
         }
+        let Poll::Ready(foreign) = self.committer.poll(&self.seat, position, cx, now) else {
+            return has_reread;
+        };
+        match foreign {
+            // It is the next owner's or an operator's, and either must stand.
+            Some(_) if self.drain_deadline.is_some() => position.stand_down(),
+            Some(offset) => self.reset(offset, now),
+            None => {}
+        }
+        true
     }
 
     /// True if anything happened.
-    fn commit(&mut self, cx: &mut task::Context<'_>, now: Instant) -> bool {
-        let offset = self.position().filter(|_| self.permit.allows(now));
-        let Poll::Ready(foreign) = self.committer.poll(offset, cx, now) else { return false };
-        match foreign {
-            // It is the next owner's or an operator's, and either must stand.
-            Some(_) if self.drain_deadline.is_some() => self.committer.stand_down(),
-            Some(offset) => self.reset(offset, now),
-            None => {}
+    fn verify(&mut self, cx: &mut task::Context<'_>, now: Instant) -> bool {
+        let Some(position) = &mut self.position else { return false };
+        let Poll::Ready(checked) = self.verifier.poll(&self.seat, position, cx, now) else {
+            return false;
+        };
+        // The check may have found a new member, and then it does not vouch for what was thinned.
+        self.follow_coverage();
+        let Some(position) = &mut self.position else { return true };
+        if let Some(offset) = self.verifier.conclude(&self.seat, position, checked, now) {
+            self.reset(offset, now);
         }
         true
     }
@@ -325,7 +343,7 @@ impl Actor for ProcessQueue {
         #[cfg(all(test, feature = "testing"))]
         self.seat.group.tripwires.lay(crate::actors::sabotage::Level::ProcessQueue, ctx);
         self.seat.group.queues.borrow_mut().insert(self.seat.queue.clone(), ctx.address());
-        self.refresh();
+        self.refresh(Instant::now());
         ctx.spawn(Driver);
     }
 }
@@ -334,16 +352,16 @@ impl Handler<Command> for ProcessQueue {
     type Result = ();
 
     fn handle(&mut self, command: Command, ctx: &mut Context<Self>) {
+        let now = Instant::now();
         match command {
             Command::Permit(permit) => {
                 self.permit = permit;
-                self.refresh();
+                self.refresh(now);
             }
-            Command::Refresh => self.refresh(),
-            Command::Commit(done) => self.await_commit(done, Instant::now()),
-            Command::Report(answer) => drop(answer.send(self.report(Instant::now()))),
-            Command::Drain => self.drain(ctx, Instant::now()),
-            Command::Reset(offset) => self.reset(offset, Instant::now()),
+            Command::Refresh => self.refresh(now),
+            Command::Commit(done) => self.await_commit(done, now),
+            Command::Report(answer) => drop(answer.send(self.report(now))),
+            Command::Drain => self.drain(ctx, now),
         }
     }
 }
@@ -355,13 +373,17 @@ impl Driven for ProcessQueue {
             return false;
         }
         let now = Instant::now();
+        if let Some(position) = &mut self.position {
+            position.observe_connection(self.seat.connection());
+        }
+        self.follow_coverage();
         let advanced = self.advance(ctx, cx, now);
         if ctx.state().stopping() {
             return false;
         }
-        let committed = self.commit(cx, now);
+        let busy = advanced | self.commit(cx, now) | self.verify(cx, now);
         self.meters.buffered.set(self.seat.account.used() as f64);
-        let stored = self.committer.surely_stored();
+        let stored = self.position.as_ref().and_then(QueuePosition::surely_stored);
         let is_over = |(offset, done): &mut (u64, oneshot::Sender<()>)| {
             Some(*offset) <= stored || done.is_closed()
         };
@@ -370,20 +392,22 @@ impl Driven for ProcessQueue {
         }
         let stage_due = match &self.stage {
             Stage::Running(run) => earliest([run.next_due(), self.drain_deadline]),
-            Stage::Closing { deadline, .. } => Some(*deadline),
-            Stage::Locating { .. } | Stage::Settling { .. } => None,
+            Stage::Closing(deadline) => Some(*deadline),
+            Stage::Locating(_) | Stage::Settling(_) => None,
         };
-        let commit_due = self
-            .position()
-            .filter(|_| self.permit.allows(now))
-            .and_then(|at| self.committer.next_due(at));
-        advanced || committed || self.alarm.poll(earliest([stage_due, commit_due]), cx)
+        let position_due =
+            self.position.as_ref().and_then(|position| position.next_due(self.permit.allows(now)));
+        busy || self.alarm.poll(earliest([stage_due, position_due]), cx)
     }
 }
 
 impl Drop for ProcessQueue {
     fn drop(&mut self) {
-        self.seat.group.queues.borrow_mut().remove(&self.seat.queue);
-        self.seat.group.meters.queues.decrement(1);
+        let Seat { group, queue, .. } = &*self.seat;
+        if let Some(offset) = self.position.as_ref().and_then(QueuePosition::unstored_reset) {
+            group.resets.give_back(queue, offset);
+        }
+        group.queues.borrow_mut().remove(queue);
+        group.meters.queues.decrement(1);
     }
 }

@@ -31,18 +31,22 @@ const PAUSE_AFTER_HEARTBEAT: Duration = Duration::from_millis(250);
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 /// Waiting this long for a turn at the memory is worth a warning.
 const FAMINE: Duration = Duration::from_secs(60);
+/// A record counts as damaged for good when it has come damaged this often on its own.
+const DAMAGED_TRIES: u32 = 5;
 
 /// The messages of one reply, with the memory that they take.
 pub struct Delivery {
     pub messages: Vec<Message>,
-    pub charge: Charge,
+    pub charge: Option<Charge>,
+    /// The number of the position's checks that had begun when it arrived.
+    pub arrived: u64,
 }
 
 /// A reply that the queue cannot simply go on from.
 pub enum Surprise {
     Reset(u64),
-    /// The queue ends here, below the offset that was asked for.
-    EndsAt(u64),
+    /// The queue ends below the offset that was asked for.
+    PastTheEnd,
 }
 
 enum Landing {
@@ -53,19 +57,20 @@ enum Landing {
         reply: Result<PullReply, RequestError>,
     },
     Probe(Option<u64>),
-    /// The broker's queue differs from what was received, somewhere below this offset.
-    LostTail(u64),
 }
 
 pub struct Puller {
     seat: Rc<Seat>,
-    planner: Planner<Option<Delivery>>,
+    planner: Planner<Delivery>,
     in_flight: FuturesUnordered<LocalBoxFuture<'static, Landing>>,
     /// The memory that the next reply is expected to take.
     estimate: usize,
     /// The offset and size of the lowest reply that found no room. Nothing beyond it is pulled
     /// until it is in, since those pulls could keep taking the room that it needs.
     refused: Option<(u64, usize)>,
+    /// The offset whose reply cannot be read, and how often it has been pulled alone.
+    damaged: Option<(u64, u32)>,
+    checks_begun: u64,
     broker_id: u64,
     /// The queue's end as last heard, from a pull or a probe.
     end: u64,
@@ -89,6 +94,8 @@ impl Puller {
             in_flight: FuturesUnordered::new(),
             estimate: FIRST_ESTIMATE,
             refused: None,
+            damaged: None,
+            checks_begun: 0,
             broker_id: 0,
             end: offset,
             probe_at: now + PROBE_INTERVAL,
@@ -134,9 +141,12 @@ impl Puller {
             .or((self.is_starved() && self.in_flight.is_empty()).then_some(self.probe_at))
     }
 
-    /// The next reply in order, with the offsets that it accounts for.
-    pub fn release(&mut self) -> Option<(Range<u64>, Option<Delivery>)> {
-        self.planner.release()
+    /// The next reply in order, with the offsets that it accounts for, if that `may_go`.
+    pub fn release(
+        &mut self,
+        may_go: impl FnOnce(Range<u64>, &Delivery) -> bool,
+    ) -> Option<(Range<u64>, Delivery)> {
+        self.planner.release_if(may_go)
     }
 
     /// Sends the pulls that are due. True if it is worth trying again at once.
@@ -156,7 +166,10 @@ impl Puller {
         if paused || !settings.interval.is_zero() {
             self.planner.slow_down();
         }
-        while let Some(pull) = self.planner.propose().filter(|_| self.paused_until.is_none()) {
+        while let Some(mut pull) = self.planner.propose().filter(|_| self.paused_until.is_none()) {
+            if self.damaged.is_some_and(|(offset, _)| offset == pull.offset) {
+                pull.count = 1;
+            }
             let expected = match self.refusal() {
                 Some((offset, _)) if offset < pull.offset => break,
                 Some((offset, size)) if offset == pull.offset => size,
@@ -197,7 +210,9 @@ impl Puller {
         let held = Holdings {
             messages: window.len() as u64 + (pull.offset - self.planner.next()),
             bytes: account.used() as u64,
-            span: pull.offset.saturating_sub(window.committable()),
+            span: window
+                .lowest()
+                .map_or(pull.offset - self.planner.next(), |it| pull.offset.saturating_sub(it)),
         };
         // Replies beyond a gap are freed only once the gap is filled.
         let is_needed = held.messages == 0;
@@ -206,6 +221,7 @@ impl Puller {
 
     fn start(&mut self, pull: Pull, reserved: Option<Charge>, sent: Instant) {
         let (seat, broker_id) = (self.seat.clone(), self.broker_id);
+        let coverage = self.seat.coverage.borrow().clone();
         let landing = async move {
             let Seat { group, queue, .. } = &*seat;
             let request = PullRequest {
@@ -214,19 +230,10 @@ impl Puller {
                 offset: pull.offset,
                 count: pull.count,
                 hold: pull.long_poll.then_some(seat.idling().hold),
-                subscription: seat.filter().subscription(seat.with_sql.get()),
+                subscription: coverage.subscription(seat.filter(), seat.with_sql.get()),
                 broker_id,
             };
-            let mut reply = group.client.pull(request).await;
-            if let Ok(PullReply { max, from_master: true, status, .. }) = reply
-                && status != PullStatus::OffsetReset
-            {
-                match Box::pin(seat.has_lost_tail()).await {
-                    Ok(true) => return Landing::LostTail(max.min(pull.offset)),
-                    Ok(false) => {}
-                    Err(error) => reply = Err(error),
-                }
-            }
+            let reply = group.client.pull(request).await;
             if let Err(error) = &reply
                 && error.is_sql_off()
             {
@@ -262,14 +269,17 @@ impl Puller {
     }
 
     /// Takes in the replies that have come. True if there were any.
-    pub fn receive(&mut self, cx: &mut Context<'_>, now: Instant) -> Result<bool, Surprise> {
+    pub fn receive(
+        &mut self,
+        checks_begun: u64,
+        cx: &mut Context<'_>,
+        now: Instant,
+    ) -> Result<bool, Surprise> {
+        self.checks_begun = checks_begun;
         let mut any = false;
         while let Poll::Ready(Some(landing)) = self.in_flight.poll_next_unpin(cx) {
             (any, self.active_at) = (true, now);
             match landing {
-                Landing::LostTail(end) => {
-                    return Err(Surprise::EndsAt(end.min(self.planner.next())));
-                }
                 Landing::Probe(end) => {
                     self.end = end.unwrap_or(self.end);
                     // Beside a stuck message there may never be room for what is only a guess.
@@ -315,13 +325,18 @@ impl Puller {
                 self.paused_until = self.paused_until.max((!rest.is_zero()).then(|| now + rest));
                 return Ok(());
             }
+            _ if foremost && reply.from_master && pull.offset > reply.max => {
+                return Err(Surprise::PastTheEnd);
+            }
+            // Tiered storage can name a minimum that it does not serve, so only `next` counts.
             PullStatus::OffsetIllegal
-                if foremost && reply.from_master && pull.offset < reply.min =>
+                if foremost && reply.from_master && pull.offset < reply.next =>
             {
                 let Seat { group, queue, .. } = &*self.seat;
-                let (offset, skipped) = (reply.min, reply.min - pull.offset);
+                let (offset, skipped) = (reply.next, reply.next - pull.offset);
                 // A queue without a stored offset starts at 0, and has missed nothing of its own.
-                if pull.offset > 0 {
+                if pull.offset > 0 || reply.min == 0 {
+                    group.meters.expired.increment(skipped);
                     queue_event!(
                         warn,
                         group,
@@ -331,21 +346,10 @@ impl Puller {
                         "the broker has deleted messages that were not consumed"
                     );
                 }
-                self.planner.store(pull, reply.min, None);
-            }
-            PullStatus::OffsetIllegal
-                if foremost && reply.from_master && pull.offset > reply.max =>
-            {
-                return Err(Surprise::EndsAt(reply.max));
+                self.store(pull, reply.next, Vec::new(), None);
             }
             PullStatus::NoNewMessage | PullStatus::NoMatchedMessage if reply.next > pull.offset => {
-                if foremost {
-                    self.seat
-                        .group
-                        .router
-                        .note_passed(self.seat.filter(), reply.next - pull.offset);
-                }
-                self.planner.store(pull, reply.next, None);
+                self.store(pull, reply.next, Vec::new(), None);
             }
             PullStatus::NoNewMessage
                 if now - sent >= self.seat.idling().hold / 2 && pull.offset <= reply.max => {}
@@ -392,7 +396,7 @@ impl Puller {
         }
         let options = seat.group.client.decoding(seat.group.name());
         let stored::Decoded { mut messages, inflated_bytes, stop } =
-            stored::decode(reply.body, &seat.queue, &options);
+            stored::decode(reply.body.clone(), &seat.queue, &options);
         let size = frame + inflated_bytes + messages.len() * MESSAGE_OVERHEAD;
         self.estimate = size.max(self.estimate / 2);
         if !self.make_room(pull, &mut charge, size) {
@@ -411,9 +415,18 @@ impl Puller {
             Some(Stop::Full { next }) => (next.min(reply.next), None),
             Some(Stop::Broken(error)) => (decoded_until.min(reply.next), Some(error.to_string())),
         };
-        self.planner.store(pull, until, Some(Delivery { messages, charge }));
+        let (until, fault) = match fault {
+            Some(fault) if until <= pull.offset && self.is_beyond_repair(pull, &reply) => {
+                // A reply to a pull of one message ends just after that message.
+                messages = stored::unreadable(reply.body, &seat.queue, reply.next - 1, &fault);
+                (reply.next, None)
+            }
+            fault => (until, fault),
+        };
+        self.store(pull, until, messages, Some(charge));
         match fault {
             Some(fault) => {
+                self.broker_id = 0;
                 self.fail(until, format_args!("the broker's reply is damaged: {fault}"), now)
             }
             None => {
@@ -421,6 +434,21 @@ impl Puller {
                 self.recover(now);
             }
         }
+    }
+
+    /// Counts a reply whose first record cannot be read. It may have been damaged only on its way.
+    fn is_beyond_repair(&mut self, pull: Pull, reply: &PullReply) -> bool {
+        if pull.offset != self.planner.next() || !reply.from_master || reply.next <= pull.offset {
+            return false;
+        }
+        let before = self.damaged.filter(|(offset, _)| *offset == pull.offset);
+        let tries = before.map_or(0, |(_, tries)| tries + u32::from(pull.count == 1));
+        self.damaged = Some((pull.offset, tries));
+        tries >= DAMAGED_TRIES
+    }
+
+    fn store(&mut self, pull: Pull, until: u64, messages: Vec<Message>, charge: Option<Charge>) {
+        self.planner.store(pull, until, Delivery { messages, charge, arrived: self.checks_begun });
     }
 
     fn make_room(&mut self, pull: Pull, charge: &mut Charge, bytes: usize) -> bool {

@@ -10,8 +10,10 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
 use super::{RETRY, Seat};
+use crate::Message;
 use crate::client::RequestError;
 use crate::flow::backlog::{Backlog, SendBack};
+use crate::flow::position::{Fingerprint, QueuePosition};
 use crate::outcome::Purpose;
 
 /// The most copies in flight for one queue.
@@ -26,7 +28,8 @@ pub struct Returns {
 }
 
 enum Ending {
-    Taken,
+    /// With the message's fingerprint, unless it is unreadable.
+    Taken(Option<Fingerprint>),
     /// No broker has it, and it is to be delivered here at this time.
     Kept(Instant),
 }
@@ -39,7 +42,13 @@ impl Default for Returns {
 
 impl Returns {
     /// True if any message has been taken, or has come back to the backlog.
-    pub fn step(&mut self, seat: &Rc<Seat>, backlog: &mut Backlog, cx: &mut Context<'_>) -> bool {
+    pub fn step(
+        &mut self,
+        seat: &Rc<Seat>,
+        backlog: &mut Backlog,
+        position: &mut QueuePosition,
+        cx: &mut Context<'_>,
+    ) -> bool {
         while let Some(send_back) = backlog.next_send_back() {
             self.under_way
                 .push(hand_back(seat.clone(), self.slots.clone(), send_back).boxed_local());
@@ -49,12 +58,25 @@ impl Returns {
             && let Poll::Ready(Some((offset, ending))) = self.under_way.poll_next_unpin(cx)
         {
             match ending {
-                Ending::Taken => backlog.sent_back(offset),
+                Ending::Taken(original) => {
+                    original.into_iter().for_each(|original| position.note_copy(original));
+                    backlog.sent_back(offset);
+                }
                 Ending::Kept(due) => backlog.keep(offset, due),
             }
         }
         self.under_way.len() < before
     }
+}
+
+/// Passes messages that are not in the backlog on to another member.
+pub async fn forward(seat: &Rc<Seat>, messages: impl Iterator<Item = Message>) {
+    let slots = Rc::new(Semaphore::new(AT_ONCE));
+    let forward = |message| {
+        seat.group.meters.for_other_members.increment(1);
+        hand_back(seat.clone(), slots.clone(), SendBack { message, purpose: Purpose::Forward })
+    };
+    futures::future::join_all(messages.map(forward)).await;
 }
 
 /// Offers the message until a broker has it safely, or until it is time to deliver it here.
@@ -73,7 +95,9 @@ async fn hand_back(
         // Boxed, so that a message that waits for a slot takes little memory.
         let offered = Box::pin(hand_back.offer(&purpose)).await;
         drop(slot);
-        let Err(error) = offered else { break Ending::Taken };
+        let Err(error) = offered else {
+            break Ending::Taken(message.is_readable().then(|| Fingerprint::of(&message)));
+        };
         has_failed = true;
         report(&seat, &purpose, offset, &error);
         let mut next = Instant::now() + backoff.fail();

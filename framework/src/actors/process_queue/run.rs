@@ -4,18 +4,19 @@
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::Context;
 use std::time::{Duration, SystemTime};
 
-use futures::FutureExt;
-use futures::future::LocalBoxFuture;
 use tokio::time::Instant;
 
+use super::Seat;
 use super::puller::{Delivery, Puller, Surprise};
 use super::returns::Returns;
-use super::{Landmark, Seat};
+use crate::Message;
 use crate::actors::drive::earliest;
+use crate::filter::no_handler;
 use crate::flow::backlog::{Backlog, Destination};
+use crate::flow::position::{Caution, Fingerprint, QueuePosition};
 use crate::flow::retry::Decision;
 use crate::flow::scheduler::{EpochId, Permit};
 use crate::telemetry::QueueMeters;
@@ -27,34 +28,26 @@ const IDLE_TICK: Duration = Duration::from_millis(500);
 const UNPIN_AFTER: Duration = Duration::from_secs(2);
 const SHED_REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Why a run cannot go on.
-pub enum Interruption {
-    Reset(u64),
-    /// The broker has lost messages that were pulled, and the queue goes on from here.
-    PastTheEnd(u64),
-}
-
-enum Source {
-    Pulling(Box<Puller>),
-    /// The queue has shrunk. What is buffered is finished first, since the broker may not have it.
-    Rewinding(LocalBoxFuture<'static, u64>),
-    Rewound(u64),
-    Draining,
-}
-
 pub struct Run {
     seat: Rc<Seat>,
     epoch: EpochId,
     backlog: Backlog,
-    source: Source,
+    /// `None` while the position is in doubt, and in a drain.
+    puller: Option<Box<Puller>>,
+    /// Once it drains: the lowest offset that it has given up, or `u64::MAX`.
+    drained_from: Option<u64>,
     returns: Returns,
+    /// The lowest unfinished offset, as the position last gave it.
+    offset: u64,
+    /// When the last message received was stored.
+    last_stored: Option<SystemTime>,
     end: u64,
     /// Messages that were shed and are not in the log yet, and when they may be.
     shed: u64,
     report_shed_at: Instant,
     tick_at: Instant,
     unpin_at: Instant,
-    /// The committable offset, and when it last moved or had no cause to.
+    /// That offset, and when it last moved or had no cause to.
     moved: (u64, Instant),
 }
 
@@ -64,7 +57,10 @@ impl Run {
         Self {
             epoch,
             backlog: Backlog::new(&seat.group.plan(), epoch, offset),
-            source: Source::Pulling(Box::new(Puller::new(seat.clone(), offset, now))),
+            puller: None,
+            drained_from: None,
+            offset,
+            last_stored: None,
             seat,
             returns: Returns::default(),
             end: offset,
@@ -76,39 +72,31 @@ impl Run {
         }
     }
 
-    pub fn committable(&self) -> u64 {
-        self.backlog.window().committable()
-    }
-
     pub fn lag(&self) -> u64 {
-        self.end().saturating_sub(self.committable())
-    }
-
-    fn last_stored(&self) -> Option<SystemTime> {
-        self.seat.landmark.get().map(|landmark| landmark.stored_at)
+        self.end().saturating_sub(self.offset)
     }
 
     pub fn end(&self) -> u64 {
-        self.end.max(self.backlog.window().next())
+        self.end.max(self.backlog.window().next()).max(self.offset)
     }
 
     /// The age of the oldest unfinished message, or of the last one received before it.
     pub fn lag_time(&self) -> Duration {
         let oldest = self.backlog.window().first().map(|entry| entry.message.stored_at());
-        let stored = oldest.or(self.last_stored().filter(|_| self.lag() > 0));
+        let stored = oldest.or(self.last_stored.filter(|_| self.lag() > 0));
         let age = |stored| self.seat.group.client.environment().now().duration_since(stored).ok();
         stored.and_then(age).unwrap_or_default()
     }
 
     /// For how long the queue has been behind without moving.
     pub fn still_for(&self, now: Instant) -> Duration {
-        let is_still = self.lag() > 0 && self.moved.0 == self.committable();
+        let is_still = self.lag() > 0 && self.moved.0 == self.offset;
         if is_still { now - self.moved.1 } else { Duration::ZERO }
     }
 
     pub fn measure(&mut self, meters: &QueueMeters, paused: bool, now: Instant) {
-        if paused || self.moved.0 != self.committable() {
-            self.moved = (self.committable(), now);
+        if paused || self.moved.0 != self.offset {
+            self.moved = (self.offset, now);
         }
         meters.lag.set(self.lag() as f64);
         meters.lag_seconds.set(self.lag_time());
@@ -121,7 +109,7 @@ impl Run {
     }
 
     pub fn puller(&self) -> Option<&Puller> {
-        if let Source::Pulling(puller) = &self.source { Some(puller) } else { None }
+        self.puller.as_deref()
     }
 
     /// How many messages are inside a handler.
@@ -157,10 +145,24 @@ impl Run {
 
     /// Stops pulling, and keeps only what must finish so that nothing repeats.
     pub fn drain(&mut self) {
-        if !matches!(std::mem::replace(&mut self.source, Source::Draining), Source::Draining) {
-            let now = Instant::now();
+        if self.drained_from.is_none() {
+            let (now, received) = (Instant::now(), self.backlog.window().next());
             self.seat.group.pool.feed(now, |scheduler| self.backlog.drain(scheduler, now));
+            let kept = self.backlog.window().next();
+            (self.puller, self.drained_from) =
+                (None, Some(if kept < received { kept } else { u64::MAX }));
         }
+    }
+
+    /// Pulls anew with the members' latest subscriptions, and gives up what nobody takes any more.
+    pub fn follow_coverage(&mut self) {
+        self.puller = None;
+        let coverage = self.seat.coverage.borrow();
+        self.backlog.give_up_held(|message| {
+            let reason = (!coverage.takes(message)).then(|| no_handler(message))?;
+            self.seat.unroutable.increment(1);
+            Some(reason)
+        });
     }
 
     pub fn next_due(&self) -> Option<Instant> {
@@ -175,21 +177,24 @@ impl Run {
     }
 
     /// Does what can be done now, and dispatches if `permitted`. True if anything happened.
+    ///
+    /// It fails with the offset of a reset that a pull has run into.
     pub fn step(
         &mut self,
+        position: &mut QueuePosition,
         cx: &mut Context<'_>,
         permitted: bool,
         paused: bool,
         now: Instant,
-    ) -> Result<bool, Interruption> {
+    ) -> Result<bool, u64> {
         if self.lag() == 0 {
-            self.moved = (self.committable(), now);
+            self.moved = (self.offset, now);
         }
-        self.collect(now);
+        self.collect(position, now);
         if now >= self.report_shed_at {
             self.report_shed(now);
         }
-        let mut busy = self.pull(paused, cx, now)?;
+        let mut busy = self.pull(position, paused, cx, now)?;
         self.backlog.tick(now);
         if now >= self.unpin_at {
             self.backlog.compact(&self.seat.account, UNPIN_AFTER, now);
@@ -197,7 +202,7 @@ impl Run {
         }
 
         let group = &self.seat.group;
-        let short_of_work = matches!(&self.source, Source::Pulling(puller) if !puller.is_starved());
+        let short_of_work = self.puller().is_some_and(|puller| !puller.is_starved());
         let wall = group.client.environment().now();
         group.pool.feed(now, |scheduler| {
             scheduler.set_present(self.epoch, self.end, (now, wall));
@@ -208,7 +213,8 @@ impl Run {
             let eager = group.is_ordered() || self.backlog.is_throttled() || !short_of_work;
             busy |= scheduler.watch(self.epoch, cx.waker(), eager);
         });
-        busy |= self.returns.step(&self.seat, &mut self.backlog, cx);
+        busy |= self.returns.step(&self.seat, &mut self.backlog, position, cx);
+        self.report_to(position);
 
         let tick = if self.backlog.in_flight() > 0 { BUSY_TICK } else { IDLE_TICK };
         if self.tick_at <= now || self.tick_at > now + tick {
@@ -217,7 +223,7 @@ impl Run {
         Ok(busy)
     }
 
-    pub fn collect(&mut self, now: Instant) {
+    pub fn collect(&mut self, position: &mut QueuePosition, now: Instant) {
         let Seat { group, queue, .. } = &*self.seat;
         for completion in group.pool.with(|scheduler| scheduler.collect(self.epoch)) {
             self.backlog.complete(completion, now, |handler, message, decision| {
@@ -242,12 +248,19 @@ impl Run {
                 }
             });
         }
+        self.report_to(position);
+    }
+
+    fn report_to(&mut self, position: &mut QueuePosition) {
+        let lowest = self.backlog.window().lowest();
+        position.set_unfinished(lowest.or(self.drained_from));
+        self.offset = position.offset();
     }
 
     fn report_shed(&mut self, now: Instant) {
         let skipped = std::mem::take(&mut self.shed);
         if skipped > 0 {
-            let (Seat { group, queue, .. }, offset) = (&*self.seat, self.committable());
+            let (Seat { group, queue, .. }, offset) = (&*self.seat, self.offset);
             queue_event!(
                 warn,
                 group,
@@ -262,69 +275,90 @@ impl Run {
 
     fn pull(
         &mut self,
+        position: &mut QueuePosition,
         paused: bool,
         cx: &mut Context<'_>,
         now: Instant,
-    ) -> Result<bool, Interruption> {
-        match &mut self.source {
-            Source::Pulling(puller) => {
-                let again = puller.send(self.backlog.window(), paused, cx, now);
-                let received = puller.receive(cx, now);
-                self.end = puller.end();
-                while let Source::Pulling(puller) = &mut self.source
-                    && let Some((offsets, delivery)) = puller.release()
-                {
-                    self.accept(offsets, delivery, now);
-                }
-                match received {
-                    Ok(received) => Ok(received || again),
-                    Err(Surprise::Reset(offset)) => Err(Interruption::Reset(offset)),
-                    Err(Surprise::EndsAt(end)) => {
-                        self.source = Source::Rewinding(
-                            rewind(self.seat.clone(), end, self.last_stored()).boxed_local(),
-                        );
-                        Ok(true)
-                    }
-                }
-            }
-            Source::Rewinding(rewind) => {
-                let Poll::Ready(offset) = rewind.poll_unpin(cx) else { return Ok(false) };
-                self.source = Source::Rewound(offset);
-                Ok(true)
-            }
-            Source::Rewound(offset) if self.backlog.window().len() == 0 => {
-                self.seat.landmark.take();
-                Err(Interruption::PastTheEnd(*offset))
-            }
-            Source::Rewound(_) | Source::Draining => Ok(false),
+    ) -> Result<bool, u64> {
+        // Replies that were not taken in before a doubt arose may belong to either log.
+        let puller = self.puller.take();
+        if !position.may_pull() || self.drained_from.is_some() {
+            return Ok(false);
         }
+        let new = || Box::new(Puller::new(self.seat.clone(), position.received(), now));
+        let mut puller = puller.unwrap_or_else(new);
+        let again = puller.send(self.backlog.window(), paused, cx, now);
+        let mut busy = match puller.receive(position.checks_begun(), cx, now) {
+            Ok(received) => received || again,
+            Err(Surprise::Reset(offset)) => return Err(offset),
+            Err(Surprise::PastTheEnd) => {
+                position.doubt();
+                return Ok(true);
+            }
+        };
+        self.end = puller.end();
+        while let Some((offsets, delivery)) = puller
+            .release(|offsets, delivery| position.admits(self.caution(offsets, delivery), now))
+        {
+            self.accept(position, offsets, delivery, now);
+            busy = true;
+        }
+        self.puller = Some(puller);
+        Ok(busy)
     }
 
-    fn accept(&mut self, offsets: Range<u64>, delivery: Option<Delivery>, now: Instant) {
-        let Some(Delivery { messages, charge }) = delivery else {
-            return self.backlog.pass(offsets.end);
+    /// Whether the members must be known before a message that nobody takes is passed over. In an
+    /// unordered topic that can be made up for later.
+    fn asks_first(&self) -> bool {
+        self.seat.group.is_ordered() || self.seat.filter().is_retry()
+    }
+
+    fn caution(&self, offsets: Range<u64>, delivery: &Delivery) -> Caution {
+        let (Seat { group, .. }, filter) = (&*self.seat, self.seat.filter());
+        let is_taken = |message: &&Message| {
+            offsets.contains(&message.offset())
+                && (group.router.handler_for(message).is_some()
+                    || self.seat.coverage.borrow().takes(message))
         };
-        if let Some(last) = messages.last() {
-            // Only a check against the master moves the count on.
-            let first = || self.seat.group.client.connection_changes(self.seat.queue.broker());
-            let connections = self.seat.landmark.get().map_or_else(first, |it| it.connections);
-            self.seat.landmark.set(Some(Landmark {
-                offset: last.offset(),
-                stored_at: last.stored_at(),
-                connections,
-            }));
-        }
-        let (seat, count) = (&*self.seat, messages.len());
+        let members = self.asks_first()
+            && group.is_shared()
+            && !filter.takes_all()
+            && (delivery.messages.iter().filter(is_taken).count() as u64)
+                < offsets.end - offsets.start;
+        Caution { arrived: delivery.arrived, log: group.is_ordered(), members }
+    }
+
+    fn accept(
+        &mut self,
+        position: &mut QueuePosition,
+        offsets: Range<u64>,
+        Delivery { messages, charge, .. }: Delivery,
+        now: Instant,
+    ) {
+        let last = messages.last().filter(|it| it.is_readable() && offsets.contains(&it.offset()));
+        self.last_stored = last.map(Message::stored_at).or(self.last_stored);
+        let (last, asks_first) = (last.map(Fingerprint::of), self.asks_first());
+        let (seat, count, mut taken) = (&*self.seat, messages.len(), 0);
+        let (router, coverage) = (&seat.group.router, seat.coverage.borrow());
         let fresh = messages.into_iter().filter(|message| offsets.contains(&message.offset()));
         let routed = fresh.filter_map(|message| {
-            let destination = seat.group.router.route(seat.filter(), &message)?;
-            if let Destination::Nowhere(_) = destination {
-                seat.unroutable.increment(1);
+            let destination = router.route(seat.filter(), &message, &coverage)?;
+            match destination {
+                Destination::Handler { .. } => {}
+                Destination::Elsewhere { .. } => seat.group.meters.for_other_members.increment(1),
+                Destination::Nowhere(_) => seat.unroutable.increment(1),
             }
+            taken += 1;
             Some((message, destination))
         });
-        self.backlog.receive(routed, count, charge, offsets.end, now);
-        seat.group.router.note_passed(seat.filter(), offsets.end.saturating_sub(offsets.start));
+        if let Some(charge) = charge {
+            self.backlog.receive(routed, count, charge, now);
+        }
+        let passed = offsets.end - offsets.start;
+        router.note_passed(seat.filter(), passed);
+        let is_thinned =
+            taken < passed && !asks_first && seat.group.is_shared() && !seat.filter().takes_all();
+        position.receive(offsets, last, is_thinned);
     }
 }
 
@@ -333,13 +367,4 @@ impl Drop for Run {
         self.report_shed(Instant::now());
         self.seat.group.pool.end(self.epoch);
     }
-}
-
-/// Where to go on in a queue that now ends at `end`.
-///
-/// New messages may already have taken the offsets of the lost ones, and time tells them apart.
-async fn rewind(seat: Rc<Seat>, end: u64, last_stored: Option<SystemTime>) -> u64 {
-    let Some(time) = last_stored else { return end };
-    let search = async |_| seat.group.client.search_offset(&seat.queue, time).await;
-    seat.persist("find where the queue goes on", Some(end), search).await.min(end)
 }

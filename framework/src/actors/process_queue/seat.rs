@@ -2,20 +2,19 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
 
 use metrics::Counter;
 
 use tokio::time::{Instant, sleep};
 
 use super::RETRY;
-use crate::MessageQueue;
 use crate::actors::Group;
-use crate::client::{Idling, PullStatus, RequestError};
-use crate::filter::TopicFilter;
+use crate::client::Idling;
+use crate::filter::{Coverage, TopicFilter};
 use crate::flow::memory::Account;
-use crate::protocol::stored::{self, DecodeOptions};
+use crate::flow::position::{Fingerprint, QueuePosition, Settings};
 use crate::trouble::Trouble;
+use crate::{BoxError, MessageQueue};
 
 pub struct Seat {
     pub group: Rc<Group>,
@@ -27,26 +26,10 @@ pub struct Seat {
     pub trouble: RefCell<Trouble>,
     /// The broker evaluates the topic's SQL.
     pub with_sql: Cell<bool>,
-    pub landmark: Cell<Option<Landmark>>,
+    /// What the other members take, as the queue's pulls and routing go by it.
+    pub coverage: RefCell<Rc<Coverage>>,
     /// Messages that are given up without a call.
     pub unroutable: Counter,
-}
-
-/// The last message received, by which to tell whether the broker still has the same queue.
-#[derive(Debug, Clone, Copy)]
-pub struct Landmark {
-    pub offset: u64,
-    pub stored_at: SystemTime,
-    /// The count of connection changes at which the broker was last seen to have it.
-    pub connections: u64,
-}
-
-impl Drop for Seat {
-    /// An ordered queue stops at every lost connection, just when the landmark is needed.
-    fn drop(&mut self) {
-        let kept = self.landmark.get().map(|landmark| (self.queue.clone(), landmark));
-        self.group.landmarks.borrow_mut().extend(kept);
-    }
 }
 
 impl Seat {
@@ -54,7 +37,7 @@ impl Seat {
         let topic = group.router.topics().iter().position(|topic| topic.name() == queue.topic());
         let topic = topic.expect("only queues of the router's topics are allocated");
         let (account, trouble) = (group.budget.open(), RefCell::default());
-        let landmark = Cell::new(group.landmarks.borrow_mut().remove(&queue));
+        let coverage = RefCell::new(group.peers.coverage());
         let unroutable = crate::telemetry::messages(group.name(), queue.topic(), "", "dead_letter");
         Self {
             group,
@@ -63,17 +46,17 @@ impl Seat {
             account,
             trouble,
             with_sql: Cell::new(false),
-            landmark,
+            coverage,
             unroutable,
         }
     }
 
     /// Finds out who evaluates the SQL, then reads the stored offset.
-    pub async fn prepare(&self) -> Option<u64> {
+    pub async fn prepare(&self) -> QueuePosition {
         let Self { group, queue, .. } = self;
         if let Some(by_sql) = &self.filter().by_sql {
             // A broker that cannot parse a pull's condition would send everything, and say nothing.
-            let check = async |_| match group
+            let check = async || match group
                 .client
                 .check_subscription(group.name(), queue.broker(), by_sql)
                 .await
@@ -85,36 +68,42 @@ impl Seat {
         } else if self.filter().has_conditions() {
             self.set_sql(Some("a broker could hide a message from one of the handlers".to_owned()));
         }
-        let locate = async |_| group.starts.locate(queue).await;
-        let offset = self.persist("read the stored offset", None, locate).await;
+        let locate = async || {
+            let connection = self.connection();
+            let offset = group.starts.locate(queue).await?;
+            let Some(offset) = offset.filter(|offset| *offset > 0) else {
+                return Ok::<_, BoxError>((offset, None, connection));
+            };
+            let numbers = group.offsets.store.load_fingerprint(group.name(), queue).await?;
+            let fingerprint = numbers.and_then(|it| Fingerprint::from_numbers(it, offset));
+            Ok((Some(offset), fingerprint, connection))
+        };
+        let (offset, fingerprint, connection) =
+            self.persist("read the stored offset", None, locate).await;
         if group.offsets.on_broker && !group.client.has_master(queue.broker()) {
             let repeats = "what was handled in the master's last minute may repeat";
             queue_event!(warn, group, queue, offset, "the offset is a replica's, so {repeats}");
         }
-        offset
+        QueuePosition::new(
+            offset,
+            fingerprint,
+            connection,
+            self.position_settings(),
+            Instant::now(),
+        )
     }
 
-    /// Whether a crash or a failover has cost the broker messages that were received here.
-    ///
-    /// It gives their offsets to new messages, so the queue's end alone may not show it.
-    pub async fn has_lost_tail(&self) -> Result<bool, RequestError> {
-        let client = &self.group.client;
-        let connections = client.connection_changes(self.queue.broker());
-        let Some(landmark) = self.landmark.get().filter(|it| it.connections != connections) else {
-            return Ok(false);
-        };
-        let reply = client.peek(&self.queue, landmark.offset, 1).await?;
-        if !reply.from_master || reply.status == PullStatus::OffsetReset {
-            return Ok(false);
+    pub fn position_settings(&self) -> Settings {
+        Settings {
+            commit_interval: self.group.plan().commit_interval,
+            idle_interval: self.idling().offset_check,
+            is_on_broker: self.group.offsets.on_broker,
         }
-        let options = DecodeOptions { max_body_size: 0, ..client.decoding("") };
-        let found = stored::decode(reply.body, &self.queue, &options).messages;
-        let is_replaced = found.first().is_some_and(|it| it.stored_at() != landmark.stored_at);
-        let is_lost = is_replaced || landmark.offset >= reply.max;
-        if !is_lost {
-            self.landmark.update(|latest| latest.map(|it| Landmark { connections, ..it }));
-        }
-        Ok(is_lost)
+    }
+
+    /// The count of changes to the connection to the queue's broker.
+    pub fn connection(&self) -> u64 {
+        self.group.client.connection_changes(self.queue.broker())
     }
 
     /// Leaves the SQL to the broker, unless there is an `obstacle`.
@@ -143,16 +132,16 @@ impl Seat {
         &self.group.router.topics()[self.topic]
     }
 
-    /// Makes `attempt` until it succeeds. It is told for how long the attempts have failed.
+    /// Makes `attempt` until it succeeds.
     pub async fn persist<T, E: std::fmt::Display>(
         &self,
         what: &str,
         offset: Option<u64>,
-        attempt: impl AsyncFn(Duration) -> Result<T, E>,
+        attempt: impl AsyncFn() -> Result<T, E>,
     ) -> T {
-        let (mut backoff, began) = (RETRY, Instant::now());
+        let mut backoff = RETRY;
         loop {
-            match attempt(began.elapsed()).await {
+            match attempt().await {
                 Ok(value) => {
                     self.trouble.borrow_mut().clear(Instant::now());
                     return value;

@@ -29,12 +29,24 @@ impl ProcessQueue {
             reasons.push("being handed over".to_owned());
         }
         let mut failures = Vec::from_iter(trouble.borrow().summary(now));
-        match &mut self.stage {
-            Stage::Locating { .. } => reasons.push("finding where to start".to_owned()),
-            Stage::Settling { .. } => reasons.push("waiting for cancelled calls to end".to_owned()),
-            Stage::Closing { .. } => {}
-            Stage::Running(run) => {
-                run.collect(now);
+        match (&mut self.stage, &mut self.position) {
+            (Stage::Locating(_), _) | (_, None) => {
+                reasons.push("finding where to start".to_owned())
+            }
+            (Stage::Settling(_), _) => {
+                reasons.push("waiting for cancelled calls to end".to_owned())
+            }
+            (Stage::Closing(_), _) => {}
+            (Stage::Running(run), Some(position)) => {
+                run.collect(position, now);
+                if position.is_rewinding() {
+                    reasons.push(
+                        "finishing messages that the broker has lost, before it goes back"
+                            .to_owned(),
+                    );
+                } else if position.is_doubted() {
+                    reasons.push("verifying its offset with the broker".to_owned());
+                }
                 (status.end, status.lag) = (Some(run.end()), run.lag());
                 status.lag_seconds = run.lag_time().as_secs_f64();
                 status.buffered_messages = run.backlog().window().len();
@@ -50,9 +62,13 @@ impl ProcessQueue {
                 }
             }
         }
-        failures.extend(self.committer.trouble().map(|it| format!("cannot commit: {it}")));
+        failures
+            .extend(self.verifier.trouble.summary(now).map(|it| format!("cannot verify: {it}")));
+        failures.extend(self.committer.trouble.text().map(|it| format!("cannot commit: {it}")));
         reasons.extend(outage.map_or(failures, |outage| vec![outage]));
-        (status.position, status.committed) = (self.position(), self.committer.confirmed());
+        if let Some(position) = &self.position {
+            (status.position, status.committed) = (Some(position.offset()), position.stored());
+        }
         status.buffered_bytes = account.used();
         status.reason = (!reasons.is_empty()).then(|| reasons.join("; "));
         (status, hang)

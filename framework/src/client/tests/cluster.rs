@@ -102,10 +102,14 @@ async fn offsets_are_stored_and_locks_exclude_other_members() {
     let fixture = Fixture::new().await;
     fixture.stored(fixture.outgoing("x")).await;
     let Fixture { client, group, queue, .. } = &fixture;
-    let stored = || client.stored_offsets(group, queue.topic(), queue.broker());
-    assert!(stored().await.unwrap().is_empty());
+    let has_zero = async || {
+        client.query_offset(group, queue).await.unwrap() == Some(0)
+            && client.is_zero_stored(group, queue.topic(), queue.broker()).await.unwrap()
+    };
+    assert!(!has_zero().await);
+    client.commit_offset(group, queue, 0).await.unwrap();
+    assert!(has_zero().await);
     client.commit_offset(group, queue, 1).await.unwrap();
-    assert_eq!(stored().await.unwrap(), [(0, 1)].into());
     assert_eq!(client.query_offset(group, queue).await.unwrap(), Some(1));
     assert_eq!(client.min_offset(queue).await.unwrap(), 0);
     assert_eq!(client.max_offset(queue).await.unwrap(), 1);

@@ -98,7 +98,7 @@ async fn a_forwarded_message_spends_no_attempt_and_visits_every_retry_queue_ever
     let (mut message, mut stops) = (message(b"x", &[]), Vec::new());
     for _ in 0..9 {
         let before = copies(&peers, A).len();
-        client.forward("g", &message).await.unwrap();
+        client.hand_back("g", &message).offer(&crate::outcome::Purpose::Forward).await.unwrap();
         let (broker, server) = if copies(&peers, A).len() > before { ("a", A) } else { ("b", B) };
         message = delivered(broker, &copies(&peers, server).pop().unwrap());
         assert_eq!((message.attempt(), message.topic()), (1, "t"));

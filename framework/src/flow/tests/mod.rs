@@ -54,7 +54,7 @@ impl Rig {
     fn receive(&mut self, queue: usize, offset: u64, destination: Destination) {
         let message = Message::builder("t").body([queue as u8]).offset(offset).build();
         let (messages, charge) = ([(message, destination)].into_iter(), self.account.force(1));
-        self.queues[queue].1.receive(messages, 1, charge, offset + 1, self.now);
+        self.queues[queue].1.receive(messages, 1, charge, self.now);
     }
 
     /// What the queue's actor does at each wake.

@@ -26,7 +26,7 @@ impl Rig {
         let messages = Message::from_records(queue(0), true, None, Bytes::new(), vec![record]);
         let (charge, now) = (self.account.force(1), self.now);
         let routed = messages.into_iter().map(|message| (message, to(SINGLE, 7)));
-        self.backlog().receive(routed, 1, charge, offset + 1, now);
+        self.backlog().receive(routed, 1, charge, now);
     }
 }
 

@@ -10,7 +10,11 @@ use serde::{Deserialize, Serialize};
 use crate::MessageQueue;
 use crate::protocol::{OffsetTable, json};
 
-const VERSION: u64 = 1;
+/// Version 1 has no fingerprints.
+const VERSION: u64 = 2;
+
+/// By topic, broker name and queue id.
+type ByQueue<T> = BTreeMap<String, BTreeMap<String, BTreeMap<u32, T>>>;
 
 /// All that a file holds.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,8 +22,11 @@ const VERSION: u64 = 1;
 pub struct Contents {
     version: u64,
     pub group: String,
-    /// By topic, broker name and queue id. `start_from` is over for every topic listed.
-    topics: BTreeMap<String, BTreeMap<String, BTreeMap<u32, u64>>>,
+    /// `start_from` is over for every topic listed.
+    topics: ByQueue<u64>,
+    /// As text, because many JSON tools round a number of this size.
+    #[serde(default)]
+    fingerprints: ByQueue<String>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -27,7 +34,7 @@ pub enum Flaw {
     #[error("it is cut short")]
     CutShort,
     #[error(
-        "it has format version {0}, and this release knows only version {VERSION}; \
+        "it has format version {0}, and this release knows only 1 to {VERSION}; \
          run the release that wrote it"
     )]
     Version(u64),
@@ -43,7 +50,12 @@ pub enum Flaw {
 
 impl Contents {
     pub fn new(group: &str) -> Self {
-        Self { version: VERSION, group: group.to_owned(), topics: BTreeMap::new() }
+        Self {
+            version: VERSION,
+            group: group.to_owned(),
+            topics: ByQueue::new(),
+            fingerprints: ByQueue::new(),
+        }
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self, Flaw> {
@@ -64,7 +76,7 @@ impl Contents {
             str::from_utf8(rest.split(|byte| !byte.is_ascii_digit()).next()?).ok()?.parse().ok()
         };
         let version = serde_json::from_slice(text).ok().map(|Header { version }| version);
-        if let Some(other) = version.or_else(leading).filter(|version| *version != VERSION) {
+        if let Some(other) = version.or_else(leading).filter(|it| !(1..=VERSION).contains(it)) {
             return Err(Flaw::Version(other));
         }
         if serde_json::from_slice::<IgnoredAny>(text).is_err_and(|error| error.is_eof()) {
@@ -76,7 +88,7 @@ impl Contents {
             contents.topics.values().flat_map(BTreeMap::values).flat_map(BTreeMap::values);
         match offsets.copied().find(|offset| i64::try_from(*offset).is_err()) {
             Some(offset) => Err(Flaw::Malformed(format!("{offset} is too large for an offset"))),
-            None => Ok(contents),
+            None => Ok(Self { version: VERSION, ..contents }),
         }
     }
 
@@ -101,12 +113,20 @@ impl Contents {
     }
 
     pub fn get(&self, queue: &MessageQueue) -> Option<u64> {
-        self.topics.get(queue.topic())?.get(queue.broker())?.get(&queue.id()).copied()
+        find(&self.topics, queue).copied()
     }
 
     pub fn set(&mut self, queue: &MessageQueue, offset: u64) {
-        let brokers = self.topics.entry(queue.topic().to_owned()).or_default();
-        brokers.entry(queue.broker().to_owned()).or_default().insert(queue.id(), offset);
+        insert(&mut self.topics, queue, offset);
+    }
+
+    pub fn fingerprint(&self, queue: &MessageQueue) -> Option<[u64; 2]> {
+        let (first, second) = find(&self.fingerprints, queue)?.split_once('-')?;
+        Some([u64::from_str_radix(first, 16).ok()?, u64::from_str_radix(second, 16).ok()?])
+    }
+
+    pub fn set_fingerprint(&mut self, queue: &MessageQueue, [first, second]: [u64; 2]) {
+        insert(&mut self.fingerprints, queue, format!("{first:x}-{second:x}"));
     }
 
     /// Has the topic's queues that lack an offset begin at their first message.
@@ -121,6 +141,15 @@ impl Contents {
     pub fn is_empty(&self) -> bool {
         self.topics.is_empty()
     }
+}
+
+fn find<'a, T>(table: &'a ByQueue<T>, queue: &MessageQueue) -> Option<&'a T> {
+    table.get(queue.topic())?.get(queue.broker())?.get(&queue.id())
+}
+
+fn insert<T>(table: &mut ByQueue<T>, queue: &MessageQueue, value: T) {
+    let brokers = table.entry(queue.topic().to_owned()).or_default();
+    brokers.entry(queue.broker().to_owned()).or_default().insert(queue.id(), value);
 }
 
 /// Drops an editor's byte order mark, and the zeros that a file system leaves for a lost tail.

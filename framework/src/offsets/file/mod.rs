@@ -121,4 +121,23 @@ impl OffsetStore for FileStore {
     async fn has_any(&self, _: &str, queues: &[MessageQueue]) -> Result<bool, BoxError> {
         Ok(queues.first().is_some_and(|queue| self.latest.lock().0.lists(queue.topic())))
     }
+
+    async fn load_fingerprint(
+        &self,
+        _: &str,
+        queue: &MessageQueue,
+    ) -> Result<Option<[u64; 2]>, BoxError> {
+        Ok(self.latest.lock().0.fingerprint(queue))
+    }
+
+    /// The save that follows writes it.
+    async fn save_fingerprint(
+        &self,
+        _: &str,
+        queue: &MessageQueue,
+        fingerprint: [u64; 2],
+    ) -> Result<(), BoxError> {
+        self.latest.lock().0.set_fingerprint(queue, fingerprint);
+        Ok(())
+    }
 }

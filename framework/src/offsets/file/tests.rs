@@ -9,6 +9,7 @@ use super::*;
 
 /// Never edit it: files like it are on users' disks.
 const VERSION_1: &str = include_str!("fixtures/version-1.json");
+const VERSION_2: &str = include_str!("fixtures/version-2.json");
 
 fn queue(id: u32) -> MessageQueue {
     MessageQueue::new("prices", "broker-a", id)
@@ -19,17 +20,24 @@ async fn open(path: &Path) -> Result<FileStore, BoxError> {
 }
 
 #[test]
-fn version_1_is_read_and_written_byte_for_byte() {
+fn version_1_is_read_whole_and_written_as_version_2() {
     let mut contents = Contents::new("cache");
     contents.set(&queue(10), (1 << 53) + 1);
     contents.set(&queue(2), 0);
     contents.set(&MessageQueue::new("prices", "华东", 0), 7);
     contents.list("stock");
-    assert_eq!(String::from_utf8(contents.to_bytes()).unwrap(), VERSION_1);
     let edited = format!("\u{feff}{}", VERSION_1.replace('\n', "\r\n"));
     for text in [VERSION_1, VERSION_1.trim_end(), &edited] {
         assert_eq!(Contents::parse(text.as_bytes()).as_ref(), Ok(&contents));
     }
+
+    let (mut migrated, east) =
+        (Contents::parse(VERSION_1.as_bytes()).unwrap(), MessageQueue::new("prices", "华东", 0));
+    let fingerprint = [0x1000_0000_6ABC_DEF1, 0x118B_CFE5_6800_0007];
+    migrated.set_fingerprint(&east, fingerprint);
+    assert_eq!(String::from_utf8(migrated.to_bytes()).unwrap(), VERSION_2);
+    let read = Contents::parse(VERSION_2.as_bytes()).unwrap();
+    assert_eq!((read.fingerprint(&east), read), (Some(fingerprint), migrated));
 }
 
 #[test]
@@ -47,7 +55,7 @@ async fn a_file_that_is_not_understood_is_refused_with_the_cause_and_left_alone(
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("offsets");
     for (bytes, cause) in [
-        (br#"{"other": [], "version": 2}"#.to_vec(), "format version 2"),
+        (br#"{"other": [], "version": 3}"#.to_vec(), "format version 3"),
         (br#"{ "version": 12, "cut sh"#.to_vec(), "format version 12"),
         (VERSION_1.replace(": 7", ": 7,").into(), "line 12"),
         (VERSION_1.replace(": 7", ": -1").into(), "line 11"),

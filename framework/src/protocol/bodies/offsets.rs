@@ -27,26 +27,6 @@ pub(crate) struct LockReply {
     pub(crate) granted: Vec<MessageQueue>,
 }
 
-/// The stored offsets of every group on one broker.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct AllOffsets {
-    /// By `topic@group`, then by queue id.
-    #[serde(rename = "offsetTable")]
-    pub(crate) offsets: BTreeMap<String, BTreeMap<i32, i64>>,
-}
-
-impl AllOffsets {
-    /// The queue ids and offsets that `group` has stored for `topic`.
-    pub(crate) fn of(
-        &self,
-        topic: &str,
-        group: &str,
-    ) -> impl Iterator<Item = (u32, u64)> + use<'_> {
-        let stored = self.offsets.get(&format!("{topic}@{group}")).into_iter().flatten();
-        stored.filter_map(|(&id, &offset)| Some((id.try_into().ok()?, offset.try_into().ok()?)))
-    }
-}
-
 /// A value for each queue: the offsets of a reset, or a broker's statistics.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(bound(serialize = "V: Serialize", deserialize = "V: Deserialize<'de>"))]

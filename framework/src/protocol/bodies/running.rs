@@ -9,6 +9,8 @@ use crate::MessageQueue;
 
 /// The property in which a member of this framework puts its whole status, as JSON.
 pub(crate) const STATUS_PROPERTY: &str = "RMQA_STATUS";
+/// The one in which it lists what each of its handlers takes, which a subscription may blur.
+pub(crate) const INTERESTS_PROPERTY: &str = "RMQA_INTERESTS";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -36,10 +36,9 @@ fn route(brokers: &[(&str, i64, i32, i32)]) -> TopicRoute {
 
 #[test]
 fn integer_keys_may_be_bare_or_quoted() {
-    let table: AllOffsets =
-        json::parse(br#"{"offsetTable":{"T@g":{0:5, "1":6,-1:7, 2 :-1}}}"#).unwrap();
-    assert_eq!(table.of("T", "g").collect::<Vec<_>>(), [(0, 5), (1, 6)]);
-    assert_eq!(table.of("T", "other").count(), 0);
+    let table: std::collections::BTreeMap<i32, i64> =
+        json::parse(br#"{0:5, "1":6,-1:7, 2 :-1}"#).unwrap();
+    assert_eq!(table, [(0, 5), (1, 6), (-1, 7), (2, -1)].into());
 }
 
 #[test]
@@ -65,7 +64,7 @@ fn deep_nesting_is_refused_without_recursion() {
 
 #[test]
 fn a_reply_without_its_table_is_not_taken_for_an_empty_one() {
-    assert!(json::parse::<AllOffsets>(b"{}").is_err());
+    assert!(json::parse::<OffsetTable>(b"{}").is_err());
     assert!(json::parse::<ConsumerList>(b"{}").is_err());
     assert!(json::parse::<TopicRoute>(b"{}").is_err());
 }

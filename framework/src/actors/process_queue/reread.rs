@@ -1,0 +1,91 @@
+//! Reads again what the filter thinned before a new member was known, and forwards that member's
+//! messages. Only an unordered group needs this: an ordered one asks before it handles a reply.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::task::Context;
+
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+
+use super::{Seat, returns};
+use crate::actors::peers;
+use crate::client::{PullRequest, PullStatus};
+use crate::filter::Coverage;
+use crate::flow::position::QueuePosition;
+use crate::protocol::stored;
+use crate::{BoxError, Message};
+
+/// Each with the first offset of its range.
+#[derive(Default)]
+pub struct Rereads(Vec<(u64, LocalBoxFuture<'static, ()>)>);
+
+impl Rereads {
+    /// `offsets` were read with regard to `known` only.
+    pub fn add(&mut self, seat: &Rc<Seat>, offsets: Range<u64>, known: Rc<Coverage>) {
+        self.0.push((offsets.start, reread(seat.clone(), offsets, known).boxed_local()));
+    }
+
+    /// True if a range is finished.
+    pub fn poll(&mut self, position: &mut QueuePosition, cx: &mut Context<'_>) -> bool {
+        let before = self.0.len();
+        self.0.retain_mut(|(_, reading)| reading.poll_unpin(cx).is_pending());
+        position.set_unread(self.0.iter().map(|(from, _)| *from).min());
+        self.0.len() < before
+    }
+}
+
+async fn reread(seat: Rc<Seat>, mut offsets: Range<u64>, known: Rc<Coverage>) {
+    let Seat { group, queue, .. } = &*seat;
+    // More than one member may have joined.
+    let confirm = async || peers::confirm(group, queue.broker()).await;
+    seat.persist("learn the members' subscriptions", None, confirm).await;
+    let coverage = group.peers.coverage();
+    let is_missed = |message: &Message| {
+        group.router.handler_for(message).is_none()
+            && !known.takes(message)
+            && coverage.keep(message)
+    };
+    while !offsets.is_empty() {
+        let read = async || read(&seat, offsets.clone(), &coverage).await;
+        let (messages, next) =
+            seat.persist("read for a new member", Some(offsets.start), read).await;
+        returns::forward(&seat, messages.into_iter().filter(is_missed)).await;
+        offsets.start = next;
+    }
+}
+
+/// The first messages within `offsets`, and where to go on.
+async fn read(
+    seat: &Seat,
+    offsets: Range<u64>,
+    coverage: &Coverage,
+) -> Result<(Vec<Message>, u64), BoxError> {
+    let (Seat { group, queue, .. }, offset) = (seat, offsets.start);
+    let request = PullRequest {
+        group: group.name(),
+        queue,
+        offset,
+        count: group.plan().pull.batch_size,
+        hold: None,
+        subscription: coverage.subscription(seat.filter(), false),
+        broker_id: 0,
+    };
+    let reply = group.client.pull(request).await?;
+    let decoded = stored::decode(reply.body, queue, &group.client.decoding(group.name()));
+    let mut messages = decoded.messages;
+    let next = match (decoded.stop, messages.last()) {
+        _ if reply.status == PullStatus::OffsetReset => offset,
+        // The broker has lost the rest.
+        _ if reply.from_master && offset >= reply.max => offsets.end,
+        (Some(_), Some(last)) => last.offset() + 1,
+        // Nobody can tell whose a damaged record is.
+        (Some(_), None) => offset + 1,
+        (None, _) => reply.next,
+    };
+    if next <= offset {
+        return Err("the broker gives no message there".into());
+    }
+    messages.retain(|message| offsets.contains(&message.offset()));
+    Ok((messages, next))
+}

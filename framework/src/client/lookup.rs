@@ -1,0 +1,139 @@
+//! Questions about a queue's log, and about the clock that its store times come from.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rocketmq_actors_syntax::TagExpression;
+use serde::Deserialize;
+
+use super::requests::about;
+use super::routes::Role;
+use super::{Client, PullRequest, PullStatus, RequestError};
+use crate::protocol::{Frame, Subscription, request, stored};
+use crate::{Message, MessageQueue};
+
+/// What a queue holds at one offset.
+pub(crate) struct Lookup {
+    /// From the queue's oldest message to its end.
+    pub bounds: Range<u64>,
+    pub from_master: bool,
+    /// A later message if compaction has removed that one, and `None` if none can be read.
+    pub message: Option<Message>,
+    /// The broker has not looked, and reports an operator's reset to this offset instead.
+    pub reset: Option<u64>,
+}
+
+impl Client {
+    /// It needs no right beyond those of consuming.
+    pub async fn look_up(
+        &self,
+        group: &str,
+        queue: &MessageQueue,
+        offset: u64,
+    ) -> Result<Lookup, RequestError> {
+        let subscription = &Subscription::tags(queue.topic(), &TagExpression::All, 0);
+        let request =
+            PullRequest { group, queue, offset, count: 1, hold: None, subscription, broker_id: 0 };
+        let reply = self.pull(request).await?;
+        let mut messages = stored::decode(reply.body, queue, &self.decoding(group)).messages;
+        stored::cut_at_misplaced(&mut messages, offset..reply.next);
+        Ok(Lookup {
+            bounds: reply.min..reply.max,
+            from_master: reply.from_master,
+            message: messages.into_iter().find(|it| it.offset() >= offset && it.is_readable()),
+            reset: (reply.status == PullStatus::OffsetReset).then_some(reply.next),
+        })
+    }
+
+    /// When the queue's oldest message was stored, if the master can and will say.
+    ///
+    /// The reply is tiny, whatever the size of the messages.
+    pub async fn earliest_store_time(&self, queue: &MessageQueue) -> Option<i64> {
+        let broker = queue.broker();
+        let address = self.locate(broker, Role::Master).await.ok()?.address;
+        if self.state().is_unreachable(&address) || self.state().hides_store_times.contains(broker)
+        {
+            return None;
+        }
+        let request = about(request::EARLIEST_STORE_TIME, queue);
+        let reply = self.call_on(&self.connection(&address), request).await.ok()?.success();
+        if reply.as_ref().is_err_and(RequestError::is_forbidden) {
+            // A broker logs each denial.
+            self.state().hides_store_times.insert(broker.to_owned());
+        }
+        reply.ok()?.field("timestamp").ok().filter(|millis| *millis > 0)
+    }
+
+    /// The broker's clock in epoch milliseconds, up to a second behind. `None` if it will not say.
+    pub async fn broker_clock(&self, broker: &str) -> Result<Option<u64>, RequestError> {
+        #[derive(Deserialize)]
+        struct RuntimeInfo {
+            table: BTreeMap<String, Option<String>>,
+        }
+
+        let request = Frame::request(request::RUNTIME_INFO);
+        let info: RuntimeInfo =
+            match self.call_broker(broker, Role::Master, request).await?.success() {
+                Ok(reply) => reply.body()?,
+                Err(error) if error.is_forbidden() => return Ok(None),
+                Err(error) => return Err(error),
+            };
+        let text = |name| info.table.get(name)?.as_deref();
+        Ok(text("bootTimestamp").zip(text("runtime")).and_then(|(boot, up)| clock(boot, up)))
+    }
+
+    /// Has the broker create the group and its retry topic, as a heartbeat would, without joining.
+    pub async fn create_retry_topic(&self, group: &str, broker: &str) -> Result<(), RequestError> {
+        // The broker does that for a send-back, and only then finds that it names no message.
+        let request = Frame::request(request::SEND_BACK)
+            .with("group", group)
+            .with("offset", i64::MAX)
+            .with("delayLevel", 0)
+            .with("maxReconsumeTimes", 0);
+        self.call_broker(broker, Role::Master, request).await.map(drop)
+    }
+}
+
+/// `uptime` reads `[ 1,234 days, 5 hours, 6 minutes, 7 seconds ]`, in the broker's locale.
+fn clock(boot_millis: &str, uptime: &str) -> Option<u64> {
+    let mut seconds = 0;
+    let mut rest = uptime;
+    for (unit, length) in [("days", 86_400), ("hours", 3600), ("minutes", 60), ("seconds", 1)] {
+        let (count, after) = rest.split_once(unit)?;
+        let count: u32 = count.replace(|it: char| !it.is_ascii_digit(), "").parse().ok()?;
+        (seconds, rest) = (seconds + u64::from(count) * length, after);
+    }
+    boot_millis.parse::<u64>().ok()?.checked_add(seconds * 1000)
+}
+
+/// The first of `offsets` that is not early, or their end. Each offset below an early one counts
+/// as early too.
+pub(crate) async fn bisect<E>(
+    mut offsets: Range<u64>,
+    mut is_early: impl AsyncFnMut(u64) -> Result<bool, E>,
+) -> Result<u64, E> {
+    while !offsets.is_empty() {
+        let middle = offsets.start.midpoint(offsets.end);
+        if is_early(middle).await? {
+            offsets.start = middle + 1;
+        } else {
+            offsets.end = middle;
+        }
+    }
+    Ok(offsets.start)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::clock;
+
+    #[test]
+    fn a_brokers_clock_is_its_boot_time_plus_its_uptime() {
+        assert_eq!(clock("500", "[ 0 days, 1 hours, 2 minutes, 3 seconds ]"), Some(3_723_500));
+        assert_eq!(
+            clock("0", "[ 1,000 days, 0 hours, 0 minutes, 0 seconds ]"),
+            Some(864 * 100_000_000)
+        );
+        assert_eq!(clock("0", "a while"), None);
+    }
+}

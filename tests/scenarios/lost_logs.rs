@@ -1,0 +1,100 @@
+//! A queue's log is replaced, and other messages take the offsets that the group has passed.
+
+use futures::future::join_all;
+use harness::{BROKER_A, Fixture, Frame, NAME_SERVER, Recorder, code, numbers, stop};
+
+use crate::offset_file::OffsetFile;
+
+const WARNING: &str = "going back so that no new message is skipped";
+
+async fn make_topic_anew(fixture: &Fixture) {
+    let Fixture { referee, topic, .. } = fixture;
+    referee.demand(BROKER_A, Frame::new(215).with("topic", topic)).await;
+    referee.demand(NAME_SERVER, Frame::new(216).with("topic", topic)).await;
+    referee.create_topic(topic, BROKER_A, 1).await;
+}
+
+/// The numbers that were handled, each once.
+fn distinct(seen: &Recorder) -> Vec<usize> {
+    let mut handled = numbers(&seen.done.all());
+    handled.dedup();
+    handled
+}
+
+#[tokio::test]
+async fn a_running_group_gets_all_of_a_topic_that_is_made_anew() {
+    // Fewer messages than the old offset, exactly as many, and more.
+    join_all([3, 5, 12].map(async |count| {
+        let (fixture, seen) = (Fixture::new(1).await, Recorder::default());
+        let app = fixture.start(&seen, "").await;
+        fixture.publish_then_mark(0..5).await;
+        fixture.until_committed(5).await;
+
+        make_topic_anew(&fixture).await;
+        fixture.publish(100..100 + count).await;
+        let wanted = Vec::from_iter((0..5).chain(100..100 + count));
+        harness::eventually("every message", async || distinct(&seen), |all| *all == wanted).await;
+        fixture.until_committed(count as u64).await;
+        fixture.logs().find("the warning", |log| log.warns_of(WARNING)).await;
+        assert_eq!(fixture.metric("rewinds_total", &[]), Some(1.0));
+        stop(app).await;
+    }))
+    .await;
+}
+
+#[tokio::test]
+async fn an_account_that_may_not_ask_for_store_times_notices_a_new_topic_too() {
+    let ((fixture, relay), seen) = (Fixture::new(1).await.relayed().await, Recorder::default());
+    relay.refuse(&[32], 16, "no permission");
+    let app = fixture.start(&seen, "").await;
+    fixture.publish_then_mark(0..5).await;
+    fixture.until_committed(5).await;
+
+    make_topic_anew(&fixture).await;
+    fixture.publish(100..112).await;
+    fixture.until_committed(12).await;
+    stop(app).await;
+    assert_eq!(distinct(&seen), Vec::from_iter((0..5).chain(100..112)));
+    assert!(relay.sent(32).len() <= 2, "it goes on asking");
+}
+
+#[tokio::test]
+async fn a_stopped_group_gets_all_of_a_topic_that_was_made_anew() {
+    let files = [OffsetFile::new(), OffsetFile::new()];
+    let cases = [(3, String::new()), (12, String::new())]
+        .into_iter()
+        .chain([3, 12].into_iter().zip(files.iter().map(|file| file.settings(""))));
+    join_all(cases.map(async |(count, settings)| {
+        let (fixture, seen) = (Fixture::new(1).await, Recorder::default());
+        let app = fixture.start(&seen, &settings).await;
+        fixture.publish_then_mark(0..5).await;
+        seen.done.count(5).await;
+        stop(app).await;
+
+        make_topic_anew(&fixture).await;
+        fixture.publish(100..100 + count).await;
+        let app = fixture.start(&seen, &settings).await;
+        seen.done.count(5 + count).await;
+        stop(app).await;
+        assert_eq!(numbers(&seen.done.all()), Vec::from_iter((0..5).chain(100..100 + count)));
+    }))
+    .await;
+}
+
+#[tokio::test]
+async fn nothing_is_committed_on_a_new_connection_until_the_log_is_verified() {
+    let ((fixture, relay), seen) = (Fixture::new(1).await.relayed().await, Recorder::default());
+    let app = fixture.start(&seen, "client.request_timeout = '1s'").await;
+    fixture.publish(0..10).await;
+    fixture.until_committed(10).await;
+
+    // The broker comes back with an older offset, and does not serve the queue yet.
+    relay.refuse(&[code::PULL], 1, "still loading");
+    relay.cut(BROKER_A);
+    harness::until_reason(&app, "still loading").await;
+    fixture.referee.commit(&fixture.group, &fixture.queues[0], 4).await;
+    let refused = async || relay.replies.matching(|(_, it)| it.remark == "still loading").len();
+    harness::eventually("more tries", refused, |count| *count >= 5).await;
+    app.shutdown().await.ok();
+    assert_eq!(fixture.committed().await, [Some(4)]);
+}
