@@ -1,8 +1,11 @@
 //! ACL 1 on 4.9 and ACL 2 on 5.x, on a broker that also has its SQL filters off.
 
-use harness::{BROKER_A, OwnCluster, Recorder, bodies, is_version_4, start, stop, until_status};
+use harness::{
+    BROKER_A, OwnCluster, Process, Recorder, Signal, bodies, eventually, is_version_4, start,
+    stock_app, stop, until_status,
+};
 use rocketmq_actors::pull::PullClient;
-use rocketmq_actors::{Admin, MessageQueue, Outcome, Outgoing, Producer};
+use rocketmq_actors::{Admin, Config, MessageQueue, Outcome, Outgoing, Producer};
 
 const ACCOUNTS: &str = "
 accounts:
@@ -11,8 +14,8 @@ accounts:
     secretKey: app-secret
     defaultTopicPerm: DENY
     defaultGroupPerm: DENY
-    topicPerms: [orders=SUB]
-    groupPerms: [billing=SUB]
+    topicPerms: [orders=SUB, shared=SUB]
+    groupPerms: [billing=SUB, mixed=SUB]
 ";
 
 fn keys(user: &str, secret: &str) -> String {
@@ -44,8 +47,8 @@ fn guarded() -> OwnCluster {
     ]);
     cluster.mqadmin("createUser -c DefaultCluster -u app-user -p app-secret");
     cluster.mqadmin(
-        "createAcl -c DefaultCluster -s User:app-user -r Topic:orders,Group:billing \
-         -a Sub -d Allow",
+        "createAcl -c DefaultCluster -s User:app-user -r Topic:orders,Group:billing,\
+         Topic:shared,Group:mixed -a Sub -d Allow",
     );
     cluster
 }
@@ -94,4 +97,61 @@ async fn an_account_that_may_only_subscribe_consumes_and_wrong_keys_stop_the_sta
     assert_eq!(seen.done.count(2).await[1].queue.topic(), "orders");
     stop(app).await;
     assert_eq!(bodies(&seen.failed.all()), ["flaky", "fraud", "kept"]);
+
+    Admin::connect(&admin).await.unwrap().create_topic("shared", 2).await.unwrap();
+    java_and_rust_retry_each_others_failures(&cluster, &producer).await;
+}
+
+/// The member whose id sorts first has queue 0 and the retry queue, and the other has queue 1.
+async fn java_and_rust_retry_each_others_failures(cluster: &OwnCluster, producer: &Producer) {
+    let name_server = cluster.name_server();
+    let options = format!(
+        "consume --name-server {name_server} --topic shared --group mixed --fail-attempts 2 \
+         --access-key app-user --secret-key app-secret"
+    );
+    let mut java = Process::java(&Vec::from_iter(options.split(' ')));
+    let owned = |events: &[serde_json::Value]| {
+        events.iter().rev().find_map(|it| it["queues"].as_array()).map_or(0, Vec::len)
+    };
+    // Java's ids begin with an address, so these sort on both sides of them.
+    for (instance, path) in [("0", ["java", "rust", "rust"]), ("z", ["rust", "java", "java"])] {
+        java.events.until("Java to take both queues", |events| owned(events) == 2).await;
+        let seen = Recorder::with(async |it| match it.attempt {
+            1 | 2 => Outcome::Retry,
+            _ => Outcome::Done,
+        });
+        let config = Config::from_toml(format!(
+            "{}client.name_servers = [{name_server:?}]
+             client.instance = '{instance}'
+             groups.mixed = {{ handlers = ['record'], start_from = 'first' }}
+             handlers.record = {{ topic = 'shared', retry.backoff = '1s' }}
+             handlers.record_other.enabled = false
+             handlers.record_batch.enabled = false",
+            keys("app-user", "app-secret")
+        ));
+        let app = start(stock_app(config.unwrap(), &seen)).await;
+        java.events.until("Java to keep one queue", |events| owned(events) == 1).await;
+        let share = if instance == "0" { 2 } else { 1 };
+        until_status(&app, |it| it.queues().filter(|it| it.position.is_some()).count() == share)
+            .await;
+        let outgoing =
+            Outgoing::new("shared", instance).queue(MessageQueue::new("shared", BROKER_A, 1));
+        producer.send(outgoing).await.unwrap();
+
+        let attempts = async || {
+            let ours = seen.began.matching(|it| it.body == instance);
+            let mut all = Vec::from_iter(ours.iter().map(|it| (u64::from(it.attempt), "rust")));
+            let theirs =
+                java.events.matching(|it| it["event"] == "delivery" && it["body"] == instance);
+            all.extend(
+                theirs.iter().map(|it| (it["reconsume_times"].as_u64().unwrap() + 1, "java")),
+            );
+            all.sort();
+            all
+        };
+        let attempts = eventually("three attempts", attempts, |all| all.len() >= 3).await;
+        assert_eq!(attempts, Vec::from_iter((1..).zip(path)));
+        stop(app).await;
+    }
+    assert!(java.stop(Signal::SIGTERM).await.success());
 }

@@ -1,5 +1,6 @@
 //! Scenarios that are too long for every run: rolling deploys at full size, and locks that expire.
 
+mod failures;
 mod hangs;
 mod locks;
 

@@ -62,6 +62,8 @@ async fn an_unordered_member_retries_by_itself_then_leaves_a_dead_letter_that_na
     let letter = fixture.dead_letters(1).await.remove(0);
     assert_eq!(letter.property("UNIQ_KEY"), lost[0].id);
     assert_eq!(letter.property("DEAD_LETTER_MEMBER"), member);
+    let replay = fixture.rmqa("dlq replay GROUP --all").await;
+    assert!(replay.code == 1 && replay.out.contains("broadcasting"), "{replay:?}");
     assert_eq!(fixture.metric("messages_total", &[("outcome", "dead_letter")]), Some(1.0));
     assert!(relay.sent(code::SEND_BACK).is_empty() && relay.sent(code::SEND).len() == 1);
 }

@@ -28,6 +28,13 @@ fn copies_sent(relay: &Relay, broker: &str) -> usize {
     sends.filter(|sent| sent.frame.number("f") != ROLLED_BACK).count()
 }
 
+/// What `rmqa check` says of the group.
+async fn check_of(fixture: &Fixture) -> String {
+    let file = tempfile::Builder::new().suffix(".toml").tempfile().unwrap();
+    std::fs::write(&file, fixture.settings("").to_string()).unwrap();
+    fixture.rmqa(&format!("check --config {}", file.path().display())).await.out
+}
+
 fn topic_request(topic: &str, queues: u32, permission: u8) -> Frame {
     Frame::new(code::CREATE_TOPIC)
         .with("topic", topic)
@@ -73,6 +80,7 @@ async fn every_retry_comes_after_an_operator_changes_the_groups_retry_queue_coun
         assert_eq!(numbers(&seen.done.count(100).await), Vec::from_iter(0..100));
         stop(app).await;
         assert_eq!(seen.began.all().len(), 300);
+        assert!(check_of(&fixture).await.contains("Java members would lose retries"));
     };
     tokio::join!(check(4), check(0));
 }
@@ -203,6 +211,7 @@ async fn a_group_without_any_retry_queue_retries_in_memory_and_still_gets_its_de
     stop(app).await;
     assert_eq!(attempts(&seen), [1, 2, 3]);
     fixture.logs().find("the fix", |log| log.warns_of("mqadmin updateTopic")).await;
+    assert!(check_of(&fixture).await.contains("takes no retries on broker-a"));
 }
 
 #[tokio::test]
@@ -275,6 +284,52 @@ async fn a_lock_in_the_groups_own_name_turns_no_retry_into_a_dead_letter() {
 }
 
 #[tokio::test]
+async fn a_single_retry_under_the_groups_own_lock_arrives_or_fails_aloud() {
+    let fixture = Fixture::new(1).await;
+    fixture.publish(["order"]).await;
+    let (group, queue) = (&fixture.group, &fixture.queues[0]);
+    assert!(fixture.referee.lock(group, queue, "ordered").await);
+    let client = crate::pulling::client(&fixture, "").await;
+    let message = client.pull(group, queue, 0).await.unwrap().messages.remove(0);
+    let retry = async || client.retry_after(group, &message, Duration::from_secs(1)).await;
+
+    if !harness::is_version_4() {
+        assert!(retry().await.unwrap_err().to_string().contains("holds a lock"));
+        fixture.referee.unlock(group, queue, "ordered").await;
+    }
+    eventually("the retry to be taken", retry, Result::is_ok).await.unwrap();
+    let retries = async || fixture.referee.read(&fixture.retry_topic()).await;
+    assert_eq!(eventually("the retry", retries, |all| !all.is_empty()).await.len(), 1);
+    assert!(fixture.referee.read(&format!("%DLQ%{group}")).await.is_empty());
+}
+
+#[tokio::test]
+async fn a_message_with_a_wrong_checksum_leaves_a_dead_letter_that_cannot_be_replayed() {
+    let (fixture, relay) = Fixture::new(1).await.relayed().await;
+    let topic = fixture.topic.clone();
+    relay.intercept(async move |call| {
+        let is_hit = call.frame.code == code::PULL && call.frame.field("topic") == topic;
+        let reply = call.forward().await?;
+        let mut records = reply.body.to_vec();
+        if let Some(checksum) = records.get_mut(11).filter(|_| is_hit) {
+            *checksum ^= 1;
+        }
+        Some(reply.with_body(records))
+    });
+    let seen = Recorder::default();
+    let app = fixture.start(&seen, "").await;
+    fixture.publish(["order"]).await;
+
+    let letter = fixture.dead_letters(1).await.remove(0);
+    fixture.until_committed(1).await;
+    stop(app).await;
+    assert!(seen.began.all().is_empty());
+    assert!(letter.property("DEAD_LETTER_REASON").contains("checksum"), "{letter:?}");
+    let replay = fixture.rmqa("dlq replay GROUP --all").await;
+    assert!(replay.code == 1 && replay.out.contains("its body is damaged"), "{replay:?}");
+}
+
+#[tokio::test]
 async fn a_copy_is_the_stored_message_with_its_first_place_and_none_of_its_old_delays() {
     let fixture = Fixture::new(1).await;
     let seen = Recorder::with(async |delivery| match delivery.attempt {
@@ -316,6 +371,11 @@ async fn a_message_whose_properties_leave_no_room_is_retried_in_memory_and_then_
     assert_eq!(letter.property("RMQA_ORIGIN"), format!("1 0 0 {} {BROKER_A}", fixture.topic));
     assert!(letter.property("DEAD_LETTER_REASON").contains("attempt 3"), "{letter:?}");
     assert!(letter.property("DEAD_LETTER_REDUCED").contains("properties"), "{letter:?}");
+
+    let replay = fixture.rmqa("dlq replay GROUP --all").await;
+    let place = fixture.fill_in("topic TOPIC, broker broker-a, queue 0, offset 0");
+    assert!(replay.code == 1 && replay.out.contains(&place), "{replay:?}");
+    assert!(replay.out.contains("Replayed 0 dead letters"), "{replay:?}");
 }
 
 #[tokio::test]

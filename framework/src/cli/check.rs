@@ -8,8 +8,9 @@ use serde::Serialize;
 use super::output::{count, table};
 use super::{Done, Session};
 use crate::RequestError;
+use crate::client::usable_retry_queues;
 use crate::config::{Model, Outline};
-use crate::protocol::{RETRY_PREFIX, Subscription, SubscriptionGroup};
+use crate::protocol::{RETRY_PREFIX, Subscription, SubscriptionGroup, retry_topic};
 
 #[derive(clap::Args)]
 pub(super) struct Check {
@@ -91,7 +92,7 @@ impl Checker<'_> {
                 false => self.note(
                     WARNING,
                     &broker,
-                    "it has no master, so retries and ordered groups wait",
+                    "it has no master, so ordered groups wait, and retries go elsewhere",
                 ),
             }
             self.groups.insert(broker, groups);
@@ -111,13 +112,15 @@ impl Checker<'_> {
             let fault = match group.model {
                 _ if !settings.consume_enable => "may not consume",
                 Model::Broadcasting if !settings.consume_broadcast_enable => "may not broadcast",
-                Model::Clustering if settings.retry_queue_nums <= 0 => "has no retry queue",
                 _ => continue,
             };
             refusals
                 .push(format!("it {fault} on {broker}; mend that with `mqadmin updateSubGroup`"));
         }
         refusals.into_iter().for_each(|text| self.note(ERROR, name, text));
+        if group.model == Model::Clustering {
+            self.retry_queues(name).await?;
+        }
         for topic in BTreeSet::from_iter(group.topics.iter().map(|(topic, _)| topic)) {
             let conditions = group
                 .topics
@@ -126,6 +129,39 @@ impl Checker<'_> {
                 .filter_map(|(_, sql)| sql.as_ref());
             self.topic(name, topic, &Vec::from_iter(conditions)).await?;
         }
+        Ok(())
+    }
+
+    async fn retry_queues(&mut self, group: &str) -> Result<(), RequestError> {
+        let topic = retry_topic(group);
+        let route = self.session.client.fetch_route(&topic).await?.unwrap_or_default();
+        let mut findings = Vec::new();
+        for (broker, groups) in &self.groups {
+            let nums = groups.as_ref().and_then(|all| Some(all.get(group)?.retry_queue_nums));
+            let listed = route.queue_datas.iter().find(|data| data.broker_name == *broker);
+            findings.push(match (listed, nums) {
+                (None, Some(..=0)) => {
+                    let fix = "mend that with `mqadmin updateSubGroup -q 1`";
+                    (ERROR, format!("it has no retry queue on {broker}; {fix}"))
+                }
+                (Some(data), _) if usable_retry_queues(data) == 0 => {
+                    let is_last = route.queue_datas.iter().all(|it| usable_retry_queues(it) == 0);
+                    let fix = "check `brokerPermission`, or mend it with `mqadmin updateTopic`";
+                    let text = format!("{topic} takes no retries on {broker}; {fix}");
+                    (if is_last { ERROR } else { WARNING }, text)
+                }
+                (Some(data), Some(nums)) if !(1..=data.read_queue_nums).contains(&nums) => {
+                    let text = format!(
+                        "Java members would lose retries on {broker}, where `retryQueueNums` is \
+                         {nums}; mend that with `mqadmin updateSubGroup -q {}`",
+                        data.read_queue_nums
+                    );
+                    (WARNING, text)
+                }
+                _ => continue,
+            });
+        }
+        findings.into_iter().for_each(|(level, text)| self.note(level, group, text));
         Ok(())
     }
 

@@ -23,7 +23,7 @@ use super::Client;
 use super::error::{Failure, RequestError};
 use crate::Message;
 use crate::message::Wait;
-use crate::outcome::Purpose;
+use crate::outcome::{LONGEST_DELAY, Purpose};
 use crate::protocol::{response, retry_topic};
 
 /// The seconds that a forwarded message waits, by how often it has been forwarded before.
@@ -66,7 +66,7 @@ impl Client {
         message: &Message,
         delay: Duration,
     ) -> Result<(), RequestError> {
-        self.hand_back(group, message).offer(&Purpose::Retry(delay)).await
+        self.hand_back(group, message).offer(&Purpose::Retry(delay.min(LONGEST_DELAY))).await
     }
 
     /// Tries once to move the message to the group's dead-letter topic.

@@ -58,6 +58,7 @@ pub(crate) use wire::read_frame;
 #[cfg(feature = "cli")]
 pub(crate) use {
     hand_back::copy::{DEAD_LETTER_MEMBER, DEAD_LETTER_REASON, DEAD_LETTER_REDUCED},
+    hand_back::targets::usable_queues as usable_retry_queues,
     tools::{QueueOffsets, REPLAY_OF},
 };
 

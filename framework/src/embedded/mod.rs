@@ -62,8 +62,8 @@ const MAX_BROKERS: usize = 26;
 ///
 /// # #[tokio::main(flavor = "current_thread")]
 /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// let quick_retries = [Duration::from_millis(10)];
-/// let cluster = Cluster::builder().brokers(2).delay_levels(quick_retries).start().await?;
+/// let quick_delays = [Duration::from_millis(10)];
+/// let cluster = Cluster::builder().brokers(2).delay_levels(quick_delays).start().await?;
 /// cluster.create_topic("orders", 4)?;
 /// println!("NAMESRV_ADDR={}", cluster.name_server());
 /// # Ok(())
@@ -136,7 +136,7 @@ impl ClusterBuilder {
 
     /// The delays of level 1 and up, in place of RocketMQ's 18 from 1 s to 2 h.
     ///
-    /// A level beyond the list takes the last delay, so a single short one makes every retry quick.
+    /// A level beyond the list takes the last delay. Retries keep the delay that they ask for.
     pub fn delay_levels(mut self, levels: impl IntoIterator<Item = Duration>) -> Self {
         self.settings.delay_levels = levels.into_iter().collect();
         self

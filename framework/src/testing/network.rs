@@ -51,9 +51,9 @@ pub mod code {
     pub const COMMIT: i32 = request::UPDATE_OFFSET;
     /// Joins the groups, or stays in them.
     pub const HEARTBEAT: i32 = request::HEARTBEAT;
-    /// Hands a message back for a retry.
+    /// Hands a message back as Java's client does. Members use [`SEND`] instead.
     pub const SEND_BACK: i32 = request::SEND_BACK;
-    /// Stores a message, such as a dead letter.
+    /// Stores a message, such as a retry or a dead letter.
     pub const SEND: i32 = request::SEND;
     /// Lists a group's members.
     pub const MEMBERS: i32 = request::CONSUMER_LIST;

@@ -6,6 +6,8 @@ import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.Executors;
 import java.util.concurrent.ScheduledExecutorService;
 import java.util.concurrent.TimeUnit;
+import org.apache.rocketmq.acl.common.AclClientRPCHook;
+import org.apache.rocketmq.acl.common.SessionCredentials;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.consumer.MessageSelector;
 import org.apache.rocketmq.client.consumer.rebalance.AllocateMessageQueueAveragely;
@@ -32,7 +34,11 @@ final class Consume {
         System.setProperty("rocketmq.client.rebalance.waitInterval", "1000");
         // An orderly 4.9 member begins on a new queue only at its next renewal of locks, 20 s apart.
         System.setProperty("rocketmq.client.rebalance.lockInterval", "1000");
-        consumer = new DefaultMQPushConsumer(options.required("--group"));
+        String accessKey = options.text("--access-key", null);
+        AclClientRPCHook signer = accessKey == null
+                ? null
+                : new AclClientRPCHook(new SessionCredentials(accessKey, options.required("--secret-key")));
+        consumer = new DefaultMQPushConsumer(options.required("--group"), signer, new AllocateMessageQueueAveragely());
         consumer.setPollNameServerInterval(1000);
         consumer.setNamesrvAddr(nameServer);
         topic = options.required("--topic");

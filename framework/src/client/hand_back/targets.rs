@@ -105,7 +105,7 @@ impl Client {
 }
 
 /// How many of a broker's retry queues are both written and read.
-pub(in crate::client) fn usable_queues(data: &QueueData) -> u32 {
+pub(crate) fn usable_queues(data: &QueueData) -> u32 {
     let is_open = data.perm & PERM_READ != 0 && data.perm & PERM_WRITE != 0;
     let count = data.read_queue_nums.min(data.write_queue_nums).min(MAX_QUEUES as i32);
     if is_open { u32::try_from(count).unwrap_or(0) } else { 0 }

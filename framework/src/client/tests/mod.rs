@@ -3,6 +3,8 @@
 mod cluster;
 mod connections;
 mod hand_back;
+#[cfg(feature = "testing")]
+mod long_delays;
 mod membership;
 mod peers;
 mod producer;
