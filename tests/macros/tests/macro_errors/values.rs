@@ -36,4 +36,16 @@ async fn bad_size(_: Batch<String>) {}
 #[consumer(topic = "orders", sql = "region == 'eu'")]
 async fn sql_as_in_rust() {}
 
+#[consumer(topic = "orders", tag = "sql:(n > 1)")]
+async fn condition_as_tag() {}
+
+#[consumer(topic = "${shop.topic}")]
+async fn topic_placeholder() {}
+
+#[consumer(topic = "orders", tag = "${shop.tag}")]
+async fn tag_placeholder() {}
+
+#[consumer(topic = "orders", sql = "region = '${shop.region}'")]
+async fn sql_placeholder() {}
+
 fn main() {}
