@@ -143,6 +143,11 @@ impl Ledger {
         });
     }
 
+    /// A replica copies the log from its start, so all that the broker holds is now safe.
+    pub fn replicate(&mut self, broker: &str) {
+        self.logs[broker].iter().for_each(|number| self.records[*number].is_unsafe = false);
+    }
+
     /// Follows a broker that has lost its tail, and returns the queues that became shorter.
     pub fn lose_tail(&mut self, broker: &str) -> Vec<MessageQueue> {
         let lost = self.logs.get_mut(broker).unwrap().split_off(self.backstage.log_length(broker));

@@ -62,6 +62,12 @@ impl Judge {
         }
     }
 
+    pub fn replica_caught_up(&mut self, broker: &str) {
+        self.catch_up();
+        self.note(format_args!("{broker} is replicated again"));
+        self.ledger.replicate(broker);
+    }
+
     pub fn broker_crashed(&mut self, broker: &str) {
         self.starts.has_broker_crashed = true;
         self.forget_unflushed_resets(broker);

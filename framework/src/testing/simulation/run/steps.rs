@@ -70,6 +70,7 @@ impl Stage {
                         operator.lose_tail(broker, time, keeps_offsets);
                         operator.backstage.set_up(broker, true);
                     }
+                    operator.judge.lock().replica_caught_up(broker);
                 });
             }
             Step::SetRetryQueues(count) => operator.set_retry_queues(count),
