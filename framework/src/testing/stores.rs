@@ -7,28 +7,58 @@ use parking_lot::Mutex;
 
 use crate::{BoxError, MessageQueue, OffsetStore};
 
-/// By member, group and queue.
-type Offsets = BTreeMap<(String, String, MessageQueue), u64>;
+/// A member, a group and a queue.
+type Key = (String, String, MessageQueue);
 
 /// Stands in for the offset files of broadcasting members.
 #[derive(Clone, Default)]
-pub(super) struct MemoryStores(pub Arc<Mutex<Offsets>>);
+pub(super) struct MemoryStores {
+    pub offsets: Arc<Mutex<BTreeMap<Key, u64>>>,
+    fingerprints: Arc<Mutex<BTreeMap<Key, [u64; 2]>>>,
+}
 
-pub(super) struct MemoryStore(MemoryStores, String);
+pub(super) struct MemoryStore {
+    all: MemoryStores,
+    member: String,
+}
 
 impl MemoryStores {
     pub fn of(&self, member: &str) -> MemoryStore {
-        MemoryStore(self.clone(), member.to_owned())
+        MemoryStore { all: self.clone(), member: member.to_owned() }
+    }
+}
+
+impl MemoryStore {
+    fn key(&self, group: &str, queue: &MessageQueue) -> Key {
+        (self.member.clone(), group.to_owned(), queue.clone())
     }
 }
 
 impl OffsetStore for MemoryStore {
     async fn load(&self, group: &str, queue: &MessageQueue) -> Result<Option<u64>, BoxError> {
-        Ok(self.0.0.lock().get(&(self.1.clone(), group.to_owned(), queue.clone())).copied())
+        Ok(self.all.offsets.lock().get(&self.key(group, queue)).copied())
     }
 
     async fn save(&self, group: &str, queue: &MessageQueue, offset: u64) -> Result<(), BoxError> {
-        self.0.0.lock().insert((self.1.clone(), group.to_owned(), queue.clone()), offset);
+        self.all.offsets.lock().insert(self.key(group, queue), offset);
+        Ok(())
+    }
+
+    async fn load_fingerprint(
+        &self,
+        group: &str,
+        queue: &MessageQueue,
+    ) -> Result<Option<[u64; 2]>, BoxError> {
+        Ok(self.all.fingerprints.lock().get(&self.key(group, queue)).copied())
+    }
+
+    async fn save_fingerprint(
+        &self,
+        group: &str,
+        queue: &MessageQueue,
+        fingerprint: [u64; 2],
+    ) -> Result<(), BoxError> {
+        self.all.fingerprints.lock().insert(self.key(group, queue), fingerprint);
         Ok(())
     }
 }

@@ -211,7 +211,7 @@ impl Stage {
                     self.judge.lock().status(member.name(), &status);
                 }
             }
-            for (key @ (member, _, queue), offset) in self.kit.stores.0.lock().iter() {
+            for (key @ (member, _, queue), offset) in self.kit.stores.offsets.lock().iter() {
                 if self.saved.get(key) != Some(offset) {
                     self.saved.insert(key.clone(), *offset);
                     self.judge.lock().commit(member, queue, *offset);
