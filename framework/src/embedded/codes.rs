@@ -2,8 +2,6 @@
 
 pub const ALL_TOPIC_CONFIGS: i32 = 21;
 pub const UPDATE_BROKER_CONFIG: i32 = 25;
-pub const RUNTIME_INFO: i32 = 28;
-pub const EARLIEST_STORE_TIME: i32 = 32;
 pub const DELETE_GROUP: i32 = 207;
 pub const DELETE_TOPIC: i32 = 215;
 /// To the name server.
