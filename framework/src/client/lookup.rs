@@ -2,15 +2,26 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::Duration;
 
 use rocketmq_actors_syntax::TagExpression;
 use serde::Deserialize;
+use tokio::time::Instant;
 
 use super::requests::about;
 use super::routes::Role;
 use super::{Client, PullRequest, PullStatus, RequestError};
-use crate::protocol::{Frame, Subscription, request, stored};
+use crate::protocol::{Frame, Subscription, request, response, stored};
 use crate::{Message, MessageQueue};
+
+const CLOCK_LIFE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy)]
+pub(super) struct ClockReading {
+    millis: Option<u64>,
+    asked: Instant,
+    answered: Instant,
+}
 
 /// What a queue holds at one offset.
 pub(crate) struct Lookup {
@@ -64,22 +75,40 @@ impl Client {
         reply.ok()?.field("timestamp").ok().filter(|millis| *millis > 0)
     }
 
-    /// The broker's clock in epoch milliseconds, up to a second behind. `None` if it will not say.
-    pub async fn broker_clock(&self, broker: &str) -> Result<Option<u64>, RequestError> {
+    /// The epoch milliseconds between which the broker's clock is now. `None` if it will not say.
+    ///
+    /// A 5.x broker goes through all its timers for the answer, so that is shared and kept.
+    pub async fn broker_clock(&self, broker: &str) -> Result<Option<Range<u64>>, RequestError> {
+        let kept = self.state().clocks.entry(broker.to_owned()).or_default().clone();
+        let mut kept = kept.lock().await;
+        let reading = match kept.filter(|it| it.answered.elapsed() < CLOCK_LIFE) {
+            Some(reading) => reading,
+            None => *kept.insert(self.read_clock(broker).await?),
+        };
+        let since = |instant: Instant| instant.elapsed().as_millis() as u64;
+        // A broker tells the time in whole seconds.
+        let range = |millis| millis + since(reading.answered)..millis + 1000 + since(reading.asked);
+        Ok(reading.millis.map(range))
+    }
+
+    async fn read_clock(&self, broker: &str) -> Result<ClockReading, RequestError> {
         #[derive(Deserialize)]
         struct RuntimeInfo {
             table: BTreeMap<String, Option<String>>,
         }
 
-        let request = Frame::request(request::RUNTIME_INFO);
-        let info: RuntimeInfo =
-            match self.call_broker(broker, Role::Master, request).await?.success() {
-                Ok(reply) => reply.body()?,
-                Err(error) if error.is_forbidden() => return Ok(None),
-                Err(error) => return Err(error),
-            };
-        let text = |name| info.table.get(name)?.as_deref();
-        Ok(text("bootTimestamp").zip(text("runtime")).and_then(|(boot, up)| clock(boot, up)))
+        let (asked, request) = (Instant::now(), Frame::request(request::RUNTIME_INFO));
+        let connection = self.connection(&self.locate(broker, Role::Master).await?.address);
+        let reply = self.call(&connection, request, self.plan().request_timeout * 3).await?;
+        let table = match reply.success() {
+            Ok(reply) => reply.body::<RuntimeInfo>()?.table,
+            Err(error) if error.code() == Some(response::SYSTEM_BUSY) => return Err(error),
+            Err(_) => BTreeMap::new(),
+        };
+        let text = |name| table.get(name)?.as_deref();
+        let millis =
+            text("bootTimestamp").zip(text("runtime")).and_then(|(boot, up)| clock(boot, up));
+        Ok(ClockReading { millis, asked, answered: Instant::now() })
     }
 
     /// Has the broker create the group and its retry topic, as a heartbeat would, without joining.
@@ -103,7 +132,7 @@ fn clock(boot_millis: &str, uptime: &str) -> Option<u64> {
         let count: u32 = count.replace(|it: char| !it.is_ascii_digit(), "").parse().ok()?;
         (seconds, rest) = (seconds + u64::from(count) * length, after);
     }
-    boot_millis.parse::<u64>().ok()?.checked_add(seconds * 1000)
+    Some(boot_millis.parse::<u64>().ok().filter(|millis| *millis < 1 << 50)? + seconds * 1000)
 }
 
 /// The first of `offsets` that is not early, or their end. Each offset below an early one counts

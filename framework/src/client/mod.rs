@@ -108,6 +108,8 @@ struct State {
     groups: BTreeMap<String, Arc<membership::Group>>,
     listeners: BTreeMap<String, UnboundedSender<GroupEvent>>,
     inquiries: BTreeMap<String, UnboundedSender<Inquiry>>,
+    /// By broker name.
+    clocks: BTreeMap<String, Arc<tokio::sync::Mutex<Option<lookup::ClockReading>>>>,
     /// The brokers that deny the request for a queue's earliest store time.
     hides_store_times: BTreeSet<String>,
     /// By address.

@@ -5,10 +5,10 @@
 //! from the others. From then on a queue without an offset is new, and begins at its first message.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, UNIX_EPOCH};
 
-use futures::future::{join, join_all, try_join_all};
+use futures::future::{OptionFuture, join, join_all, try_join_all};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -22,8 +22,6 @@ use crate::{BoxError, MessageQueue};
 /// The lock that members take turns under is that of a queue which no topic has.
 const LOCK_QUEUE: u32 = i32::MAX as u32;
 const LOCK_RETRY: Duration = Duration::from_millis(50);
-/// A broker tells the time in whole seconds.
-const CLOCK_STEP_MILLIS: u64 = 1000;
 /// How far two brokers' clocks are taken to differ where they will not tell the time.
 const CLOCK_DIFFERENCE_MILLIS: u64 = 60_000;
 
@@ -39,6 +37,8 @@ pub(crate) struct StartPositions {
     topics: BTreeMap<String, Mutex<()>>,
     /// The topics that did not exist at the start, until the brokers have been told of that.
     missing: RefCell<Vec<String>>,
+    /// The topics for which the group's start is that of this process.
+    founded: RefCell<BTreeSet<String>>,
     /// By topic and broker, as last seen. A group whose offsets are elsewhere has them only here.
     records: RefCell<BTreeMap<(String, String), StartRecord>>,
 }
@@ -55,6 +55,11 @@ impl Part<'_> {
     fn key(&self) -> (String, String) {
         (self.topic.to_owned(), self.broker.to_owned())
     }
+}
+
+fn parts<'a>(topic: &'a str, queues: &'a [MessageQueue]) -> Vec<Part<'a>> {
+    let by_broker = queues.chunk_by(|left, right| left.broker() == right.broker());
+    by_broker.map(|queues| Part { topic, broker: queues[0].broker(), queues }).collect()
 }
 
 /// The brokers that could not be settled, each with the cause.
@@ -79,6 +84,7 @@ impl StartPositions {
             late: Cell::new(false),
             topics: undecided.map(|topic| (topic, Mutex::default())).collect(),
             missing,
+            founded: RefCell::default(),
             records: RefCell::default(),
         }
     }
@@ -100,7 +106,13 @@ impl StartPositions {
 
     /// Makes sure that `start_from` has been applied to every topic, by this member or another.
     pub async fn settle(&self) -> Result<(), BoxError> {
-        let topics = self.topics.keys().map(|topic| self.settle_topic(topic, None));
+        let topics = self.topics.keys().map(async |topic| {
+            self.settle_topic(topic, None).await?;
+            if self.offsets.on_broker && self.founded.borrow().contains(topic) {
+                self.complete_records(topic).await;
+            }
+            Ok(())
+        });
         join(join_all(topics), self.note_missing()).await.0.into_iter().collect()
     }
 
@@ -119,11 +131,8 @@ impl StartPositions {
 
     /// Settles `only` that broker, or else at least one, from which the others can follow later.
     async fn settle_topic(&self, topic: &str, only: Option<&str>) -> Result<(), BoxError> {
-        let queues = self.client.route(topic).map(|route| route.readable_queues(topic));
-        let queues = queues.unwrap_or_default();
-        let parts = queues.chunk_by(|left, right| left.broker() == right.broker());
-        let parts: Vec<_> =
-            parts.map(|queues| Part { topic, broker: queues[0].broker(), queues }).collect();
+        let queues = self.queues(topic);
+        let parts = parts(topic, &queues);
         let counts = |broker: &str| only.is_none_or(|only| only == broker);
         let counted = || parts.iter().filter(|part| counts(part.broker));
         let is_settled = || counted().count() == 0 || counted().any(|part| self.is_applied(part));
@@ -170,13 +179,34 @@ impl StartPositions {
         }
         let is_new = failures.is_empty() || records.iter().any(|(_, record)| record.is_applied);
         let doubt = failures.first().filter(|_| !is_new).map(|(_, error)| error.to_string());
+        if records.is_empty() && !heard.is_empty() {
+            self.founded.borrow_mut().insert(heard[0].topic.to_owned());
+        }
         let (_, more) = each(&heard, async |part| {
+            let is_own = self.founded.borrow().contains(part.topic);
+            if self.is_applied(part) {
+                return Ok(());
+            }
+            if is_own && doubt.is_none() && !self.late.get() {
+                self.write_record(part, StartRecord::UNTIMED).await?;
+                if self.apply(part, StartRecord::UNTIMED, true).await? {
+                    return Ok(());
+                }
+            }
             // The moment is noted even in doubt, in case this process ends before that is over.
-            let record = self.note_start(part, records.first()).await?;
+            let is_timed = |record: &StartRecord| record.millis > StartRecord::UNTIMED.millis;
+            let other = records.iter().find(|(_, record)| is_timed(record));
+            let millis = match (self.record(part).filter(is_timed), other) {
+                (Some(record), _) => record.millis,
+                (None, Some((other, start))) => self.translate(start.millis, other, part).await?,
+                (None, None) if is_own => self.own_start(part).await?,
+                (None, None) => StartRecord::UNTIMED.millis,
+            };
+            let record = StartRecord { millis: millis.max(1), is_applied: false };
+            self.write_record(part, record).await?;
             match &doubt {
-                _ if record.is_applied => Ok(()),
                 Some(cause) => Err(format!("cannot tell whether the group is new: {cause}").into()),
-                None => self.apply(part, record, records.is_empty()).await,
+                None => self.apply(part, record, false).await.map(drop),
             }
         })
         .await;
@@ -243,34 +273,49 @@ impl StartPositions {
         Ok(())
     }
 
-    /// The part's record. A new one gets the moment of the `other`, or else of this process's start.
-    async fn note_start(
-        &self,
-        part: &Part<'_>,
-        other: Option<&(Part<'_>, StartRecord)>,
-    ) -> Result<StartRecord, BoxError> {
-        if let Some(record) = self.record(part) {
-            return Ok(record);
-        }
-        // Each clock is read before the age that is taken from it, so an error only goes back.
-        let millis = match (self.client.broker_clock(part.broker).await?, other) {
-            (Some(now), None) => now.saturating_sub(self.age_millis()),
-            (None, None) => self.newest_store_time(part).await?.saturating_sub(self.age_millis()),
-            (now, Some((other, start))) => {
-                match now.zip(self.client.broker_clock(other.broker).await?) {
-                    Some((now, others)) => now
-                        .saturating_sub((others + CLOCK_STEP_MILLIS).saturating_sub(start.millis)),
-                    None => start.millis.saturating_sub(CLOCK_DIFFERENCE_MILLIS),
-                }
-            }
+    /// When this process started, by the broker's clock. An error only makes it earlier.
+    async fn own_start(&self, part: &Part<'_>) -> Result<u64, RequestError> {
+        let now = match self.client.broker_clock(part.broker).await? {
+            Some(now) => now.start,
+            None => self.newest_store_time(part).await?,
         };
-        let record = StartRecord { millis: millis.max(1), is_applied: false };
-        self.write_record(part, record).await?;
-        Ok(record)
+        Ok(now.saturating_sub(self.began.elapsed().as_millis() as u64 + 1))
     }
 
-    fn age_millis(&self) -> u64 {
-        self.began.elapsed().as_millis() as u64 + 1
+    /// Turns a time by the clock of `from` into one by the clock of `to`, or a little earlier.
+    async fn translate(
+        &self,
+        millis: u64,
+        from: &Part<'_>,
+        to: &Part<'_>,
+    ) -> Result<u64, RequestError> {
+        let (to, from) = (
+            self.client.broker_clock(to.broker).await?,
+            self.client.broker_clock(from.broker).await?,
+        );
+        Ok(match to.zip(from) {
+            Some((to, from)) => to.start.saturating_sub(from.end.saturating_sub(millis)),
+            None => millis.saturating_sub(CLOCK_DIFFERENCE_MILLIS),
+        })
+    }
+
+    /// Adds the time to the records that were written without, for a broker that is out of the
+    /// route. That is left until now because a broker is slow to tell the time.
+    async fn complete_records(&self, topic: &str) {
+        let queues = self.queues(topic);
+        let untimed = StartRecord { is_applied: true, ..StartRecord::UNTIMED };
+        let mut parts = parts(topic, &queues);
+        parts.retain(|part| self.record(part) == Some(untimed));
+        // Without the time, such a broker's queues begin at their first message.
+        each(&parts, async |part| {
+            let millis = self.own_start(part).await?.max(1);
+            self.write_record(part, StartRecord { millis, ..untimed }).await
+        })
+        .await;
+    }
+
+    fn queues(&self, topic: &str) -> Vec<MessageQueue> {
+        self.client.route(topic).map(|route| route.readable_queues(topic)).unwrap_or_default()
     }
 
     /// A time that the broker's clock has surely reached.
@@ -283,55 +328,41 @@ impl StartPositions {
         Ok(times.into_iter().flatten().max().unwrap_or_default())
     }
 
-    /// Stores the start of each queue. `is_own` tells that the record is of this process's start.
+    /// Stores the start of each queue: where it stands `now`, or else by the record's time.
+    ///
+    /// False if `now` has become too late meanwhile.
     async fn apply(
         &self,
         part: &Part<'_>,
         record: StartRecord,
-        is_own: bool,
-    ) -> Result<(), BoxError> {
+        now: bool,
+    ) -> Result<bool, BoxError> {
         let Self { group, offsets: Offsets { store, on_broker, .. }, .. } = self;
-        let store_start = async |queue| -> Result<(), BoxError> {
-            let offset = self.start_of(queue, record.millis, is_own).await?;
-            // Another member may have tired of waiting, and begun: its progress stands.
-            match store.load(group, queue).await? {
-                Some(stored)
-                    if stored > 0 || !(*on_broker && self.client.invents_zeros(part.broker)) =>
-                {
-                    Ok(())
-                }
-                _ => store.save(group, queue, offset).await,
-            }
-        };
-        // A broker makes a topic's table at the first commit, and can lose one that races with it.
-        store_start(&part.queues[0]).await?;
-        join_all(part.queues[1..].iter().map(store_start))
-            .await
-            .into_iter()
-            .collect::<Result<(), _>>()?;
-        self.write_record(part, StartRecord { is_applied: true, ..record }).await
-    }
-
-    async fn start_of(
-        &self,
-        queue: &MessageQueue,
-        start: u64,
-        is_own: bool,
-    ) -> Result<u64, RequestError> {
         let asked = match self.start_from {
             StartFrom::Time(time) => Some(epoch_millis(time).unsigned_abs()),
             StartFrom::First | StartFrom::Last => None,
         };
-        if is_own && !self.late.get() {
-            let offset = match asked {
-                Some(millis) => self.search(queue, millis).await?,
-                None => self.bounds(queue).await?.end,
+        let find =
+            async |queue| match asked.into_iter().chain((!now).then_some(record.millis)).min() {
+                Some(millis) => self.search(queue, millis).await,
+                None => Ok(self.bounds(queue).await?.end),
             };
-            if !self.late.get() {
-                return Ok(offset);
-            }
+        let offsets = try_join_all(part.queues.iter().map(find)).await?;
+        if now && self.late.get() {
+            return Ok(false);
         }
-        self.search(queue, asked.map_or(start, |asked| asked.min(start))).await
+        let is_zero_none = *on_broker && self.client.invents_zeros(part.broker);
+        let save =
+            async |(queue, offset): (&MessageQueue, u64)| match store.load(group, queue).await? {
+                // Another member may have tired of waiting, and begun: its progress stands.
+                Some(stored) if stored > 0 || !is_zero_none => Ok(()),
+                _ => store.save(group, queue, offset).await,
+            };
+        // A broker makes a topic's table at the first commit, and can lose one that races with it.
+        let mut saves = part.queues.iter().zip(offsets).map(save);
+        OptionFuture::from(saves.next()).await.transpose()?;
+        join_all(saves).await.into_iter().collect::<Result<(), _>>()?;
+        self.write_record(part, StartRecord { is_applied: true, ..record }).await.map(|()| true)
     }
 
     /// The first message that was stored at or after a time, or else the queue's end.

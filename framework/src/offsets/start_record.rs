@@ -22,6 +22,8 @@ pub(super) struct StartRecord {
 
 impl StartRecord {
     pub const OLDER: Self = Self { millis: 0, is_applied: true };
+    /// The moment is not known yet, so the earliest stands for it.
+    pub const UNTIMED: Self = Self { millis: 1, is_applied: false };
 
     pub fn queue(group: &str, topic: &str, broker: &str) -> MessageQueue {
         let id = FIRST_QUEUE + crc32fast::hash(topic.as_bytes()) % FIRST_QUEUE;
