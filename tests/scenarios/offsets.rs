@@ -306,7 +306,7 @@ async fn a_start_that_one_broker_missed_holds_there_too_when_another_process_tak
         true => call.answer(1, "unwell"),
         false => call.forward().await,
     });
-    let first = fixture.start(&seen, "client.request_timeout = '1s'").await;
+    let first = fixture.start(&seen, "").await;
     direct.publish(4..8).await;
     first.shutdown().await.ok();
     direct.until_history().await;

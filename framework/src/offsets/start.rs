@@ -187,11 +187,12 @@ impl StartPositions {
             if self.is_applied(part) {
                 return Ok(());
             }
-            if is_own && doubt.is_none() && !self.late.get() {
+            if is_own && self.record(part).is_none() {
                 self.write_record(part, StartRecord::UNTIMED).await?;
-                if self.apply(part, StartRecord::UNTIMED, true).await? {
-                    return Ok(());
-                }
+            }
+            let is_in_time = is_own && doubt.is_none() && !self.late.get();
+            if is_in_time && self.apply(part, StartRecord::UNTIMED, true).await? {
+                return Ok(());
             }
             // The moment is noted even in doubt, in case this process ends before that is over.
             let is_timed = |record: &StartRecord| record.millis > StartRecord::UNTIMED.millis;
@@ -308,6 +309,11 @@ impl StartPositions {
         parts.retain(|part| self.record(part) == Some(untimed));
         // Without the time, such a broker's queues begin at their first message.
         each(&parts, async |part| {
+            // Most new groups come with a new topic, and then no broker has history to skip.
+            let starts = part.queues.iter().map(|it| self.offsets.store.load(&self.group, it));
+            if try_join_all(starts).await?.into_iter().all(|start| start <= Some(0)) {
+                return Ok(());
+            }
             let millis = self.own_start(part).await?.max(1);
             self.write_record(part, StartRecord { millis, ..untimed }).await
         })

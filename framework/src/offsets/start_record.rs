@@ -31,7 +31,8 @@ impl StartRecord {
     }
 
     pub fn to_number(self) -> u64 {
-        VERSION << VERSION_SHIFT | if self.is_applied { APPLIED } else { 0 } | self.millis % APPLIED
+        let applied = if self.is_applied { APPLIED } else { 0 };
+        (VERSION << VERSION_SHIFT) | applied | (self.millis % APPLIED)
     }
 
     /// A record of a later version still shows that the group is not new.

@@ -69,6 +69,11 @@ impl Contender {
         Ok(all)
     }
 
+    /// It counts as a peer, so that the report gives the ratio to it.
+    pub fn other_build(program: PathBuf) -> Self {
+        Self { name: "The other build".into(), role: Role::Peer, program, arguments: Vec::new() }
+    }
+
     /// A peer keeps order with one call at a time on each queue. That steady rate would take
     /// over five minutes a run, so it gets a shorter topic.
     pub fn share_of(&self, case: &Case) -> Case {

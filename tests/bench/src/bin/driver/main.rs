@@ -9,6 +9,7 @@ mod replay;
 mod report;
 mod workload;
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -35,6 +36,9 @@ struct Options {
     /// Messages in the topic, in place of the workload's number
     #[arg(long, value_parser = clap::value_parser!(u64).range(100..1_000_000_000))]
     messages: Option<u64>,
+    /// In place of the peers, measure another build of our `consumer`, such as the last release's
+    #[arg(long, value_name = "PROGRAM")]
+    beside: Option<PathBuf>,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -64,7 +68,7 @@ async fn benchmark(options: &Options) -> Result<()> {
                 eprintln!("{}: warming the broker", case.name);
                 warm(&mut broker, &case).await?;
             }
-            let rows = compare(&mut broker, &case, options.runs).await?;
+            let rows = compare(&mut broker, &case, options).await?;
             println!("{}", report::table(&case.name, &rows));
         }
     }
@@ -82,9 +86,13 @@ async fn warm(broker: &mut Broker, case: &Case) -> Result<()> {
     Ok(())
 }
 
-async fn compare(broker: &mut Broker, case: &Case, runs: u32) -> Result<Vec<Row>> {
-    let rows =
-        Contender::all(case)?.into_iter().map(|contender| Row { contender, runs: Vec::new() });
+async fn compare(broker: &mut Broker, case: &Case, options: &Options) -> Result<Vec<Row>> {
+    let (mut contenders, runs) = (Contender::all(case)?, options.runs);
+    if let Some(program) = &options.beside {
+        contenders.truncate(1);
+        contenders.push(Contender::other_build(program.clone()));
+    }
+    let rows = contenders.into_iter().map(|contender| Row { contender, runs: Vec::new() });
     let mut rows = Vec::from_iter(rows);
     for run in 1..=runs {
         for row in &mut rows {
