@@ -157,12 +157,18 @@ impl Run {
     /// Pulls anew with the members' latest subscriptions, and gives up what nobody takes any more.
     pub fn follow_coverage(&mut self) {
         self.puller = None;
-        let coverage = self.seat.coverage.borrow();
+        self.give_up_unwanted();
+    }
+
+    /// Gives up the held messages that nobody takes any more. True if there were any.
+    fn give_up_unwanted(&mut self) -> bool {
+        let (coverage, before) = (self.seat.coverage.borrow(), self.backlog.awaiting_others());
         self.backlog.give_up_held(|message| {
             let reason = (!coverage.takes(message)).then(|| no_handler(message))?;
             self.seat.unroutable.increment(1);
             Some(reason)
         });
+        self.backlog.awaiting_others() < before
     }
 
     pub fn next_due(&self) -> Option<Instant> {
@@ -213,6 +219,8 @@ impl Run {
             let eager = group.is_ordered() || self.backlog.is_throttled() || !short_of_work;
             busy |= scheduler.watch(self.epoch, cx.waker(), eager);
         });
+        // A message is held only when its turn comes, which may be after its member was forgotten.
+        busy |= self.give_up_unwanted();
         busy |= self.returns.step(&self.seat, &mut self.backlog, position, cx);
         self.report_to(position);
 
