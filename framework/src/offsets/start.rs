@@ -100,8 +100,23 @@ impl StartPositions {
         if stored.is_some_and(|offset| offset > 0) || !self.topics.contains_key(queue.topic()) {
             return Ok(stored);
         }
+        self.notice_lost_record(queue).await?;
         self.settle_topic(queue.topic(), Some(queue.broker())).await?;
         self.offsets.store.load(&self.group, queue).await
+    }
+
+    /// A broker that crashes just after the start loses it, and is then given it again.
+    async fn notice_lost_record(&self, queue: &MessageQueue) -> Result<(), BoxError> {
+        let part = Part { topic: queue.topic(), broker: queue.broker(), queues: &[] };
+        let known = self.record(&part).filter(|it| it.is_applied && *it != StartRecord::OLDER);
+        let Some(known) = known.filter(|_| self.offsets.on_broker) else { return Ok(()) };
+        let place = StartRecord::queue(&self.group, part.topic, part.broker);
+        let stored = self.offsets.store.load(&self.group, &place).await?;
+        if stored.and_then(StartRecord::from_number).is_none() {
+            let unapplied = StartRecord { is_applied: false, ..known };
+            self.records.borrow_mut().insert(part.key(), unapplied);
+        }
+        Ok(())
     }
 
     /// Makes sure that `start_from` has been applied to every topic, by this member or another.
@@ -236,6 +251,10 @@ impl StartPositions {
         let stored = if *on_broker { store.load(group, &place).await? } else { None };
         match stored.and_then(StartRecord::from_number) {
             Some(record) => drop(self.records.borrow_mut().insert(part.key(), record)),
+            // Where a stored 0 looks like none, it may be a reset's, so the start is not given again.
+            None if has_offsets
+                && self.record(part).is_some()
+                && !self.client.invents_zeros(part.broker) => {}
             None if has_offsets => self.mark_older(part).await,
             // A replica learns of offsets up to a minute late, so "last" could skip a backlog.
             None if *on_broker && !self.client.has_master(part.broker) => {
