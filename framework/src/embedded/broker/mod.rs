@@ -119,7 +119,7 @@ impl Broker {
 
     pub fn handle(&mut self, request: &Request) {
         let answer = match request.frame.code {
-            code @ (codes::TOPIC_CONFIG | request::GROUP_CONFIG | request::LITE_PULL)
+            code @ (request::TOPIC_CONFIG | request::GROUP_CONFIG | request::LITE_PULL)
                 if self.settings.is_version_4 =>
             {
                 Err(Refusal::unsupported(code))
@@ -166,8 +166,8 @@ impl Broker {
             request::CREATE_GROUP => self.create_group(request),
             codes::DELETE_TOPIC => self.delete_topic(request),
             codes::DELETE_GROUP => self.delete_group(request),
-            codes::TOPIC_CONFIG => self.topic_settings(request),
-            codes::ALL_TOPIC_CONFIGS => self.all_topic_settings(),
+            request::TOPIC_CONFIG => self.topic_settings(request),
+            request::ALL_TOPIC_CONFIGS => self.all_topic_settings(),
             request::GROUP_CONFIG => self.group_settings(request),
             request::ALL_GROUP_CONFIGS => self.all_group_settings(),
             code => Err(Refusal::unsupported(code)),

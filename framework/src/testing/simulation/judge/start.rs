@@ -51,6 +51,10 @@ impl Judge {
                 || self.starts.has_broker_crashed
                 || (*topic != TOPIC && self.script.has_faults);
             let is_any_up = self.script.brokers.iter().any(|it| self.backstage.is_up(it));
+            if !is_any_up && keepers.is_empty() {
+                // The topic has no route, so it looks like one that is created after the start.
+                self.starts.rewound.extend(self.backstage.ends(topic).into_iter().map(|it| it.0));
+            }
             let is_hidden = is_any_up && !keepers.iter().any(|it| self.backstage.is_up(it));
             if if keepers.is_empty() { has_excuse } else { is_hidden } {
                 self.starts.first_owed.remove(topic);
