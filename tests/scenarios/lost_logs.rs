@@ -98,3 +98,24 @@ async fn nothing_is_committed_on_a_new_connection_until_the_log_is_verified() {
     app.shutdown().await.ok();
     assert_eq!(fixture.committed().await, [Some(4)]);
 }
+
+#[tokio::test]
+async fn a_stuck_message_of_a_lost_log_becomes_a_dead_letter_and_the_queue_goes_on() {
+    let fixture = Fixture::new(1).await;
+    let seen = Recorder::with(async |delivery| match delivery.number() {
+        1 => rocketmq_actors::Outcome::Retry,
+        _ => rocketmq_actors::Outcome::Done,
+    });
+    let app = fixture.start(&seen, "group = { order = 'key', drain_timeout = '1s' }").await;
+    let keyed = |number: usize| harness::Draft::from(number).order_key(&number.to_string());
+    fixture.publish((0..3).map(keyed)).await;
+    fixture.until_committed(1).await;
+    seen.done.count(2).await;
+
+    make_topic_anew(&fixture).await;
+    fixture.publish((100..106).map(keyed)).await;
+    fixture.until_committed(6).await;
+    stop(app).await;
+    assert_eq!(distinct(&seen), [0, 2, 100, 101, 102, 103, 104, 105]);
+    assert_eq!(Vec::from_iter(fixture.dead_letters(1).await.iter().map(|it| &it.body[..])), [b"1"]);
+}

@@ -6,7 +6,8 @@ use futures::future::join_all;
 use harness::{
     Call, Draft, Fixture, Recorder, code, eventually, numbers, stop, until_reason, until_status,
 };
-use rocketmq_actors::Outcome;
+use rocketmq_actors::testing::TestKit;
+use rocketmq_actors::{Config, Outcome, Outgoing};
 
 const OLD: &str = "handlers.record.tag = 'created'";
 const NEW: &str = "handlers.record.tag = 'created || paid'";
@@ -168,4 +169,34 @@ async fn a_topic_that_only_some_members_read_is_read_whole() {
     added.until_committed(12).await;
     join_all(apps.into_iter().map(stop)).await;
     assert_eq!(numbers(&seen.began.all()), Vec::from_iter(0..12));
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_waited_for_a_member_that_stays_away_becomes_dead_letters() {
+    for order in ["none", "queue"] {
+        let (kit, seen) = (TestKit::builder().queues(1).build(), Recorder::default());
+        let app = |tags| {
+            let settings = format!(
+                "groups.g = {{ handlers = ['record'], order = '{order}' }}
+                 handlers.record = {{ topic = 'orders', tag = '{tags}' }}
+                 handlers.record_other.enabled = false
+                 handlers.record_batch.enabled = false"
+            );
+            harness::stock_app(Config::from_toml(settings).unwrap(), &seen)
+        };
+        let old = kit.start(app("created")).await.unwrap();
+        let new = kit.start(app("created || paid")).await.unwrap();
+        until_status(old.handle(), |status| !status.groups[0].warnings.is_empty()).await;
+        new.stop().await.unwrap();
+
+        for (number, tag) in ["paid", "paid", "paid", "created"].into_iter().enumerate() {
+            kit.publish(Outgoing::new("orders", number.to_string()).tag(tag)).await;
+        }
+        kit.settled().await;
+        assert_eq!(
+            (kit.dead_letters("g").len(), numbers(&seen.done.all())),
+            (3, vec![3]),
+            "{order}"
+        );
+    }
 }

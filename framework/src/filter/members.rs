@@ -52,7 +52,8 @@ impl Members {
 
     /// Takes a broker's list, without this member.
     pub fn listed<'a>(&mut self, ids: impl Iterator<Item = &'a String>, now: Instant) {
-        for member in self.others.values_mut() {
+        let ids = BTreeSet::from_iter(ids);
+        for (_, member) in self.others.iter_mut().filter(|(id, _)| !ids.contains(id)) {
             member.absent_since.get_or_insert(now);
         }
         for id in ids {
@@ -60,10 +61,14 @@ impl Members {
                 interests: Vec::new(),
                 source: None,
                 difference: None,
-                unknown_since: Some(now),
-                absent_since: None,
+                unknown_since: None,
+                absent_since: Some(now),
             };
-            self.others.entry(id.clone()).or_insert_with(stranger).absent_since = None;
+            // One that comes back under its old id may have been deployed anew.
+            let member = self.others.entry(id.clone()).or_insert_with(stranger);
+            if member.absent_since.take().is_some() {
+                member.unknown_since = Some(now);
+            }
         }
         self.others.retain(|_, member| member.absent_since.is_none_or(|at| now - at < REMEMBERED));
     }
@@ -187,6 +192,15 @@ mod tests {
         assert!(covers(["a", ""], ["*", ""]) && covers(["*", "n > 1"], ["a", ""]));
         assert!(!covers(["b || a", ""], ["a", "n > 1"]) && !covers(["*", ""], ["a", ""]));
         assert!(!covers(["a", "n > 1"], ["a", "n > 1"]));
+    }
+
+    #[test]
+    fn a_member_that_comes_back_is_asked_again_and_waited_for() {
+        let start = Instant::now();
+        let mut members = beside(interest("a", ""), interest("a", ""), start);
+        members.listed([].iter(), start);
+        members.listed(["you".to_owned()].iter(), start + PATIENCE);
+        assert!(members.is_unknown("you") && !members.is_overdue("you", start + PATIENCE));
     }
 
     #[test]

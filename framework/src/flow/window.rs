@@ -112,6 +112,10 @@ impl<T> Window<T> {
         self.slot(offset)?.entry.as_mut()
     }
 
+    pub fn entries(&self) -> impl Iterator<Item = &T> {
+        self.slots.iter().filter_map(|slot| slot.entry.as_ref())
+    }
+
     /// The entries from `offset` on, in order.
     pub fn iter_from(&mut self, offset: u64) -> impl Iterator<Item = (u64, &mut T)> {
         let index = self.index(offset);

@@ -212,11 +212,18 @@ impl StartPositions {
             // The moment is noted even in doubt, in case this process ends before that is over.
             let is_timed = |record: &StartRecord| record.millis > StartRecord::UNTIMED.millis;
             let other = records.iter().find(|(_, record)| is_timed(record));
-            let millis = match (self.record(part).filter(is_timed), other) {
+            // A start that was applied elsewhere is the group's, whatever was noted here in doubt.
+            let applied = records.iter().find(|(_, record)| record.is_applied);
+            let millis = match (self.record(part).filter(is_timed), applied.or(other)) {
+                (Some(own), Some((other, start))) if start.is_applied && !is_own => {
+                    own.millis.min(self.translate(start.millis, other, part).await?)
+                }
                 (Some(record), _) => record.millis,
-                (None, Some((other, start))) => self.translate(start.millis, other, part).await?,
-                (None, None) if is_own => self.own_start(part).await?,
-                (None, None) => StartRecord::UNTIMED.millis,
+                (None, Some((other, start))) if is_timed(start) => {
+                    self.translate(start.millis, other, part).await?
+                }
+                (None, _) if is_own => self.own_start(part).await?,
+                (None, _) => StartRecord::UNTIMED.millis,
             };
             let record = StartRecord { millis: millis.max(1), is_applied: false };
             self.write_record(part, record).await?;
@@ -250,7 +257,13 @@ impl StartPositions {
         let place = StartRecord::queue(group, part.topic, part.broker);
         let stored = if *on_broker { store.load(group, &place).await? } else { None };
         match stored.and_then(StartRecord::from_number) {
-            Some(record) => drop(self.records.borrow_mut().insert(part.key(), record)),
+            Some(record) => {
+                // The first sight of an applied record shows that another process was earlier.
+                let known = self.records.borrow_mut().insert(part.key(), record);
+                if record.is_applied && known.is_none() {
+                    self.founded.borrow_mut().remove(part.topic);
+                }
+            }
             // Where a stored 0 looks like none, it may be a reset's, so the start is not given again.
             None if has_offsets
                 && self.record(part).is_some()

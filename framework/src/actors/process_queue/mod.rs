@@ -140,13 +140,14 @@ impl ProcessQueue {
         if Rc::ptr_eq(&known, &latest) {
             return;
         }
+        let has_narrowed = known.interests().any(|old| latest.interests().all(|new| new != old));
         if latest.exceeds(&known, self.seat.queue.topic())
             && let Some(thinned) = self.position.as_mut().and_then(QueuePosition::take_thinned)
         {
             self.rereads.add(&self.seat, thinned, known);
         }
         if let Stage::Running(run) = &mut self.stage {
-            run.follow_coverage();
+            run.follow_coverage(has_narrowed);
         }
     }
 
@@ -245,7 +246,10 @@ impl ProcessQueue {
                 run.measure(&self.meters, self.paused, now);
                 let Some(deadline) = self.drain_deadline else {
                     // What is buffered is finished first, since the broker may no longer have it.
-                    if position.is_rewinding() && run.backlog().window().len() == 0 {
+                    if position.is_rewinding()
+                        && let Some(leftovers) = run.leftovers(now)
+                    {
+                        self.rereads.rescue(&self.seat, position.received(), leftovers);
                         self.restart(now);
                         return true;
                     }

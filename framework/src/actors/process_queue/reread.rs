@@ -1,5 +1,7 @@
 //! Reads again what the filter thinned before a new member was known, and forwards that member's
 //! messages. Only an unordered group needs this: an ordered one asks before it handles a reply.
+//!
+//! It also looks again for the messages that were stuck when their queue went back.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -12,7 +14,8 @@ use super::{Seat, returns};
 use crate::actors::peers;
 use crate::client::{PullRequest, PullStatus};
 use crate::filter::Coverage;
-use crate::flow::position::QueuePosition;
+use crate::flow::position::{Fingerprint, QueuePosition};
+use crate::outcome::Purpose;
 use crate::protocol::stored;
 use crate::{BoxError, Message};
 
@@ -24,6 +27,14 @@ impl Rereads {
     /// `offsets` were read with regard to `known` only.
     pub fn add(&mut self, seat: &Rc<Seat>, offsets: Range<u64>, known: Rc<Coverage>) {
         self.0.push((offsets.start, reread(seat.clone(), offsets, known).boxed_local()));
+    }
+
+    /// The queue goes on at `from`. Those of `stuck` that it will not read again become dead letters.
+    pub fn rescue(&mut self, seat: &Rc<Seat>, from: u64, mut stuck: Vec<Message>) {
+        stuck.retain(|message| message.offset() >= from);
+        if !stuck.is_empty() {
+            self.0.push((from, rescue(seat.clone(), stuck).boxed_local()));
+        }
     }
 
     /// True if a range is finished.
@@ -50,8 +61,24 @@ async fn reread(seat: Rc<Seat>, mut offsets: Range<u64>, known: Rc<Coverage>) {
         let read = async || read(&seat, offsets.clone(), &coverage).await;
         let (messages, next) =
             seat.persist("read for a new member", Some(offsets.start), read).await;
-        returns::forward(&seat, messages.into_iter().filter(is_missed)).await;
+        let missed = Vec::from_iter(messages.into_iter().filter(is_missed));
+        group.meters.for_other_members.increment(missed.len() as u64);
+        returns::send_all(&seat, missed, Purpose::Forward).await;
         offsets.start = next;
+    }
+}
+
+async fn rescue(seat: Rc<Seat>, stuck: Vec<Message>) {
+    let Seat { group, queue, .. } = &*seat;
+    for message in stuck {
+        let look_up = async || group.client.look_up(group.name(), queue, message.offset()).await;
+        let found =
+            seat.persist("look for a message", Some(message.offset()), look_up).await.message;
+        if found.as_ref().map(Fingerprint::of) != Some(Fingerprint::of(&message)) {
+            seat.unroutable.increment(1);
+            let reason = "it was not finished when the broker lost it".to_owned();
+            returns::send_all(&seat, [message], Purpose::DeadLetter(reason)).await;
+        }
     }
 }
 

@@ -69,14 +69,17 @@ impl Returns {
     }
 }
 
-/// Passes messages that are not in the backlog on to another member.
-pub async fn forward(seat: &Rc<Seat>, messages: impl Iterator<Item = Message>) {
+/// Hands back messages that are not in the backlog.
+pub async fn send_all(
+    seat: &Rc<Seat>,
+    messages: impl IntoIterator<Item = Message>,
+    purpose: Purpose,
+) {
     let slots = Rc::new(Semaphore::new(AT_ONCE));
-    let forward = |message| {
-        seat.group.meters.for_other_members.increment(1);
-        hand_back(seat.clone(), slots.clone(), SendBack { message, purpose: Purpose::Forward })
+    let send = |message| {
+        hand_back(seat.clone(), slots.clone(), SendBack { message, purpose: purpose.clone() })
     };
-    futures::future::join_all(messages.map(forward)).await;
+    futures::future::join_all(messages.into_iter().map(send)).await;
 }
 
 /// Offers the message until a broker has it safely, or until it is time to deliver it here.

@@ -2,6 +2,7 @@
 //!
 //! Dropping it cancels its calls and forgets their results.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::rc::Rc;
 use std::task::Context;
@@ -36,6 +37,10 @@ pub struct Run {
     puller: Option<Box<Puller>>,
     /// Once it drains: the lowest offset that it has given up, or `u64::MAX`.
     drained_from: Option<u64>,
+    /// A member has been forgotten, so nobody may take a message that waits in a lane.
+    may_hold_orphans: bool,
+    /// While it is to go back: the buffer's length, and since when it has had that.
+    shrank: Option<(usize, Instant)>,
     returns: Returns,
     /// The lowest unfinished offset, as the position last gave it.
     offset: u64,
@@ -59,6 +64,8 @@ impl Run {
             backlog: Backlog::new(&seat.group.plan(), epoch, offset),
             puller: None,
             drained_from: None,
+            may_hold_orphans: false,
+            shrank: None,
             offset,
             last_stored: None,
             seat,
@@ -154,21 +161,32 @@ impl Run {
         }
     }
 
-    /// Pulls anew with the members' latest subscriptions, and gives up what nobody takes any more.
-    pub fn follow_coverage(&mut self) {
+    /// Pulls anew with the members' latest subscriptions.
+    pub fn follow_coverage(&mut self, has_narrowed: bool) {
         self.puller = None;
-        self.give_up_unwanted();
+        self.may_hold_orphans |= has_narrowed;
     }
 
     /// Gives up the held messages that nobody takes any more. True if there were any.
-    fn give_up_unwanted(&mut self) -> bool {
-        let (coverage, before) = (self.seat.coverage.borrow(), self.backlog.awaiting_others());
+    fn give_up_orphans(&mut self) -> bool {
+        let (coverage, any) = (self.seat.coverage.borrow(), Cell::new(false));
         self.backlog.give_up_held(|message| {
             let reason = (!coverage.takes(message)).then(|| no_handler(message))?;
             self.seat.unroutable.increment(1);
+            any.set(true);
             Some(reason)
         });
-        self.backlog.awaiting_others() < before
+        any.get()
+    }
+
+    /// For a queue that is to go back: `None` while its buffer is still being finished, and then
+    /// the messages that are left because they are stuck.
+    pub fn leftovers(&mut self, now: Instant) -> Option<Vec<Message>> {
+        let window = self.backlog.window();
+        let last = self.shrank.filter(|(length, _)| *length == window.len());
+        let (_, since) = *self.shrank.insert(last.unwrap_or((window.len(), now)));
+        let is_over = window.len() == 0 || now - since >= self.seat.group.plan().drain_timeout;
+        is_over.then(|| window.entries().map(|entry| entry.message.clone()).collect())
     }
 
     pub fn next_due(&self) -> Option<Instant> {
@@ -220,7 +238,7 @@ impl Run {
             busy |= scheduler.watch(self.epoch, cx.waker(), eager);
         });
         // A message is held only when its turn comes, which may be after its member was forgotten.
-        busy |= self.give_up_unwanted();
+        busy |= self.may_hold_orphans && self.give_up_orphans();
         busy |= self.returns.step(&self.seat, &mut self.backlog, position, cx);
         self.report_to(position);
 

@@ -105,6 +105,8 @@ pub struct QueuePosition {
     copies: RecentCopies,
     earliest: Option<i64>,
     connection: u64,
+    /// The last connection on which the store was found to have gone back.
+    crash_seen_on: Option<u64>,
     is_doubted: bool,
     /// Messages of a lost log are still being finished.
     is_rewinding: bool,
@@ -149,6 +151,7 @@ impl QueuePosition {
             copies: RecentCopies::new(now),
             earliest: None,
             connection,
+            crash_seen_on: None,
             is_doubted: true,
             is_rewinding: false,
             checks_begun: 0,
@@ -284,9 +287,12 @@ impl QueuePosition {
         self.hurry(now);
     }
 
-    /// The messages of the lost log are finished, and the queue goes on in the new one.
+    /// The buffer is gone, and the queue goes on at its lowest unfinished offset.
     pub fn end_rewind(&mut self) {
         self.is_rewinding = false;
+        if self.finished < self.received {
+            self.move_to(self.finished);
+        }
     }
 
     fn move_to(&mut self, offset: u64) {
@@ -441,7 +447,9 @@ impl QueuePosition {
     /// Gives the stored offset if it is another's: an operator's, or the next owner's.
     pub fn loaded(&mut self, stored: Option<u64>, is_masters: bool) -> Option<u64> {
         let has_crashed = is_masters && self.commits.has_gone_back(stored, self.connection);
-        let copied = self.copies.lowest().filter(|_| has_crashed);
+        let is_news =
+            has_crashed && self.crash_seen_on.replace(self.connection) != Some(self.connection);
+        let copied = self.copies.lowest().filter(|_| is_news);
         let back_to = copied.map(|copied| copied.offset.max(stored.unwrap_or_default()));
         if let Some(offset) = back_to.filter(|offset| *offset < self.received) {
             // The offset that the broker has kept may be all that is left of a retry.

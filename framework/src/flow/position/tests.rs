@@ -233,7 +233,13 @@ fn a_crash_takes_the_queue_back_to_a_message_whose_copy_may_be_lost() {
         scene.position.observe_connection(2);
         scene.stored = Some(10);
         scene.commit();
-        scene.position.offset()
+        let offset = scene.position.offset();
+        scene.position.end_rewind();
+        scene.position.next_check(scene.now);
+        scene.position.checked(Some(SAME), true, scene.now);
+        scene.handle(offset..40, Some(39), false);
+        assert_eq!(scene.commit().0.last(), Some(&SaveOffset(40)), "it went back again");
+        offset
     };
     assert_eq!([after_crash(0), after_crash(13)], [12, 33]);
 }
