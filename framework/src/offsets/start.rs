@@ -35,8 +35,9 @@ pub(crate) struct StartPositions {
     late: Cell<bool>,
     /// The topics that `start_from` applies to. The lock is held while one is settled.
     topics: BTreeMap<String, Mutex<()>>,
-    /// The topics that did not exist at the start, until the brokers have been told of that.
-    missing: RefCell<Vec<String>>,
+    /// The topics that had no route at the start, so this process cannot be their first reader.
+    missing: Vec<String>,
+    is_missing_noted: Cell<bool>,
     /// The topics for which the group's start is that of this process.
     founded: RefCell<BTreeSet<String>>,
     /// By topic and broker, as last seen. A group whose offsets are elsewhere has them only here.
@@ -72,8 +73,10 @@ impl StartPositions {
         let is_missing = |topic: &String| {
             offsets.on_broker && plan.start_from != StartFrom::First && !topics.contains(topic)
         };
-        let missing = RefCell::new(wanted.filter(is_missing).collect());
+        let missing = Vec::from_iter(wanted.filter(is_missing));
         let undecided = topics.into_iter().filter(|_| plan.start_from != StartFrom::First);
+        // A topic also has no route while its brokers are down, and then they know the start.
+        let undecided = undecided.chain(missing.clone());
         Self {
             client,
             offsets,
@@ -84,6 +87,7 @@ impl StartPositions {
             late: Cell::new(false),
             topics: undecided.map(|topic| (topic, Mutex::default())).collect(),
             missing,
+            is_missing_noted: Cell::new(false),
             founded: RefCell::default(),
             records: RefCell::default(),
         }
@@ -133,12 +137,11 @@ impl StartPositions {
 
     /// All that such a topic will hold is sent after the start, even if no member runs by then.
     async fn note_missing(&self) {
-        let missing = self.missing.take();
-        if missing.is_empty() {
+        if self.missing.is_empty() || self.is_missing_noted.replace(true) {
             return;
         }
         let masters = self.client.fetch_masters().await.unwrap_or_default();
-        let parts = missing.iter().flat_map(|topic| {
+        let parts = self.missing.iter().flat_map(|topic| {
             masters.iter().map(move |broker| Part { topic, broker, queues: &[] })
         });
         join_all(parts.map(async |part| self.mark_older(&part).await)).await;
@@ -186,7 +189,8 @@ impl StartPositions {
     async fn decide<'a>(&self, parts: &[Part<'a>]) -> Failures<'a> {
         let (heard, mut failures) = each(parts, async |part| self.read_record(part).await).await;
         let records: Vec<_> = heard.iter().filter_map(|it| Some((*it, self.record(it)?))).collect();
-        if records.iter().any(|(_, record)| *record == StartRecord::OLDER) {
+        let has_appeared = records.is_empty() && self.missing.iter().any(|it| it == parts[0].topic);
+        if has_appeared || records.iter().any(|(_, record)| *record == StartRecord::OLDER) {
             for part in heard.iter().filter(|part| !self.is_applied(part)) {
                 self.mark_older(part).await;
             }
@@ -341,11 +345,6 @@ impl StartPositions {
         parts.retain(|part| self.record(part) == Some(untimed));
         // Without the time, such a broker's queues begin at their first message.
         each(&parts, async |part| {
-            // Most new groups come with a new topic, and then no broker has history to skip.
-            let starts = part.queues.iter().map(|it| self.offsets.store.load(&self.group, it));
-            if try_join_all(starts).await?.into_iter().all(|start| start <= Some(0)) {
-                return Ok(());
-            }
             let millis = self.own_start(part).await?.max(1);
             self.write_record(part, StartRecord { millis, ..untimed }).await
         })
