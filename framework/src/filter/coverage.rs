@@ -134,7 +134,7 @@ impl Coverage {
             let Taker { member, interest, kept, .. } = taker;
             format!(
                 "messages of topic {:?} that match {:?} wait for member {member:?}, since no \
-                 handler here takes them; one has come here {} times",
+                 handler here takes them; they have come here {} times in all",
                 interest.topic,
                 interest.to_string(),
                 kept.get()

@@ -114,7 +114,8 @@ fn is_condition(text: &str) -> bool {
 /// Whether it has the form of `'a'`, `"a"` or `["a", "b"]`.
 fn is_quoted(tag: &str) -> bool {
     let inner = tag.trim_matches(['[', ']', '(', ')', ' ']);
-    ['\'', '"'].iter().any(|&it| inner.strip_prefix(it).is_some_and(|rest| rest.ends_with(it)))
+    let quotes = ['\'', '"', '‘', '’', '“', '”'];
+    inner.strip_prefix(quotes).is_some_and(|rest| rest.ends_with(quotes))
 }
 
 /// The canonical text: `*` or `a || b`.
@@ -162,6 +163,7 @@ mod tests {
             ("a || #{tag}", "placeholder"),
             ("{{ .Values.tag }}", "placeholder"),
             ("'a' || 'b'", "quotes"),
+            ("“paid”", "quotes"),
             (r#"["a", "b"]"#, "quotes"),
             ("(a || b)", "parentheses"),
             ("a\u{1}b", r#""a\u{1}b" has a control character"#),

@@ -55,7 +55,20 @@ impl Committer {
         let mut foreign = None;
         match (request, answer) {
             (StoreRequest::Load, Ok(stored)) => {
+                let from = position.received();
                 foreign = position.loaded(stored, group.client.has_master(queue.broker()));
+                if position.received() < from {
+                    let (offset, back) = (position.received(), from - position.received());
+                    queue_event!(
+                        warn,
+                        group,
+                        queue,
+                        offset,
+                        back,
+                        "the broker has lost recent commits, and maybe recent retries; going back \
+                         to their originals"
+                    );
+                }
             }
             (_, Ok(_)) => position.saved(),
             (_, Err(error)) => {

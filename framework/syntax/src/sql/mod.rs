@@ -89,6 +89,14 @@ impl Condition {
             Token::Text(text) if placeholder::is_in(text) => Some(tokens::PLACEHOLDER),
             _ => None,
         })?;
+        let lacks_quotes = |node: &Node| match node {
+            Node::Compare(Operand::Property(left), _, Operand::Property(_)) => left == "TAGS",
+            _ => false,
+        };
+        if root.has(&lacks_quotes) {
+            let fix = "put the tag in single quotes, as in TAGS = 'paid'";
+            return Err(SyntaxError(format!("the condition compares TAGS with a property; {fix}")));
+        }
         Ok(Self { text: text.to_owned(), root })
     }
 

@@ -105,3 +105,9 @@ fn what_a_broker_would_misread_is_refused_with_the_fix() {
         assert!(error.contains(fix), "{error}");
     }
 }
+
+#[test]
+fn a_tag_without_its_quotes_is_refused() {
+    let error = Condition::parse("n > 1 AND TAGS = paid").unwrap_err().0;
+    assert!(error.contains("TAGS = 'paid'"), "{error}");
+}
