@@ -22,6 +22,8 @@ type Parsed<'a, T> = Result<T, Mistake<'a>>;
 
 pub(super) fn condition<'a>(tokens: &[(Token<'a>, &'a str)]) -> Parsed<'a, Node> {
     let mut parser = Parser { tokens, depth: 0 };
+    let is_clause = parser.sees("WHERE") && matches!(tokens.get(2), Some((Token::Sign(_), _)));
+    parser.require(!is_clause, "write the condition without WHERE")?;
     let root = parser.any()?;
     // A broker would stop reading here, and say nothing.
     parser.require(parser.tokens.is_empty(), "expected AND, OR or the end")?;

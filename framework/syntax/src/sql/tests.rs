@@ -91,6 +91,7 @@ fn what_a_broker_would_misread_is_refused_with_the_fix() {
         ("a > '5'", "without quotes"),
         ("a = NULL", "IS NULL"),
         ("a LIKE 'x%'", "CONTAINS"),
+        ("WHERE a > 1", "without WHERE"),
         ("sql:(a > 1)", "remove `sql:`"),
         ("${shop.sql}", "placeholder"),
         ("a = '#{shop.region}'", "placeholder"),
