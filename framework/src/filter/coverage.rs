@@ -6,8 +6,10 @@ use rocketmq_actors_syntax::{Condition, TagExpression};
 use serde::{Deserialize, Serialize};
 
 use super::TopicFilter;
+use super::members::REMEMBERED;
 use crate::Message;
 use crate::protocol::{ExpressionKind, RETRY_PREFIX, Subscription};
+use crate::status::rough;
 
 /// What one handler takes, in the form in which members tell each other.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -134,10 +136,12 @@ impl Coverage {
             let Taker { member, interest, kept, .. } = taker;
             format!(
                 "messages of topic {:?} that match {:?} wait for member {member:?}, since no \
-                 handler here takes them; they have come here {} times in all",
+                 handler here takes them; they have come here {} times in all, and become dead \
+                 letters if that member stays away for {}",
                 interest.topic,
                 interest.to_string(),
-                kept.get()
+                kept.get(),
+                rough(REMEMBERED)
             )
         })
     }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::{Coverage, Interest};
 
 /// A member that has left may be restarting, so its messages are kept for this long.
-const REMEMBERED: Duration = Duration::from_secs(300);
+pub(super) const REMEMBERED: Duration = Duration::from_secs(300);
 /// For this long, a member that does not answer holds back what the filter has thinned.
 const PATIENCE: Duration = Duration::from_secs(30);
 
