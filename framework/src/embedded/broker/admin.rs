@@ -11,8 +11,8 @@ use super::retry::retry_queues;
 use crate::embedded::request::{Answer, Refusal, Request, success, success_with};
 use crate::embedded::state::message::Stored;
 use crate::embedded::state::topics::{MAX_QUEUES, Topic, is_system_topic};
-use crate::protocol::SubscriptionGroup;
 use crate::protocol::response::{INVALID_PARAMETER, SYSTEM_ERROR};
+use crate::protocol::{SubscriptionGroup, SubscriptionGroups};
 
 impl Broker {
     pub(super) fn create_topic(&mut self, request: &Request) -> Answer {
@@ -87,7 +87,7 @@ impl Broker {
     }
 
     pub(super) fn all_group_settings(&self) -> Answer {
-        success_with(&json!({ "subscriptionGroupTable": self.groups }))
+        success_with(&SubscriptionGroups { groups: self.groups.clone() })
     }
 
     pub(super) fn view_message(&self, request: &Request) -> Answer {

@@ -177,7 +177,6 @@ pub(crate) struct SubscriptionGroup {
 
 /// The settings of every group on a broker, by name.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(not(feature = "cli"), allow(dead_code))]
 pub(crate) struct SubscriptionGroups {
     #[serde(rename = "subscriptionGroupTable")]
     pub(crate) groups: BTreeMap<String, SubscriptionGroup>,
