@@ -119,3 +119,27 @@ async fn a_stuck_message_of_a_lost_log_becomes_a_dead_letter_and_the_queue_goes_
     assert_eq!(distinct(&seen), [0, 2, 100, 101, 102, 103, 104, 105]);
     assert_eq!(Vec::from_iter(fixture.dead_letters(1).await.iter().map(|it| &it.body[..])), [b"1"]);
 }
+
+#[tokio::test]
+async fn a_broker_that_has_lost_commits_gives_the_originals_of_recent_retries_once_more() {
+    let (fixture, relay) = Fixture::new(1).await.relayed().await;
+    let seen = Recorder::with(async |delivery| match delivery.number() {
+        7 => rocketmq_actors::Outcome::Retry,
+        _ => rocketmq_actors::Outcome::Done,
+    });
+    let app = fixture.start(&seen, "handlers.record.retry.backoff = '1h'").await;
+    fixture.publish(0..10).await;
+    fixture.until_committed(10).await;
+
+    relay.refuse(&[code::PULL], 1, "still loading");
+    relay.cut(BROKER_A);
+    harness::until_reason(&app, "still loading").await;
+    fixture.referee.commit(&fixture.group, &fixture.queues[0], 4).await;
+    relay.intercept(harness::Call::forward);
+    seen.began.count(13).await;
+    fixture.until_committed(10).await;
+    stop(app).await;
+    assert_eq!(numbers(&seen.began.all()), [0, 1, 2, 3, 4, 5, 6, 7, 7, 8, 8, 9, 9]);
+    fixture.logs().find("the warning", |log| log.warns_of("lost recent commits")).await;
+    assert_eq!(fixture.metric("rewinds_total", &[]), Some(1.0));
+}

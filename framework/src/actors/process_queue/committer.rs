@@ -59,6 +59,7 @@ impl Committer {
                 foreign = position.loaded(stored, group.client.has_master(queue.broker()));
                 if position.received() < from {
                     let (offset, back) = (position.received(), from - position.received());
+                    group.meters.rewinds.increment(1);
                     queue_event!(
                         warn,
                         group,
