@@ -291,3 +291,25 @@ async fn a_wait_or_a_stall_may_be_endless() {
 async fn a_topic_without_queues_is_refused() {
     TestKit::new().create_topic("orders", 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_broker_that_missed_the_start_does_not_take_a_later_members_start_for_it() {
+    let kit = TestKit::builder().brokers(2).queues(1).build();
+    kit.create_topic("orders", 1);
+    kit.stop_broker("broker-b");
+    let first = kit.start(app("")).await.unwrap();
+    first.stop().await.unwrap();
+
+    // The producer alone reaches broker-b, where the group has stored nothing.
+    kit.restart_broker("broker-b");
+    publish(&kit, 4).await;
+    kit.stop_broker("broker-b");
+    tokio::time::advance(Duration::from_secs(60)).await;
+    kit.start(app("")).await.unwrap();
+    kit.until(|deliveries| deliveries.len() >= 2).await;
+
+    kit.stop_broker("broker-a");
+    kit.restart_broker("broker-b");
+    kit.until(|deliveries| deliveries.len() >= 4).await;
+    assert_eq!(kit.deliveries().len(), 4);
+}

@@ -2,6 +2,7 @@
 
 use futures::future::join_all;
 use harness::{BROKER_A, Fixture, Frame, NAME_SERVER, Recorder, code, numbers, stop};
+use rocketmq_actors::Status;
 
 use crate::offset_file::OffsetFile;
 
@@ -56,6 +57,20 @@ async fn an_account_that_may_not_ask_for_store_times_notices_a_new_topic_too() {
     stop(app).await;
     assert_eq!(distinct(&seen), Vec::from_iter((0..5).chain(100..112)));
     assert!(relay.sent(32).len() <= 2, "it goes on asking");
+}
+
+#[tokio::test]
+async fn a_group_that_has_only_stored_its_start_gets_all_of_a_topic_that_was_made_anew() {
+    let (fixture, seen) = (Fixture::new(1).await, Recorder::default());
+    fixture.publish_then_mark(0..5).await;
+    stop(fixture.start(&seen, "group.paused = true").await).await;
+
+    make_topic_anew(&fixture).await;
+    fixture.publish(100..112).await;
+    let app = fixture.start(&seen, "").await;
+    fixture.until_committed(12).await;
+    stop(app).await;
+    assert_eq!(distinct(&seen), Vec::from_iter(100..112));
 }
 
 #[tokio::test]
@@ -129,7 +144,8 @@ async fn a_broker_that_has_lost_commits_gives_the_originals_of_recent_retries_on
     });
     let app = fixture.start(&seen, "handlers.record.retry.backoff = '1h'").await;
     fixture.publish(0..10).await;
-    fixture.until_committed(10).await;
+    let is_confirmed = |status: &Status| status.queues().any(|queue| queue.committed == Some(10));
+    harness::eventually("the commit's answer", async || app.status().await, is_confirmed).await;
 
     relay.refuse(&[code::PULL], 1, "still loading");
     relay.cut(BROKER_A);

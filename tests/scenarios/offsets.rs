@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use harness::{
-    BROKER_A, BROKER_B, Call, Fixture, Gate, Journal, Recorder, Request, code, numbers, stop,
+    BROKER_A, BROKER_B, Call, Fixture, Frame, Gate, Journal, Recorder, Request, code, numbers, stop,
 };
+use serde_json::json;
 
 use crate::offset_file::OffsetFile;
 
@@ -290,6 +291,22 @@ async fn a_new_group_that_starts_paused_misses_nothing_whatever_its_clock_says()
     stop(paused).await;
 
     // Even another process finds the start.
+    let app = fixture.start(&seen, "").await;
+    fixture.until_committed(8).await;
+    stop(app).await;
+    assert_eq!(numbers(&seen.began.all()), [4, 5, 6, 7]);
+}
+
+#[tokio::test]
+async fn a_paused_group_without_retry_queues_stores_its_start_too() {
+    let (fixture, seen) = (Fixture::new(1).await, Recorder::default());
+    let settings = json!({ "groupName": fixture.group, "retryQueueNums": 0 });
+    let update = Frame::new(code::CREATE_GROUP).with_body(settings.to_string());
+    fixture.referee.demand(BROKER_A, update).await;
+    fixture.publish(0..4).await;
+    stop(fixture.start(&seen, "group.paused = true").await).await;
+    fixture.publish(4..8).await;
+
     let app = fixture.start(&seen, "").await;
     fixture.until_committed(8).await;
     stop(app).await;

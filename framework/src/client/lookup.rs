@@ -15,6 +15,8 @@ use crate::protocol::{Frame, Subscription, request, response, stored};
 use crate::{Message, MessageQueue};
 
 const CLOCK_LIFE: Duration = Duration::from_secs(60);
+/// A broker that fails this often in a row is taken to be unable to tell the time.
+const CLOCK_ATTEMPTS: usize = 3;
 
 #[derive(Clone, Copy)]
 pub(super) struct ClockReading {
@@ -97,14 +99,20 @@ impl Client {
             table: BTreeMap<String, Option<String>>,
         }
 
-        let (asked, request) = (Instant::now(), Frame::request(request::RUNTIME_INFO));
         let connection = self.connection(&self.locate(broker, Role::Master).await?.address);
-        let reply = self.call(&connection, request, self.plan().request_timeout * 3).await?;
-        let table = match reply.success() {
-            Ok(reply) => reply.body::<RuntimeInfo>()?.table,
-            Err(error) if error.code() == Some(response::SYSTEM_BUSY) => return Err(error),
-            Err(_) => BTreeMap::new(),
-        };
+        let (mut asked, mut table) = (Instant::now(), BTreeMap::new());
+        for _ in 0..CLOCK_ATTEMPTS {
+            asked = Instant::now();
+            let request = Frame::request(request::RUNTIME_INFO);
+            match self.call(&connection, request, self.plan().request_timeout * 3).await?.success()
+            {
+                Ok(reply) => table = reply.body::<RuntimeInfo>()?.table,
+                Err(error) if error.code() == Some(response::SYSTEM_BUSY) => return Err(error),
+                Err(error) if !error.is_forbidden() => continue,
+                Err(_) => {}
+            }
+            break;
+        }
         let text = |name| table.get(name)?.as_deref();
         let millis =
             text("bootTimestamp").zip(text("runtime")).and_then(|(boot, up)| clock(boot, up));

@@ -4,7 +4,6 @@ mod broker;
 mod custom;
 mod file;
 mod start;
-mod start_record;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +15,8 @@ use tokio::runtime::Handle;
 #[cfg(any(test, fuzzing))]
 pub(crate) use file::format::Contents as FileContents;
 pub(crate) use start::StartPositions;
+#[cfg(all(test, feature = "testing"))]
+pub(crate) use start::record::StartRecord;
 
 use self::broker::BrokerStore;
 use self::custom::CustomStore;

@@ -4,6 +4,9 @@
 //! clock, and then stores an offset for each queue. A broker that was away gets the same moment
 //! from the others. From then on a queue without an offset is new, and begins at its first message.
 
+mod moment;
+pub(super) mod record;
+
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, UNIX_EPOCH};
@@ -12,18 +15,17 @@ use futures::future::{OptionFuture, join, join_all, try_join_all};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
+use self::record::StartRecord;
 use super::Offsets;
-use super::start_record::StartRecord;
-use crate::client::{Client, RequestError, bisect, epoch_millis};
+use crate::client::{Client, Lookup, RequestError, bisect, epoch_millis};
 use crate::config::{GroupPlan, Model, StartFrom};
+use crate::flow::position::Fingerprint;
 use crate::protocol::{response, retry_topic};
 use crate::{BoxError, MessageQueue};
 
 /// The lock that members take turns under is that of a queue which no topic has.
 const LOCK_QUEUE: u32 = i32::MAX as u32;
 const LOCK_RETRY: Duration = Duration::from_millis(50);
-/// How far two brokers' clocks are taken to differ where they will not tell the time.
-const CLOCK_DIFFERENCE_MILLIS: u64 = 60_000;
 
 pub(crate) struct StartPositions {
     client: Client,
@@ -188,7 +190,10 @@ impl StartPositions {
 
     async fn decide<'a>(&self, parts: &[Part<'a>]) -> Failures<'a> {
         let (heard, mut failures) = each(parts, async |part| self.read_record(part).await).await;
-        let records: Vec<_> = heard.iter().filter_map(|it| Some((*it, self.record(it)?))).collect();
+        // A broker that has left the route since still shows that the group is not new.
+        let known = self.records.borrow().clone().into_iter();
+        let known = known.filter(|((topic, _), _)| topic == parts[0].topic);
+        let records = Vec::from_iter(known.map(|((_, broker), record)| (broker, record)));
         let has_appeared = records.is_empty() && self.missing.iter().any(|it| it == parts[0].topic);
         if has_appeared || records.iter().any(|(_, record)| *record == StartRecord::OLDER) {
             for part in heard.iter().filter(|part| !self.is_applied(part)) {
@@ -214,22 +219,8 @@ impl StartPositions {
                 return Ok(());
             }
             // The moment is noted even in doubt, in case this process ends before that is over.
-            let is_timed = |record: &StartRecord| record.millis > StartRecord::UNTIMED.millis;
-            let other = records.iter().find(|(_, record)| is_timed(record));
-            // A start that was applied elsewhere is the group's, whatever was noted here in doubt.
-            let applied = records.iter().find(|(_, record)| record.is_applied);
-            let millis = match (self.record(part).filter(is_timed), applied.or(other)) {
-                (Some(own), Some((other, start))) if start.is_applied && !is_own => {
-                    own.millis.min(self.translate(start.millis, other, part).await?)
-                }
-                (Some(record), _) => record.millis,
-                (None, Some((other, start))) if is_timed(start) => {
-                    self.translate(start.millis, other, part).await?
-                }
-                (None, _) if is_own => self.own_start(part).await?,
-                (None, _) => StartRecord::UNTIMED.millis,
-            };
-            let record = StartRecord { millis: millis.max(1), is_applied: false };
+            let millis = self.moment(part, &records, &heard).await?;
+            let record = StartRecord { millis, is_applied: false };
             self.write_record(part, record).await?;
             match &doubt {
                 Some(cause) => Err(format!("cannot tell whether the group is new: {cause}").into()),
@@ -301,39 +292,17 @@ impl StartPositions {
                 // A group that starts paused sends no heartbeat, which would create both.
                 Err(error) if error.code().is_some_and(|code| missing.contains(&code)) => {
                     client.create_retry_topic(group, part.broker).await?;
-                    commit().await?;
+                    match commit().await {
+                        // A group without retry queues gets no topic, and its offsets must do.
+                        Err(error) if error.code() == Some(response::TOPIC_NOT_EXIST) => {}
+                        result => result?,
+                    }
                 }
                 result => result?,
             }
         }
         self.records.borrow_mut().insert(part.key(), record);
         Ok(())
-    }
-
-    /// When this process started, by the broker's clock. An error only makes it earlier.
-    async fn own_start(&self, part: &Part<'_>) -> Result<u64, RequestError> {
-        let now = match self.client.broker_clock(part.broker).await? {
-            Some(now) => now.start,
-            None => self.newest_store_time(part).await?,
-        };
-        Ok(now.saturating_sub(self.began.elapsed().as_millis() as u64 + 1))
-    }
-
-    /// Turns a time by the clock of `from` into one by the clock of `to`, or a little earlier.
-    async fn translate(
-        &self,
-        millis: u64,
-        from: &Part<'_>,
-        to: &Part<'_>,
-    ) -> Result<u64, RequestError> {
-        let (to, from) = (
-            self.client.broker_clock(to.broker).await?,
-            self.client.broker_clock(from.broker).await?,
-        );
-        Ok(match to.zip(from) {
-            Some((to, from)) => to.start.saturating_sub(from.end.saturating_sub(millis)),
-            None => millis.saturating_sub(CLOCK_DIFFERENCE_MILLIS),
-        })
     }
 
     /// Adds the time to the records that were written without, for a broker that is out of the
@@ -353,16 +322,6 @@ impl StartPositions {
 
     fn queues(&self, topic: &str) -> Vec<MessageQueue> {
         self.client.route(topic).map(|route| route.readable_queues(topic)).unwrap_or_default()
-    }
-
-    /// A time that the broker's clock has surely reached.
-    async fn newest_store_time(&self, part: &Part<'_>) -> Result<u64, RequestError> {
-        let newest = async |queue| {
-            let last = self.bounds(queue).await?.end.saturating_sub(1);
-            self.store_time(queue, last).await
-        };
-        let times = try_join_all(part.queues.iter().map(newest)).await?;
-        Ok(times.into_iter().flatten().max().unwrap_or_default())
     }
 
     /// Stores the start of each queue: where it stands `now`, or else by the record's time.
@@ -393,13 +352,26 @@ impl StartPositions {
             async |(queue, offset): (&MessageQueue, u64)| match store.load(group, queue).await? {
                 // Another member may have tired of waiting, and begun: its progress stands.
                 Some(stored) if stored > 0 || !is_zero_none => Ok(()),
-                _ => store.save(group, queue, offset).await,
+                _ => self.save(queue, offset).await,
             };
         // A broker makes a topic's table at the first commit, and can lose one that races with it.
         let mut saves = part.queues.iter().zip(offsets).map(save);
         OptionFuture::from(saves.next()).await.transpose()?;
         join_all(saves).await.into_iter().collect::<Result<(), _>>()?;
         self.write_record(part, StartRecord { is_applied: true, ..record }).await.map(|()| true)
+    }
+
+    /// Stores an offset after its fingerprint, since the log may change before anyone reads it.
+    async fn save(&self, queue: &MessageQueue, offset: u64) -> Result<(), BoxError> {
+        let Self { client, group, offsets: Offsets { store, .. }, .. } = self;
+        if let Some(last) = offset.checked_sub(1) {
+            let Lookup { message, bounds, .. } = client.look_up(group, queue, last).await?;
+            let expired = (last < bounds.start).then(|| Fingerprint::expired(last));
+            if let Some(fingerprint) = message.as_ref().map(Fingerprint::of).or(expired) {
+                store.save_fingerprint(group, queue, fingerprint.to_numbers()).await?;
+            }
+        }
+        store.save(group, queue, offset).await
     }
 
     /// The first message that was stored at or after a time, or else the queue's end.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::judge::Judge;
 use super::ledger::named_in;
 use super::script::GROUP;
+use crate::protocol::request;
 use crate::testing::{Fault, code};
 use crate::{MessageQueue, Request};
 
@@ -36,6 +37,10 @@ pub fn disturb(
         judge.note(format_args!("{member} hands {message:?} to {broker} by {number}: {fault:?}"));
         judge.hands_back(member, message);
         return fault;
+    }
+    if let (request::RUNTIME_INFO, Fault::Delay(time) | Fault::DelayReply(time)) = (number, &fault)
+    {
+        judge.clock_is_delayed(*time);
     }
     let offset = [field("queueOffset"), field("commitOffset")];
     judge.note(format_args!(

@@ -71,6 +71,7 @@ impl Judge {
     pub fn broker_crashed(&mut self, broker: &str) {
         self.starts.has_broker_crashed = true;
         self.forget_unflushed_resets(broker);
+        self.look_for_lost_records(broker);
         self.look();
     }
 

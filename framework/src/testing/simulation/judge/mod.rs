@@ -111,6 +111,7 @@ impl Judge {
     pub fn look(&mut self) {
         self.catch_up();
         self.look_for_lost_starts();
+        self.look_for_hidden_moments();
         self.look_for_new_release();
     }
 

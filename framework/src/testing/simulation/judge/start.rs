@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::Judge;
 use crate::MessageQueue;
+use crate::offsets::StartRecord;
 use crate::testing::simulation::ledger::{Kind, RecordNumber};
 use crate::testing::simulation::script::{GROUP, TOPIC};
 
@@ -23,6 +24,8 @@ pub struct Starts {
     pub rewound: BTreeSet<MessageQueue>,
     pub has_broker_crashed: bool,
     were_offsets_deleted: bool,
+    /// How long the network has held up questions about the time. A start is earlier by that.
+    clock_delay: Duration,
 }
 
 impl Judge {
@@ -51,9 +54,9 @@ impl Judge {
                 || self.starts.has_broker_crashed
                 || (*topic != TOPIC && self.script.has_faults);
             let is_any_up = self.script.brokers.iter().any(|it| self.backstage.is_up(it));
-            if !is_any_up && keepers.is_empty() {
+            if !is_any_up {
                 // The topic has no route, so it looks like one that is created after the start.
-                self.starts.rewound.extend(self.backstage.ends(topic).into_iter().map(|it| it.0));
+                self.moment_is_missing(topic);
             }
             let is_hidden = is_any_up && !keepers.iter().any(|it| self.backstage.is_up(it));
             if if keepers.is_empty() { has_excuse } else { is_hidden } {
@@ -66,6 +69,45 @@ impl Judge {
         for topic in self.script.topics(is_new_release) {
             self.starts.first_owed.entry(topic).or_insert(self.ledger.records.len());
         }
+    }
+
+    fn start_record(&self, topic: &str, broker: &str) -> Option<StartRecord> {
+        let stored = self.backstage.committed(GROUP, &StartRecord::queue(GROUP, topic, broker));
+        stored.and_then(StartRecord::from_number)
+    }
+
+    /// A broker that has no start, and cannot be given one, may begin at its first messages.
+    fn moment_is_missing(&mut self, topic: &str) {
+        let has_start =
+            |broker: &str| self.start_record(topic, broker).is_some_and(|it| it.is_applied);
+        let queues = self.backstage.ends(topic).into_iter().map(|(queue, _)| queue);
+        let queues = Vec::from_iter(queues.filter(|queue| !has_start(queue.broker())));
+        self.starts.rewound.extend(queues);
+    }
+
+    /// Offsets that return to a broker without its record look like those of an older group.
+    pub(super) fn look_for_lost_records(&mut self, broker: &str) {
+        for topic in Vec::from_iter(self.starts.first_tried.keys().copied()) {
+            if !self.start_record(topic, broker).is_some_and(|record| record.is_applied) {
+                self.moment_is_missing(topic);
+            }
+        }
+    }
+
+    /// Faults can leave no running broker that knows the moment of the start.
+    pub(super) fn look_for_hidden_moments(&mut self) {
+        for topic in Vec::from_iter(self.starts.first_tried.keys().copied()) {
+            let up = self.script.brokers.iter().filter(|broker| self.backstage.is_up(broker));
+            let mut records = up.filter_map(|broker| self.start_record(topic, broker));
+            let has_excuse = self.starts.has_broker_crashed || (topic != TOPIC && self.has_faults);
+            if has_excuse && !records.any(|record| record.is_timed() && record.is_applied) {
+                self.moment_is_missing(topic);
+            }
+        }
+    }
+
+    pub fn clock_is_delayed(&mut self, time: Duration) {
+        self.starts.clock_delay += time;
     }
 
     /// While crashes have left no broker with the start, the group is new.
@@ -91,7 +133,7 @@ impl Judge {
         let record = &self.ledger.records[number];
         let tried = self.starts.first_tried.get(record.queue.topic());
         if self.script.start_from == "last"
-            && tried.is_some_and(|tried| record.stored + MARGIN < *tried)
+            && tried.is_some_and(|tried| record.stored + MARGIN + self.starts.clock_delay < *tried)
             && !self.starts.were_offsets_deleted
             && !self.starts.rewound.contains(&record.queue)
         {

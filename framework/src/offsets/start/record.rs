@@ -13,7 +13,7 @@ const APPLIED: u64 = 1 << 59;
 const FIRST_QUEUE: u32 = 1 << 30;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct StartRecord {
+pub(crate) struct StartRecord {
     /// By this broker's clock. It is 0 for a group that is older than its records.
     pub millis: u64,
     /// The broker's queues have their offsets, so a queue without one is new.
@@ -28,6 +28,10 @@ impl StartRecord {
     pub fn queue(group: &str, topic: &str, broker: &str) -> MessageQueue {
         let id = FIRST_QUEUE + crc32fast::hash(topic.as_bytes()) % FIRST_QUEUE;
         MessageQueue::new(retry_topic(group), broker, id)
+    }
+
+    pub fn is_timed(&self) -> bool {
+        self.millis > Self::UNTIMED.millis
     }
 
     pub fn to_number(self) -> u64 {
