@@ -151,6 +151,9 @@ async fn a_broker_that_has_lost_commits_gives_the_originals_of_recent_retries_on
     relay.cut(BROKER_A);
     harness::until_reason(&app, "still loading").await;
     fixture.referee.commit(&fixture.group, &fixture.queues[0], 4).await;
+    // A crash takes the fingerprint back too. The offset alone would be a reset.
+    let fingerprint = rocketmq_actors::MessageQueue::new(&*fixture.topic, BROKER_A, 1_000_000);
+    fixture.referee.commit(&fixture.group, &fingerprint, 0).await;
     relay.intercept(harness::Call::forward);
     seen.began.count(13).await;
     fixture.until_committed(10).await;

@@ -9,11 +9,11 @@ use tokio::time::Instant;
 
 use super::Seat;
 use crate::BoxError;
-use crate::flow::position::{QueuePosition, StoreRequest};
+use crate::flow::position::{Held, QueuePosition, StoreRequest};
 use crate::trouble::Trouble;
 
-/// Only a load gives an offset.
-type Answer = Result<Option<u64>, BoxError>;
+/// Only a load finds anything.
+type Answer = Result<Held, BoxError>;
 
 #[derive(Default)]
 pub struct Committer {
@@ -25,17 +25,17 @@ impl Committer {
     /// Starts the request that is due.
     pub fn start(&mut self, seat: &Rc<Seat>, position: &mut QueuePosition, now: Instant) {
         let Some(request) = position.next_store_request(now) else { return };
-        let seat = seat.clone();
+        let (seat, expected) = (seat.clone(), position.stored());
         let answer = async move {
             let (store, group, queue) = (&seat.group.offsets.store, seat.group.name(), &seat.queue);
             match request {
-                StoreRequest::Load => return store.load(group, queue).await,
+                StoreRequest::Load => return load(&seat, expected).await,
                 StoreRequest::SaveFingerprint(fingerprint) => {
                     store.save_fingerprint(group, queue, fingerprint.to_numbers()).await?;
                 }
                 StoreRequest::SaveOffset(offset) => store.save(group, queue, offset).await?,
             }
-            Ok(None)
+            Ok(Held::default())
         };
         self.in_flight = Some((request, answer.boxed_local()));
     }
@@ -54,9 +54,9 @@ impl Committer {
         let (Seat { group, queue, .. }, offset) = (seat, position.offset());
         let mut foreign = None;
         match (request, answer) {
-            (StoreRequest::Load, Ok(stored)) => {
+            (StoreRequest::Load, Ok(held)) => {
                 let from = position.received();
-                foreign = position.loaded(stored, group.client.has_master(queue.broker()));
+                foreign = position.loaded(held, group.client.has_master(queue.broker()));
                 if position.received() < from {
                     let (offset, back) = (position.received(), from - position.received());
                     group.meters.rewinds.increment(1);
@@ -88,4 +88,14 @@ impl Committer {
         }
         Poll::Ready(foreign)
     }
+}
+
+/// The fingerprint is read only to explain an offset other than the `expected` one.
+async fn load(seat: &Seat, expected: Option<u64>) -> Answer {
+    let offset = seat.group.offsets.store.load(seat.group.name(), &seat.queue).await?;
+    let fingerprint = match offset.filter(|_| offset != expected) {
+        Some(offset) => seat.load_fingerprint(expected.unwrap_or(offset)).await?,
+        None => None,
+    };
+    Ok(Held { offset, fingerprint })
 }

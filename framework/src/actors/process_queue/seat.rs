@@ -74,9 +74,7 @@ impl Seat {
             let Some(offset) = offset.filter(|offset| *offset > 0) else {
                 return Ok::<_, BoxError>((offset, None, connection));
             };
-            let numbers = group.offsets.store.load_fingerprint(group.name(), queue).await?;
-            let fingerprint = numbers.and_then(|it| Fingerprint::from_numbers(it, offset));
-            Ok((Some(offset), fingerprint, connection))
+            Ok((Some(offset), self.load_fingerprint(offset).await?, connection))
         };
         let (offset, fingerprint, connection) =
             self.persist("read the stored offset", None, locate).await;
@@ -91,6 +89,13 @@ impl Seat {
             self.position_settings(),
             Instant::now(),
         )
+    }
+
+    /// The stored fingerprint, which is taken to be that of a message `near` this offset.
+    pub async fn load_fingerprint(&self, near: u64) -> Result<Option<Fingerprint>, BoxError> {
+        let Self { group, queue, .. } = self;
+        let numbers = group.offsets.store.load_fingerprint(group.name(), queue).await?;
+        Ok(numbers.and_then(|numbers| Fingerprint::from_numbers(numbers, near)))
     }
 
     pub fn position_settings(&self) -> Settings {

@@ -17,6 +17,14 @@ pub enum StoreRequest {
     SaveOffset(u64),
 }
 
+/// What a load has found in the store.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Held {
+    pub offset: Option<u64>,
+    /// It need not be read if the offset is the one that was last seen.
+    pub fingerprint: Option<Fingerprint>,
+}
+
 /// What a commit is to store.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Progress {
@@ -36,6 +44,8 @@ pub(super) struct Commits {
     /// The store may not hold what it seems to, so the next commit is made even if nothing moved.
     is_unsure: bool,
     fingerprint: Option<Fingerprint>,
+    /// The lowest offset that the store was seen to hold beside that fingerprint.
+    lowest: Option<u64>,
     /// What is left of the present commit.
     requests: VecDeque<StoreRequest>,
     in_flight: Option<InFlight>,
@@ -58,6 +68,7 @@ impl Commits {
             // A 4.9 broker gives 0 for a young queue where it has stored nothing.
             is_unsure: stored.is_none_or(|offset| offset == 0),
             fingerprint,
+            lowest: stored,
             requests: VecDeque::new(),
             in_flight: None,
         }
@@ -84,8 +95,16 @@ impl Commits {
     }
 
     /// Whether `held` shows that the broker has restarted or failed over since the last commit.
-    pub fn has_gone_back(&self, held: Option<u64>, connection: u64) -> bool {
-        self.has_reconnected(connection) && held < self.stored
+    pub fn has_gone_back(&self, held: Held, connection: u64) -> bool {
+        self.is_restored(held, connection) && held.offset < self.stored
+    }
+
+    /// Whether `held` may be an earlier state, to which a restart or a failover has gone back.
+    fn is_restored(&self, Held { offset, fingerprint }: Held, connection: u64) -> bool {
+        // A broker goes back to both at once, while a reset leaves the fingerprint as it is.
+        let has_moved_alone =
+            fingerprint.is_some() && fingerprint == self.fingerprint && offset < self.lowest;
+        self.has_reconnected(connection) && offset <= Some(self.highest) && !has_moved_alone
     }
 
     pub fn is_behind(&self, progress: Progress) -> bool {
@@ -108,7 +127,7 @@ impl Commits {
         (self.reset, self.is_unsure) = (Some(offset), true);
     }
 
-    /// The stored fingerprint names a message that the broker has lost.
+    /// The stored fingerprint may name a message that the broker has lost.
     pub fn void_fingerprint(&mut self) {
         self.fingerprint = None;
     }
@@ -139,27 +158,26 @@ impl Commits {
     }
 
     /// Takes the answer to a load, and gives the offset if someone else has put it there.
-    pub fn loaded(&mut self, held: Option<u64>, is_masters: bool, to: Progress) -> Option<u64> {
+    pub fn loaded(&mut self, held: Held, is_masters: bool, to: Progress) -> Option<u64> {
         let InFlight { connection, .. } = self.in_flight.take().filter(|it| !it.is_cancelled)?;
         // A replica takes over its master's older offsets when that returns.
-        let is_foreign = |held: &u64| is_masters && !self.can_explain(*held, connection);
-        if let Some(foreign) = held.filter(|held| *held != to.offset).filter(is_foreign) {
+        let may_be_foreign = is_masters && !self.is_restored(held, connection);
+        let is_foreign =
+            |offset: &u64| may_be_foreign && *offset != to.offset && !self.is_own(*offset);
+        if let Some(foreign) = held.offset.filter(is_foreign) {
+            self.fingerprint = held.fingerprint;
             self.confirm(foreign, connection);
             return Some(foreign);
         }
-        if held != self.stored || self.has_reconnected(connection) {
+        if held.offset != self.stored || self.has_reconnected(connection) {
             (self.fingerprint, self.is_unsure) = (None, true);
         }
-        self.begin_saving(held, to);
+        self.begin_saving(held.offset, to);
         None
     }
 
-    fn can_explain(&self, held: u64, connection: u64) -> bool {
-        // A broker that restarted or failed over has gone back to one of its earlier values.
-        let is_restored = self.has_reconnected(connection) && held <= self.highest;
-        [self.stored, self.reset].contains(&Some(held))
-            || self.unanswered.contains(&held)
-            || is_restored
+    fn is_own(&self, offset: u64) -> bool {
+        [self.stored, self.reset].contains(&Some(offset)) || self.unanswered.contains(&offset)
     }
 
     pub fn saved(&mut self) {
@@ -168,7 +186,7 @@ impl Commits {
         };
         match request {
             StoreRequest::SaveFingerprint(saved) => {
-                self.fingerprint = (!is_cancelled).then_some(saved);
+                (self.fingerprint, self.lowest) = ((!is_cancelled).then_some(saved), self.stored);
             }
             StoreRequest::SaveOffset(offset) => {
                 self.confirm(offset, connection);
@@ -196,5 +214,6 @@ impl Commits {
     fn confirm(&mut self, offset: u64, connection: u64) {
         (self.stored, self.connection) = (Some(offset), connection);
         self.highest = self.highest.max(offset);
+        self.lowest = self.lowest.min(Some(offset));
     }
 }

@@ -17,8 +17,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub use self::commits::StoreRequest;
 use self::commits::{Commits, Progress};
+pub use self::commits::{Held, StoreRequest};
 use self::copies::RecentCopies;
 pub use self::fingerprint::Fingerprint;
 use crate::backoff::Backoff;
@@ -273,6 +273,7 @@ impl QueuePosition {
         self.keep_thinned(0..self.received);
         if self.received == 0 {
             (self.anchor, self.latest) = (None, None);
+            self.commits.void_fingerprint();
         }
         (self.is_doubted, self.earliest, self.checking) = (true, None, None);
         self.commits.cancel();
@@ -445,18 +446,23 @@ impl QueuePosition {
     }
 
     /// Gives the stored offset if it is another's: an operator's, or the next owner's.
-    pub fn loaded(&mut self, stored: Option<u64>, is_masters: bool) -> Option<u64> {
-        let has_crashed = is_masters && self.commits.has_gone_back(stored, self.connection);
+    pub fn loaded(&mut self, held: Held, is_masters: bool) -> Option<u64> {
+        let has_crashed = is_masters && self.commits.has_gone_back(held, self.connection);
         let is_news =
             has_crashed && self.crash_seen_on.replace(self.connection) != Some(self.connection);
         let copied = self.copies.lowest().filter(|_| is_news);
-        let back_to = copied.map(|copied| copied.offset.max(stored.unwrap_or_default()));
+        let back_to = copied.map(|copied| copied.offset.max(held.offset.unwrap_or_default()));
         if let Some(offset) = back_to.filter(|offset| *offset < self.received) {
             // The offset that the broker has kept may be all that is left of a retry.
             self.is_rewinding = true;
             self.move_to(offset);
         }
-        self.commits.loaded(stored, is_masters, self.progress())
+        let foreign = self.commits.loaded(held, is_masters, self.progress())?;
+        // A broker may bring back an offset of a lost log, and only its own fingerprint shows that.
+        if held.fingerprint.is_some() {
+            (self.anchor, self.latest) = (held.fingerprint, None);
+        }
+        Some(foreign)
     }
 
     pub fn saved(&mut self) {

@@ -18,6 +18,7 @@ struct Scene {
     position: QueuePosition,
     now: Instant,
     stored: Option<u64>,
+    fingerprint: Option<Fingerprint>,
 }
 
 impl Scene {
@@ -29,12 +30,19 @@ impl Scene {
     }
 
     fn unchecked() -> Self {
-        let (now, stored) = (Instant::now(), Some(10));
-        Self {
-            position: QueuePosition::new(stored, Some(message(9)), 1, SETTINGS, now),
-            now,
-            stored,
-        }
+        let (now, stored, fingerprint) = (Instant::now(), Some(10), Some(message(9)));
+        let position = QueuePosition::new(stored, fingerprint, 1, SETTINGS, now);
+        Self { position, now, stored, fingerprint }
+    }
+
+    fn held(&self) -> Held {
+        Held { offset: self.stored, fingerprint: self.fingerprint }
+    }
+
+    /// The broker restarts with this offset, and with the fingerprint of this message.
+    fn restart(&mut self, offset: u64, fingerprint: u64) {
+        self.position.observe_connection(2);
+        (self.stored, self.fingerprint) = (Some(offset), Some(message(fingerprint)));
     }
 
     /// Receives and finishes `offsets`, whose last message is at `last`.
@@ -60,8 +68,11 @@ impl Scene {
         let (mut requests, mut foreign) = (Vec::new(), None);
         while let Some(request) = self.position.next_store_request(self.now) {
             match request {
-                Load => foreign = self.position.loaded(self.stored, true),
-                SaveFingerprint(_) => self.position.saved(),
+                Load => foreign = self.position.loaded(self.held(), true),
+                SaveFingerprint(fingerprint) => {
+                    self.fingerprint = Some(fingerprint);
+                    self.position.saved();
+                }
                 SaveOffset(offset) => {
                     self.stored = Some(offset);
                     self.position.saved();
@@ -117,7 +128,7 @@ fn a_new_connection_stops_a_commit_and_has_both_ends_of_the_unverified_range_rea
     assert_eq!(scene.position.next_store_request(scene.now), Some(Load));
     scene.handle(15..30, Some(19), false);
     scene.position.observe_connection(2);
-    scene.position.loaded(Some(10), true);
+    scene.position.loaded(scene.held(), true);
     assert_eq!(scene.store().0, []);
 
     let check = scene.position.next_check(scene.now).unwrap();
@@ -165,7 +176,7 @@ fn only_a_stored_offset_that_cannot_be_explained_is_a_reset() {
         scene.wait();
         scene.check(SAME, true);
         scene.position.next_store_request(scene.now);
-        scene.position.loaded(Some(10), true);
+        scene.position.loaded(scene.held(), true);
         scene.position.next_store_request(scene.now);
         scene.position.saved();
         assert_eq!(scene.position.next_store_request(scene.now), Some(SaveOffset(15)));
@@ -178,6 +189,39 @@ fn only_a_stored_offset_that_cannot_be_explained_is_a_reset() {
     assert!(!is_reset(10, 1) && !is_reset(15, 1), "the last commit, and one that got no answer");
     assert!(is_reset(3, 1) && is_reset(90, 1) && is_reset(90, 2));
     assert!(!is_reset(3, 2), "the broker restarted and forgot");
+}
+
+#[test]
+fn a_lower_offset_after_a_restart_is_a_reset_if_it_never_stood_beside_the_stored_fingerprint() {
+    let is_reset = |offset, fingerprint| {
+        let mut scene = Scene::new();
+        scene.handle(10..15, Some(14), false);
+        scene.commit();
+        scene.restart(offset, fingerprint);
+        scene.commit().1.is_some()
+    };
+    assert!(is_reset(3, 14));
+    assert!(!is_reset(3, 2) && !is_reset(10, 9), "earlier commits");
+    assert!(!is_reset(10, 14), "the middle of the last commit");
+}
+
+#[test]
+fn an_offset_that_another_has_stored_is_checked_by_the_fingerprint_beside_it() {
+    let mut scene = Scene::new();
+    scene.handle(10..15, Some(14), false);
+    scene.restart(23, 30);
+    assert_eq!(scene.commit().1, Some(23));
+    scene.position.reset(23, scene.now);
+    assert_eq!(scene.check(SAME, true).expected, [message(30)]);
+}
+
+#[test]
+fn a_reset_to_the_beginning_replaces_the_fingerprint_that_it_did_not_check() {
+    let mut scene = Scene::unchecked();
+    scene.position.reset(0, scene.now);
+    scene.commit();
+    scene.handle(0..5, Some(4), false);
+    assert_eq!(scene.commit().0, [Load, SaveFingerprint(message(4)), SaveOffset(5)]);
 }
 
 #[test]
@@ -230,8 +274,7 @@ fn a_crash_takes_the_queue_back_to_a_message_whose_copy_may_be_lost() {
             scene.handle(scene.position.received()..end, Some(end - 1), false);
             scene.commit();
         }
-        scene.position.observe_connection(2);
-        scene.stored = Some(10);
+        scene.restart(10, 9);
         scene.commit();
         let offset = scene.position.offset();
         scene.position.end_rewind();
