@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use tokio::time::Instant;
 
+use super::network::FIRST_PSEUDO_QUEUE;
 use super::script::{ADDED_TAG, ADDED_TOPIC, GROUP, Script, TOPIC};
 use crate::client::epoch_millis;
 use crate::embedded::{Backstage, LogEntry};
@@ -179,6 +180,22 @@ impl Ledger {
     ) -> impl Iterator<Item = (RecordNumber, &Record)> {
         let copies = self.copies.get(&message).into_iter().flatten();
         copies.map(|(number, _)| (*number, &self.records[*number]))
+    }
+
+    /// The offset that the group's stored fingerprint names, and whether that message is there.
+    pub fn fingerprint(&self, queue: &MessageQueue) -> Option<(u64, bool)> {
+        const DIGEST: u64 = (1 << 28) - 1;
+        let place =
+            MessageQueue::new(queue.topic(), queue.broker(), FIRST_PSEUDO_QUEUE + queue.id());
+        let number = self.backstage.committed(GROUP, &place)?;
+        let offset = u64::from((number >> 28) as u32);
+        let digest = self.queue(queue).get(offset as usize).and_then(|record| {
+            let message = self.records[*record].message?;
+            let (_, millis) = self.copies[&message].iter().find(|(copy, _)| copy == record)?;
+            Some(crc32fast::hash(&[&millis.to_be_bytes(), id_of(message).as_bytes()].concat()))
+        });
+        let is_named = |digest| [0, u64::from(digest) & DIGEST].contains(&(number & DIGEST));
+        Some((offset, digest.is_some_and(is_named)))
     }
 
     /// The earlier records of a record's lane, from the latest back.

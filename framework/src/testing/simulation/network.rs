@@ -10,7 +10,7 @@ use crate::testing::{Fault, code};
 use crate::{MessageQueue, Request};
 
 /// What a member stores under these queue ids is no offset.
-const FIRST_PSEUDO_QUEUE: u32 = 1_000_000;
+pub const FIRST_PSEUDO_QUEUE: u32 = 1_000_000;
 
 /// `rate` is out of a thousand.
 pub fn disturb(
@@ -46,11 +46,15 @@ pub fn disturb(
     judge.note(format_args!(
         "{member} asks {broker} for {number} {topic} {queue} {offset:?}: {fault:?}"
     ));
-    if number == code::COMMIT
-        && field("consumerGroup") == GROUP
+    if field("consumerGroup") == GROUP
         && let Ok(id @ ..FIRST_PSEUDO_QUEUE) = queue.parse()
     {
-        judge.commit(member, &MessageQueue::new(topic, broker, id), offset[1].parse().unwrap());
+        let queue = MessageQueue::new(topic, broker, id);
+        match number {
+            code::COMMIT => judge.commit(member, &queue, offset[1].parse().unwrap()),
+            code::QUERY_OFFSET => judge.reads_offset(member, &queue),
+            _ => {}
+        }
     }
     fault
 }

@@ -40,6 +40,7 @@ impl Judge {
     pub fn commit(&mut self, member: &str, queue: &MessageQueue, offset: u64) {
         self.catch_up();
         self.look_for_lost_starts();
+        self.commit_meets_reset(member, queue);
         let is_unstoppable = self.member(member).may_have_decided_commit(queue);
         let (reader, records) = (self.reader(member), self.ledger.queue(queue));
         let (from, to) = (self.finished_until(&reader, queue), records.len().min(offset as usize));
@@ -57,9 +58,9 @@ impl Judge {
                 break;
             }
         }
-        if !is_unstoppable {
-            self.finished_until.insert((reader, queue.clone()), from.max(to));
-        }
+        let is_open = |at: &usize| !self.is_finished(&reader, self.ledger.queue(queue)[*at]);
+        let until = (from..to).find(is_open).unwrap_or(from.max(to));
+        self.finished_until.insert((reader, queue.clone()), until);
     }
 
     pub fn replica_caught_up(&mut self, broker: &str) {
@@ -72,6 +73,7 @@ impl Judge {
         self.starts.has_broker_crashed = true;
         self.forget_unflushed_resets(broker);
         self.look_for_lost_records(broker);
+        self.look_for_outlived_resets();
         self.look();
     }
 
@@ -84,6 +86,7 @@ impl Judge {
     pub fn topic_deleted(&mut self, broker: &str, topic: &str) {
         self.resets.retain(|queue, _| queue.broker() != broker);
         self.ledger.lose_topic(broker, topic).iter().for_each(|queue| self.log_replaced(queue));
+        self.look_for_outlived_resets();
     }
 
     fn log_replaced(&mut self, queue: &MessageQueue) {
@@ -92,6 +95,7 @@ impl Judge {
         let known = self.finished_until.iter_mut().filter(|((_, of), _)| of == queue);
         known.for_each(|(_, until)| *until = end.min(*until));
         self.starts.rewound.insert(queue.clone());
+        self.targets.cut(queue, end);
         for member in self.members.values_mut() {
             member.replaced.insert(queue.clone(), Instant::now());
         }

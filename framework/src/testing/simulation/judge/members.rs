@@ -29,6 +29,8 @@ pub struct MemberState {
     pub queues: BTreeSet<MessageQueue>,
     /// When each queue's log was replaced, if the member has not committed there since.
     pub replaced: BTreeMap<MessageQueue, Instant>,
+    /// The queues whose offset it has read since it last committed there.
+    pub has_read: BTreeSet<MessageQueue>,
     still_since: BTreeMap<MessageQueue, (Option<u64>, Instant)>,
 }
 
@@ -69,7 +71,7 @@ impl Judge {
 
     pub fn member_starts(&mut self, name: &str, is_new_release: bool) {
         self.note(format_args!("{name} starts, of the new release: {is_new_release}"));
-        let (started, (is_running, deaf_until, queues, replaced, still_since)) =
+        let (started, (is_running, deaf_until, queues, replaced, has_read, still_since)) =
             (Instant::now(), Default::default());
         let state = MemberState {
             is_new_release,
@@ -78,6 +80,7 @@ impl Judge {
             deaf_until,
             queues,
             replaced,
+            has_read,
             still_since,
         };
         self.members.insert(name.to_owned(), state);

@@ -17,7 +17,7 @@ use tokio::time::Instant;
 use self::calls::Calls;
 use self::deploys::Deploys;
 use self::members::MemberState;
-use self::resets::Reset;
+use self::resets::{Reset, Targets};
 use self::start::Starts;
 use super::ledger::{Fate, Kind, Ledger, MessageNumber, RecordNumber};
 use super::script::Script;
@@ -50,6 +50,7 @@ pub struct Judge {
     starts: Starts,
     /// The last reset of each queue, unless a fault may have undone it.
     resets: BTreeMap<MessageQueue, Reset>,
+    targets: Targets,
     deploys: Deploys,
 }
 
@@ -72,6 +73,7 @@ impl Judge {
             senders: BTreeMap::new(),
             starts: Starts::default(),
             resets: BTreeMap::new(),
+            targets: Targets::default(),
             deploys: Deploys::default(),
         }
     }
@@ -99,6 +101,9 @@ impl Judge {
         self.ledger.catch_up();
         for number in known..self.ledger.records.len() {
             let record = &self.ledger.records[number];
+            if self.targets.passes(record) {
+                self.skipped.insert(number);
+            }
             let (kind, text) = (record.kind, record.to_string());
             self.note(format_args!("stored: {text}"));
             if kind == Kind::DeadLetter {

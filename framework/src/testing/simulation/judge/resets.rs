@@ -1,13 +1,14 @@
 //! A reset takes effect: what lies after its offset comes again, and what lies before does not.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::Judge;
 use crate::MessageQueue;
-use crate::testing::simulation::ledger::{Fate, RecordNumber};
+use crate::testing::simulation::ledger::{Fate, Record, RecordNumber};
+use crate::testing::simulation::script::GROUP;
 
 /// A broker writes offsets to disk within this time.
 const FLUSHED: Duration = Duration::from_secs(6);
@@ -19,16 +20,58 @@ pub struct Reset {
     time: Instant,
     /// The number of the last call before it.
     last_call: usize,
-    /// The queue's end at the time.
+    /// What lies from its offset up to here must come again.
     end: usize,
     /// On 4.9, the members that were told and have the queue. Only they know of it at first.
     pub keepers: BTreeSet<String>,
+    /// The log was replaced before it, unnoticed. That looks the same as a loss after the reset.
+    may_go_back: bool,
+    /// The members whose next commit relies on an offset that they read before it.
+    racers: BTreeSet<String>,
+    /// Some other member has committed since.
+    is_followed: bool,
+}
+
+/// The offsets that resets have named. No fingerprint ties one to its log until a member commits.
+#[derive(Default)]
+pub struct Targets {
+    all: BTreeMap<MessageQueue, Vec<Target>>,
+    /// Where such an offset has outlived its log. It looks the same as a reset in the new log.
+    outlived: BTreeMap<MessageQueue, u64>,
+}
+
+struct Target {
+    offset: u64,
+    is_log_lost: bool,
+    /// No member has committed since, so one may know of it that has not looked at the log yet.
+    is_pending: bool,
+}
+
+impl Targets {
+    /// The queue has lost what it held from `end` on.
+    pub fn cut(&mut self, queue: &MessageQueue, end: usize) {
+        self.outlived.remove(queue);
+        for target in self.all.get_mut(queue).into_iter().flatten() {
+            target.is_log_lost |= target.offset > end as u64;
+        }
+    }
+
+    pub fn passes(&self, record: &Record) -> bool {
+        self.outlived.get(&record.queue).is_some_and(|offset| record.offset < *offset)
+    }
+
+    fn settle(&mut self, queue: &MessageQueue) {
+        self.all.get_mut(queue).into_iter().flatten().for_each(|it| it.is_pending = false);
+    }
 }
 
 impl Judge {
-    pub fn reset(&mut self, queue: &MessageQueue, offset: u64) {
+    pub fn reset(&mut self, queue: &MessageQueue, offset: u64, was_stored: bool) {
         self.catch_up();
         self.note(format_args!("{queue} is reset to {offset}"));
+        self.targets.settle(queue);
+        let target = Target { offset, is_log_lost: false, is_pending: true };
+        self.targets.all.entry(queue.clone()).or_default().push(target);
         let (offset, end) = (offset as usize, self.ledger.queue(queue).len());
         self.skipped.extend(self.ledger.queue(queue).iter().take(offset));
         self.starts.rewound.insert(queue.clone());
@@ -42,7 +85,53 @@ impl Judge {
             }
         }
         let (time, last_call) = (Instant::now(), self.calls.count);
-        self.resets.insert(queue.clone(), Reset { offset, time, last_call, end, keepers });
+        // The one pull that is told may be an abandoned one, and then the store shows nothing new.
+        let end = if was_stored && keepers.is_empty() { offset } else { end };
+        let mut owners =
+            self.members.values().filter(|it| it.is_running && it.queues.contains(queue));
+        let may_go_back = matches!(self.ledger.fingerprint(queue), Some((_, false)))
+            || owners.any(|it| it.replaced.contains_key(queue));
+        let racers = self.members.iter().filter(|(_, it)| it.has_read.contains(queue));
+        let (racers, is_followed) = (racers.map(|(name, _)| name.clone()).collect(), false);
+        let reset =
+            Reset { offset, time, last_call, end, keepers, may_go_back, racers, is_followed };
+        self.resets.insert(queue.clone(), reset);
+    }
+
+    /// A commit is unconditional, so one that was under way may have overwritten a reset.
+    pub fn reads_offset(&mut self, name: &str, queue: &MessageQueue) {
+        self.member(name).has_read.insert(queue.clone());
+        let Some(reset) = self.resets.get_mut(queue) else { return };
+        reset.racers.remove(name);
+        let is_overwritten = self.backstage.committed(GROUP, queue) != Some(reset.offset as u64);
+        if is_overwritten && reset.keepers.is_empty() && !reset.is_followed {
+            self.resets.remove(queue);
+        }
+    }
+
+    pub(super) fn commit_meets_reset(&mut self, name: &str, queue: &MessageQueue) {
+        self.member(name).has_read.remove(queue);
+        self.targets.settle(queue);
+        if let Some(reset) = self.resets.get_mut(queue) {
+            reset.is_followed |= !reset.racers.remove(name);
+        }
+    }
+
+    pub(super) fn look_for_outlived_resets(&mut self) {
+        for (queue, targets) in &self.targets.all {
+            let (stored, fingerprint) =
+                (self.backstage.committed(GROUP, queue), self.ledger.fingerprint(queue));
+            let offsets = targets.iter().filter(|it| {
+                let tells = |(at, is_there): (u64, bool)| !is_there || at + 1 >= it.offset;
+                it.is_log_lost
+                    && (it.is_pending || stored == Some(it.offset))
+                    && !fingerprint.is_some_and(tells)
+            });
+            if let Some(offset) = offsets.map(|it| it.offset).max() {
+                self.skipped.extend(self.ledger.queue(queue).iter().take(offset as usize));
+                self.targets.outlived.insert(queue.clone(), offset);
+            }
+        }
     }
 
     /// On 4.9 nobody can say when a member has stored it.
@@ -56,7 +145,8 @@ impl Judge {
         let Some(reset) = self.resets.get(&record.queue) else { return };
         let must_know = reset.time.max(member.awake_since()).elapsed() > NOTICED
             || (reset.keepers.is_empty() && member.started > reset.time);
-        if must_know && record.fate == Fate::Held && record.offset < reset.offset as u64 {
+        let is_passed = record.fate == Fate::Held && record.offset < reset.offset as u64;
+        if must_know && is_passed && !reset.may_go_back {
             let detail = format!("{name} begins {record} after a reset to {}", reset.offset);
             self.breach("a reset holds", detail);
         }

@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use super::{LOOK_INTERVAL, ORIGIN, Stage};
 use crate::actors::Scope;
 use crate::testing::Member;
-use crate::testing::simulation::script::{GROUP, ResetTo, Step, pick};
+use crate::testing::simulation::script::{GROUP, ResetTo, Step, TOPIC, pick};
 
 const MOST_MEMBERS: usize = 4;
 
@@ -162,8 +162,10 @@ impl Stage {
             ResetTo::Ago(time) => (ORIGIN + self.kit.clock.0.elapsed() - time).as_millis() as i64,
             ResetTo::End => -1,
         };
+        let stored = |(queue, _)| Some((self.kit.backstage.committed(GROUP, &queue)?, queue));
+        let before = Vec::from_iter(self.kit.backstage.ends(TOPIC).into_iter().filter_map(stored));
         for (queue, offset) in self.operator.reset(millis) {
-            self.judge.lock().reset(&queue, offset);
+            self.judge.lock().reset(&queue, offset, before.contains(&(offset, queue.clone())));
         }
     }
 }
