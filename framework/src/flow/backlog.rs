@@ -439,12 +439,15 @@ impl Backlog {
     /// Frees memory: spare slots, and replies that only a few messages older than `age` still pin.
     pub fn compact(&mut self, account: &Account, age: Duration, now: Instant) {
         self.window.shrink();
-        for (_, entry) in self.window.iter_from(0) {
-            if now - entry.reply.received < age {
-                break;
-            }
+        let is_old = |entry: &Entry| now - entry.reply.received >= age;
+        // A message that is elsewhere keeps its reply, so copies of the rest would only add to it.
+        let pinned: BTreeSet<_> = (self.window.entries().take_while(|entry| is_old(entry)))
+            .filter(|entry| !matches!(entry.stage, Stage::Waiting | Stage::Delayed(_)))
+            .map(|entry| Rc::as_ptr(&entry.reply))
+            .collect();
+        for (_, entry) in self.window.iter_from(0).take_while(|(_, entry)| is_old(entry)) {
             let sparse = Rc::strong_count(&entry.reply) * 2 <= entry.reply.messages;
-            if sparse && matches!(entry.stage, Stage::Waiting | Stage::Delayed(_)) {
+            if sparse && !pinned.contains(&Rc::as_ptr(&entry.reply)) {
                 entry.message = entry.message.detached();
                 let charge = account.force(entry.message.footprint() + MESSAGE_OVERHEAD);
                 let received = entry.reply.received;

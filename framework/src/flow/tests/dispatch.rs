@@ -122,3 +122,20 @@ fn a_key_that_works_off_a_long_lane_does_not_throttle_other_queues() {
     rig.step(1);
     assert_eq!(std::iter::from_fn(|| rig.start()).count(), 41);
 }
+
+#[test]
+fn messages_are_copied_out_of_their_reply_only_when_that_frees_it() {
+    const REPLY: usize = 1 << 19;
+    let mut rig = Rig::new("order = 'queue'", 1);
+    let message = |offset| (Message::builder("t").offset(offset).build(), to(SINGLE, 0));
+    rig.queues[0].1.receive((0..3).map(message), 8, rig.account.force(REPLY), rig.now);
+    let used_after_compacting = |rig: &mut Rig| {
+        rig.step(0);
+        rig.queues[0].1.compact(&rig.account, Duration::ZERO, rig.now);
+        rig.account.used()
+    };
+    assert_eq!(used_after_compacting(&mut rig), REPLY);
+    let call = rig.start().unwrap();
+    rig.finish(call, vec![Verdict::Failed("no".into())]);
+    assert!(used_after_compacting(&mut rig) < REPLY);
+}
