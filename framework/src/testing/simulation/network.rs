@@ -51,7 +51,11 @@ pub fn disturb(
     {
         let queue = MessageQueue::new(topic, broker, id);
         match number {
-            code::COMMIT => judge.commit(member, &queue, offset[1].parse().unwrap()),
+            code::COMMIT => {
+                let offset = offset[1].parse().unwrap();
+                judge.commit(member, &queue, offset);
+                judge.commit_leaves(&queue, offset, !matches!(fault, Fault::None));
+            }
             code::QUERY_OFFSET => judge.reads_offset(member, &queue),
             _ => {}
         }

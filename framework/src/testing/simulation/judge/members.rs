@@ -25,6 +25,7 @@ pub struct MemberState {
     pub is_running: bool,
     /// Until when it cannot learn anything, such as that it has lost a lock.
     deaf_until: Option<Instant>,
+    pub last_fault: Option<Instant>,
     /// Those in its last status.
     pub queues: BTreeSet<MessageQueue>,
     /// When each queue's log was replaced, if the member has not committed there since.
@@ -71,13 +72,16 @@ impl Judge {
 
     pub fn member_starts(&mut self, name: &str, is_new_release: bool) {
         self.note(format_args!("{name} starts, of the new release: {is_new_release}"));
-        let (started, (is_running, deaf_until, queues, replaced, has_read, still_since)) =
-            (Instant::now(), Default::default());
+        let (
+            started,
+            (is_running, deaf_until, last_fault, queues, replaced, has_read, still_since),
+        ) = (Instant::now(), Default::default());
         let state = MemberState {
             is_new_release,
             started,
             is_running,
             deaf_until,
+            last_fault,
             queues,
             replaced,
             has_read,
@@ -119,6 +123,7 @@ impl Judge {
     /// It may lose what only it knows.
     pub fn member_fails(&mut self, name: &str) {
         self.note(format_args!("{name} has a fault"));
+        self.member(name).last_fault = Some(Instant::now());
         self.resets.retain(|_, reset| !reset.keepers.contains(name));
     }
 

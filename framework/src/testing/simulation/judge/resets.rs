@@ -38,6 +38,8 @@ pub struct Targets {
     all: BTreeMap<MessageQueue, Vec<Target>>,
     /// Where such an offset has outlived its log. It looks the same as a reset in the new log.
     outlived: BTreeMap<MessageQueue, u64>,
+    /// What the store may hold for all that its owner knows, since the last commit was disturbed.
+    unconfirmed: BTreeMap<MessageQueue, Vec<u64>>,
 }
 
 struct Target {
@@ -80,13 +82,17 @@ impl Judge {
         if self.script.is_version_4 {
             keepers = self.reachable_at(queue.broker());
             keepers.retain(|name| self.members[name].queues.contains(queue));
-            if keepers.is_empty() {
+            // A panic that was ordered at this instant takes effect only after the reset.
+            let is_failing = |name: &String| self.members[name].last_fault == Some(Instant::now());
+            if keepers.is_empty() || keepers.iter().any(is_failing) {
                 return;
             }
         }
         let (time, last_call) = (Instant::now(), self.calls.count);
         // The one pull that is told may be an abandoned one, and then the store shows nothing new.
-        let end = if was_stored && keepers.is_empty() { offset } else { end };
+        let is_known = |offsets: &Vec<u64>| offsets.contains(&(offset as u64));
+        let is_no_news = was_stored || self.targets.unconfirmed.get(queue).is_some_and(is_known);
+        let end = if is_no_news && keepers.is_empty() { offset } else { end };
         let mut owners =
             self.members.values().filter(|it| it.is_running && it.queues.contains(queue));
         let may_go_back = matches!(self.ledger.fingerprint(queue), Some((_, false)))
@@ -106,6 +112,15 @@ impl Judge {
         let is_overwritten = self.backstage.committed(GROUP, queue) != Some(reset.offset as u64);
         if is_overwritten && reset.keepers.is_empty() && !reset.is_followed {
             self.resets.remove(queue);
+        }
+    }
+
+    pub fn commit_leaves(&mut self, queue: &MessageQueue, offset: u64, is_disturbed: bool) {
+        let unconfirmed = self.targets.unconfirmed.entry(queue.clone()).or_default();
+        if is_disturbed {
+            unconfirmed.extend(self.backstage.committed(GROUP, queue).into_iter().chain([offset]));
+        } else {
+            unconfirmed.clear();
         }
     }
 
