@@ -68,7 +68,7 @@ impl Backstage {
 
     /// Has a broker store each send and answer it with `code`: 10, 11 or 12. `None` ends that.
     pub fn answer_sends_with(&self, broker: &str, code: Option<i32>) {
-        self.at(broker, |broker, _| broker.config.unsafe_code = code);
+        self.at(broker, |broker, _| broker.config.failure_code = code);
     }
 
     /// Removes a queue's messages below this offset, as retention does.

@@ -13,8 +13,8 @@ use crate::protocol::{PERM_READ, PERM_WRITE};
 pub struct BrokerConfig {
     pub permissions: i32,
     pub max_body_size: usize,
-    /// The code that a stored message is answered with, when it is less safe than it should be.
-    pub unsafe_code: Option<i32>,
+    /// What sends are answered with while a disk or a replica fails, whatever the settings are.
+    pub failure_code: Option<i32>,
     is_sync_master: bool,
     in_sync_replicas: u32,
 }
@@ -24,7 +24,7 @@ impl Default for BrokerConfig {
         Self {
             permissions: PERM_READ | PERM_WRITE,
             max_body_size: 4 << 20,
-            unsafe_code: None,
+            failure_code: None,
             is_sync_master: false,
             in_sync_replicas: 1,
         }
@@ -57,14 +57,20 @@ impl Broker {
                 }
             }
         }
-        // No embedded broker has a replica. 5.x counts the master as one.
-        config.unsafe_code = match (config.is_sync_master, self.settings.is_version_4) {
-            (true, true) => Some(SLAVE_NOT_AVAILABLE),
-            (true, false) if config.in_sync_replicas > 1 => Some(FLUSH_SLAVE_TIMEOUT),
-            _ => None,
-        };
         self.config = config;
         Ok(success())
+    }
+
+    /// The code that a stored message is answered with, when it is less safe than it should be.
+    pub(super) fn unsafe_code(&self) -> Option<i32> {
+        // No embedded broker has a replica. 5.x counts the master as one.
+        self.config.failure_code.or(
+            match (self.config.is_sync_master, self.settings.is_version_4) {
+                (true, true) => Some(SLAVE_NOT_AVAILABLE),
+                (true, false) if self.config.in_sync_replicas > 1 => Some(FLUSH_SLAVE_TIMEOUT),
+                _ => None,
+            },
+        )
     }
 }
 

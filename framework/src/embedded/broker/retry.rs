@@ -38,7 +38,7 @@ impl Broker {
         let failures = original.reconsume_times;
         let mut draft = Draft {
             reconsume_times: failures.wrapping_add(1),
-            is_unsafe: self.config.unsafe_code.is_some(),
+            is_unsafe: self.unsafe_code().is_some(),
             ..original.clone()
         };
         draft.set([

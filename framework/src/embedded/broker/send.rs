@@ -43,7 +43,7 @@ impl Broker {
             reconsume_times: request.optional(key("reconsumeTimes", "j"))?.unwrap_or(0),
             body: request.frame.body.clone(),
             properties: request.optional(key("properties", "i"))?.unwrap_or_default(),
-            is_unsafe: self.config.unsafe_code.is_some(),
+            is_unsafe: self.unsafe_code().is_some(),
         };
         if draft.body.is_empty() {
             return Err(Refusal::new(SYSTEM_ERROR, "a message needs a body"));
@@ -60,7 +60,7 @@ impl Broker {
 
         // A sender that does not wait for the disk and the replicas is not told that they failed.
         let waits = draft.property(properties::WAIT).is_none_or(|it| it == "true");
-        let code = self.config.unsafe_code.filter(|_| waits).unwrap_or(SUCCESS);
+        let code = self.unsafe_code().filter(|_| waits).unwrap_or(SUCCESS);
         let mut reply = Frame::response(code).with("queueId", id);
         let receipts = if request.optional(key("batch", "m"))? == Some(true) {
             self.put_batch(&draft, request.now)?
