@@ -136,8 +136,16 @@ impl Allocation {
         };
         // A generated id is nobody else's: its second entry is a dead connection of ours.
         let places = if group.client.plan().id.is_none() { usize::MAX } else { 1 };
+        // Members get the same result only from the same input, so a strategy is not shown the
+        // topics that some of them do not read.
+        let known = group.peers.members();
+        let ignores =
+            |id: &str, topic: &str| !topic.starts_with(RETRY_PREFIX) && known.ignores(id, topic);
+        let by_topic = self.queues.chunk_by(|left, right| left.topic() == right.topic());
+        let common = by_topic.filter(|it| !members.iter().any(|id| ignores(id, it[0].topic())));
+        let common = Vec::from_iter(common.flatten().cloned());
         let shares = |positions: &mut dyn Iterator<Item = usize>| {
-            let (queues, all_queues, mut all) = (&queues, &self.queues, BTreeSet::new());
+            let (queues, all_queues, mut all) = (&queues, &common, BTreeSet::new());
             for position in positions {
                 let view =
                     GroupView { group: group.name(), topic, members, position, queues, all_queues };
@@ -152,10 +160,8 @@ impl Allocation {
 
         // Every client gives a share to members that do not read the topic. It would stand still,
         // so the members that can tell take turns at it.
-        let known = group.peers.members();
-        let ignores =
-            |at: &usize| !topic.starts_with(RETRY_PREFIX) && known.ignores(&members[*at], topic);
-        let unread = shares(&mut (0..members.len()).filter(ignores)).unwrap_or_default();
+        let mut ignoring = (0..members.len()).filter(|at| ignores(&members[*at], topic));
+        let unread = shares(&mut ignoring).unwrap_or_default();
         let stand_ins = members.iter().filter(|id| *id == me || known.stands_in(id, topic));
         let turns = unread.into_iter().zip(stand_ins.cycle());
         mine.extend(turns.filter(|(_, id)| *id == me).map(|(queue, _)| queue));

@@ -70,7 +70,7 @@ pub struct GroupView<'a> {
     /// Always within `members`.
     pub(crate) position: usize,
     pub(crate) queues: &'a [MessageQueue],
-    /// Of all the group's topics, sorted.
+    /// Of the topics that every member reads, sorted.
     pub(crate) all_queues: &'a [MessageQueue],
 }
 
@@ -132,7 +132,7 @@ impl<'a> GroupView<'a> {
         self.topic.starts_with(RETRY_PREFIX)
     }
 
-    /// The queues of the group's other topics, sorted.
+    /// The queues of the other topics that every member reads, sorted.
     pub fn other_queues(&self) -> impl Iterator<Item = &'a MessageQueue> + use<'a> {
         let topic = self.topic;
         self.all_queues.iter().filter(move |queue| queue.topic() != topic)
