@@ -136,6 +136,27 @@ async fn a_stuck_message_of_a_lost_log_becomes_a_dead_letter_and_the_queue_goes_
 }
 
 #[tokio::test]
+async fn a_paused_queue_keeps_the_messages_of_a_lost_log_until_it_is_resumed() {
+    let ((fixture, relay), seen) = (Fixture::new(1).await.relayed().await, Recorder::default());
+    let app = fixture.start(&seen, "group.drain_timeout = '1s'").await;
+    app.pause(&fixture.group).await.unwrap();
+    fixture.publish_then_mark(0..1).await;
+    harness::until_status(&app, |status| status.queues().any(|it| it.buffered_messages == 1)).await;
+
+    make_topic_anew(&fixture).await;
+    relay.cut(BROKER_A);
+    let age = harness::until_reason(&app, "the broker has lost").await.lag_seconds;
+    harness::until_status(&app, |status| status.queues().any(|it| it.lag_seconds > age + 2.0))
+        .await;
+    app.resume(&fixture.group).await.unwrap();
+    fixture.publish(100..103).await;
+    fixture.until_committed(3).await;
+    stop(app).await;
+    assert_eq!(distinct(&seen), [0, 100, 101, 102]);
+    assert!(fixture.dead_letters(0).await.is_empty());
+}
+
+#[tokio::test]
 async fn a_broker_that_has_lost_commits_gives_the_originals_of_recent_retries_once_more() {
     let (fixture, relay) = Fixture::new(1).await.relayed().await;
     let seen = Recorder::with(async |delivery| match delivery.number() {

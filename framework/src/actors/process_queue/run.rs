@@ -214,6 +214,8 @@ impl Run {
         if self.lag() == 0 {
             self.moved = (self.offset, now);
         }
+        // A message is not stuck while no call may be made.
+        self.shrank = self.shrank.filter(|_| permitted);
         self.collect(position, now);
         if now >= self.report_shed_at {
             self.report_shed(now);
