@@ -144,7 +144,7 @@ impl ProcessQueue {
         if latest.exceeds(&known, self.seat.queue.topic())
             && let Some(thinned) = self.position.as_mut().and_then(QueuePosition::take_thinned)
         {
-            self.rereads.add(&self.seat, thinned, known);
+            self.rereads.add(thinned, known);
         }
         if let Stage::Running(run) = &mut self.stage {
             run.follow_coverage(has_narrowed);
@@ -308,7 +308,8 @@ impl ProcessQueue {
     /// True if anything happened.
     fn commit(&mut self, cx: &mut task::Context<'_>, now: Instant) -> bool {
         let Some(position) = &mut self.position else { return false };
-        let has_reread = self.rereads.poll(position, cx);
+        let is_closing = matches!(self.stage, Stage::Closing(_));
+        let has_reread = self.rereads.poll(&self.seat, position, is_closing, cx);
         if self.permit.allows(now) {
             self.committer.start(&self.seat, position, now);
         }

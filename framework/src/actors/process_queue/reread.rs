@@ -19,30 +19,57 @@ use crate::outcome::Purpose;
 use crate::protocol::stored;
 use crate::{BoxError, Message};
 
-/// Each with the first offset of its range.
 #[derive(Default)]
-pub struct Rereads(Vec<(u64, LocalBoxFuture<'static, ()>)>);
+pub struct Rereads {
+    /// Each range with the coverage that it was read under.
+    waiting: Vec<(Range<u64>, Rc<Coverage>)>,
+    /// Each with the first offset of its range.
+    under_way: Vec<(u64, LocalBoxFuture<'static, ()>)>,
+}
 
 impl Rereads {
     /// `offsets` were read with regard to `known` only.
-    pub fn add(&mut self, seat: &Rc<Seat>, offsets: Range<u64>, known: Rc<Coverage>) {
-        self.0.push((offsets.start, reread(seat.clone(), offsets, known).boxed_local()));
+    pub fn add(&mut self, offsets: Range<u64>, known: Rc<Coverage>) {
+        self.waiting.push((offsets, known));
     }
 
     /// The queue goes on at `from`. Those of `stuck` that it will not read again become dead letters.
     pub fn rescue(&mut self, seat: &Rc<Seat>, from: u64, mut stuck: Vec<Message>) {
         stuck.retain(|message| message.offset() >= from);
         if !stuck.is_empty() {
-            self.0.push((from, rescue(seat.clone(), stuck).boxed_local()));
+            self.under_way.push((from, rescue(seat.clone(), stuck).boxed_local()));
         }
     }
 
-    /// True if a range is finished.
-    pub fn poll(&mut self, position: &mut QueuePosition, cx: &mut Context<'_>) -> bool {
-        let before = self.0.len();
-        self.0.retain_mut(|(_, reading)| reading.poll_unpin(cx).is_pending());
-        position.set_unread(self.0.iter().map(|(from, _)| *from).min());
-        self.0.len() < before
+    /// True if anything happened.
+    ///
+    /// Only what lies below every unfinished message is read again. A hand-over may stop at any
+    /// such message, and the next owner would handle what was forwarded from beyond it once more.
+    pub fn poll(
+        &mut self,
+        seat: &Rc<Seat>,
+        position: &mut QueuePosition,
+        is_closing: bool,
+        cx: &mut Context<'_>,
+    ) -> bool {
+        let (finished, ranges) = (position.finished(), self.waiting.len());
+        // What lies beyond is yet to be pulled, here or by the next owner.
+        let passed = if is_closing { finished } else { position.received() };
+        self.waiting.retain_mut(|(offsets, known)| {
+            offsets.end = offsets.end.min(passed);
+            let ready = offsets.start..offsets.end.min(finished);
+            if !ready.is_empty() && self.under_way.is_empty() {
+                offsets.start = ready.end;
+                let (from, reading) = (ready.start, reread(seat.clone(), ready, known.clone()));
+                self.under_way.push((from, reading.boxed_local()));
+            }
+            !offsets.is_empty()
+        });
+        let before = self.under_way.len();
+        self.under_way.retain_mut(|(_, reading)| reading.poll_unpin(cx).is_pending());
+        let waiting = self.waiting.iter().map(|(offsets, _)| offsets.start);
+        position.set_unread(self.under_way.iter().map(|(from, _)| *from).chain(waiting).min());
+        self.under_way.len() < before || self.waiting.len() < ranges
     }
 }
 

@@ -180,7 +180,12 @@ impl QueuePosition {
 
     /// The lowest unfinished offset.
     pub fn offset(&self) -> u64 {
-        self.finished.min(self.received).min(self.unread.unwrap_or(u64::MAX))
+        self.finished().min(self.unread.unwrap_or(u64::MAX))
+    }
+
+    /// The same, apart from what is to be read again for a new member.
+    pub fn finished(&self) -> u64 {
+        self.finished.min(self.received)
     }
 
     /// The offset of the next pull.
