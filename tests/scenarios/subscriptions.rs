@@ -1,13 +1,16 @@
 //! Members whose subscriptions differ, as during a deploy, skip nothing for each other.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use futures::future::join_all;
 use harness::{
-    Call, Draft, Fixture, Recorder, code, eventually, numbers, stop, until_reason, until_status,
+    Call, Draft, Fixture, Gate, Recorder, code, eventually, numbers, stop, until_reason,
+    until_status,
 };
-use rocketmq_actors::testing::TestKit;
-use rocketmq_actors::{Config, Outcome, Outgoing};
+use rocketmq_actors::testing::{Fault, Member, TestKit};
+use rocketmq_actors::{App, Config, Outcome, Outgoing};
+use tokio::time::timeout;
 
 const OLD: &str = "handlers.record.tag = 'created'";
 const NEW: &str = "handlers.record.tag = 'created || paid'";
@@ -119,7 +122,7 @@ async fn a_retry_of_a_new_topic_passes_an_old_member_and_reaches_its_handler() {
     let fixture = Fixture::new(1).await;
     let added = fixture.other_topic(&[harness::BROKER_A], 2).await;
     let seen = Recorder::with(async |delivery| match delivery.attempt {
-        1 => Outcome::retry_after(std::time::Duration::from_secs(1)),
+        1 => Outcome::retry_after(Duration::from_secs(1)),
         _ => Outcome::Done,
     });
     // The member that sorts first gets the retry queue, and the second half of the new topic's.
@@ -171,22 +174,142 @@ async fn a_topic_that_only_some_members_read_is_read_whole() {
     assert_eq!(numbers(&seen.began.all()), Vec::from_iter(0..12));
 }
 
+#[tokio::test]
+async fn a_hand_over_repeats_nothing_that_was_read_again_for_the_new_member() {
+    let (fixture, gate) = (Fixture::new(1).await, Gate::default());
+    let seen = Recorder::holding("2", &gate);
+    let slow = "client.instance = 'b'\ngroup = { concurrency = 1, commit_interval = '1h' }";
+    let old = fixture.start(&seen, &format!("{slow}\n{OLD}")).await;
+    fixture.publish(tagged(0..1, "created")).await;
+    seen.done.count(1).await;
+    // The hand-over stops at 3, between two messages that the filter has left out.
+    let tags = ["paid", "created", "created", "paid", "created"];
+    fixture.publish((1..).zip(tags).map(|(number, tag)| Draft::from(number).tag(tag))).await;
+    until_status(&old, |status| status.queues().any(|it| it.buffered_messages == 3)).await;
+    seen.began.count(2).await;
+
+    let new = fixture.start(&seen, &format!("client.instance = 'a'\n{NEW}")).await;
+    until_reason(&old, "being handed over").await;
+    gate.open();
+    fixture.until_committed(6).await;
+    stop(old).await;
+    seen.done.count(6).await;
+    stop(new).await;
+    assert_eq!(numbers(&seen.began.all()), Vec::from_iter(0..6));
+    assert!(fixture.metric("messages_for_other_members_total", &[]) <= Some(1.0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn even_shares_give_each_queue_one_owner_although_only_one_member_reads_a_topic() {
+    for round in 0..16 {
+        let (kit, seen) = (TestKit::builder().queues(1).build(), Recorder::default());
+        let app = |handlers| {
+            let settings = format!(
+                "groups.g = {{ handlers = {handlers}, strategy = 'even' }}
+                 handlers.record.topic = 'orders'
+                 handlers.record_other = {{ topic = 'refunds-{round}', enabled = {} }}
+                 handlers.record_batch.enabled = false",
+                handlers != "['record']"
+            );
+            harness::stock_app(Config::from_toml(settings).unwrap(), &seen)
+        };
+        let old = kit.start(app("['record']")).await.unwrap();
+        let new = kit.start(app("['record', 'record_other']")).await.unwrap();
+        for member in [&old, &new] {
+            until_status(member.handle(), |status| !status.groups[0].warnings.is_empty()).await;
+        }
+        kit.publish(Outgoing::new("orders", "0")).await;
+        kit.settled().await;
+        let owners = async || {
+            let statuses = [old.handle().status().await, new.handle().status().await];
+            let queues = statuses.iter().flat_map(|status| status.queues());
+            queues.filter(|it| it.queue.topic() == "orders").count()
+        };
+        eventually("one owner", owners, |count| *count == 1).await;
+    }
+}
+
+fn release(seen: &Recorder, order: &str, tags: &str) -> App {
+    let settings = format!(
+        "groups.g = {{ handlers = ['record'], order = '{order}' }}
+         handlers.record = {{ topic = 'orders', tag = '{tags}' }}
+         handlers.record_other.enabled = false
+         handlers.record_batch.enabled = false"
+    );
+    harness::stock_app(Config::from_toml(settings).unwrap(), seen)
+}
+
+/// Two members that know of each other. The old one has the kit's only queue.
+async fn old_and_new(kit: &TestKit, seen: &Recorder, order: &str) -> (Member, Member) {
+    let old = kit.start(release(seen, order, "created")).await.unwrap();
+    let new = kit.start(release(seen, order, "created || paid")).await.unwrap();
+    until_status(old.handle(), |status| !status.groups[0].warnings.is_empty()).await;
+    (old, new)
+}
+
+/// A broker finds a copy too large, or is busy.
+const REFUSALS: [i32; 2] = [13, 2];
+
+/// The old member has a message for the new one, and the broker takes nothing but dead letters.
+async fn unable_to_forward(refusal: i32) -> (TestKit, Recorder, Member, Member) {
+    let (kit, seen) = (TestKit::builder().queues(1).build(), Recorder::default());
+    let (old, new) = old_and_new(&kit, &seen, "none").await;
+    kit.intercept(move |request| match request.field("i") {
+        Some(properties) if properties.contains("RMQA_WAIT") => Fault::Answer(refusal, "no".into()),
+        _ => Fault::None,
+    });
+    kit.publish(Outgoing::new("orders", "0").tag("paid")).await;
+    until_reason(old.handle(), "cannot pass a message on").await;
+    (kit, seen, old, new)
+}
+
+async fn stays_unsettled(kit: &TestKit, minutes: u64) {
+    assert!(timeout(Duration::from_secs(60 * minutes), kit.settled()).await.is_err());
+}
+
+fn only_letter_says(kit: &TestKit, text: &str) -> bool {
+    let letters = kit.dead_letters("g");
+    matches!(&letters[..], [it] if it.property("DEAD_LETTER_REASON").unwrap().contains(text))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_that_cannot_be_forwarded_reaches_its_handler_with_its_queue() {
+    for refusal in REFUSALS {
+        let (kit, seen, old, _new) = unable_to_forward(refusal).await;
+        old.stop().await.ok();
+        kit.settled().await;
+        assert_eq!((numbers(&seen.done.all()), kit.dead_letters("g").len()), (vec![0], 0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_that_cannot_be_forwarded_is_given_up_when_its_member_is_forgotten() {
+    for refusal in REFUSALS {
+        let (kit, seen, _old, new) = unable_to_forward(refusal).await;
+        new.stop().await.unwrap();
+        stays_unsettled(&kit, 6).await;
+        // On a paused clock, only a join makes the members look at their list this soon.
+        kit.start(release(&seen, "none", "created")).await.unwrap();
+        kit.settled().await;
+        assert!(only_letter_says(&kit, "no handler takes"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_that_cannot_be_forwarded_holds_its_queue_for_fifteen_minutes() {
+    for refusal in REFUSALS {
+        let (kit, _, _old, _new) = unable_to_forward(refusal).await;
+        stays_unsettled(&kit, 14).await;
+        kit.settled_within(Duration::from_secs(180)).await;
+        assert!(only_letter_says(&kit, "cannot reach another member"));
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn what_waited_for_a_member_that_stays_away_becomes_dead_letters() {
     for order in ["none", "queue"] {
         let (kit, seen) = (TestKit::builder().queues(1).build(), Recorder::default());
-        let app = |tags| {
-            let settings = format!(
-                "groups.g = {{ handlers = ['record'], order = '{order}' }}
-                 handlers.record = {{ topic = 'orders', tag = '{tags}' }}
-                 handlers.record_other.enabled = false
-                 handlers.record_batch.enabled = false"
-            );
-            harness::stock_app(Config::from_toml(settings).unwrap(), &seen)
-        };
-        let old = kit.start(app("created")).await.unwrap();
-        let new = kit.start(app("created || paid")).await.unwrap();
-        until_status(old.handle(), |status| !status.groups[0].warnings.is_empty()).await;
+        let (_old, new) = old_and_new(&kit, &seen, order).await;
         new.stop().await.unwrap();
 
         for (number, tag) in ["paid", "paid", "paid", "created"].into_iter().enumerate() {

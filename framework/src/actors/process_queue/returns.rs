@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures::future::LocalBoxFuture;
 use futures::stream::FuturesUnordered;
@@ -12,6 +13,7 @@ use tokio::time::{Instant, sleep_until};
 use super::{RETRY, Seat};
 use crate::Message;
 use crate::client::RequestError;
+use crate::filter::no_handler;
 use crate::flow::backlog::{Backlog, SendBack};
 use crate::flow::position::{Fingerprint, QueuePosition};
 use crate::outcome::Purpose;
@@ -20,6 +22,10 @@ use crate::outcome::Purpose;
 const AT_ONCE: usize = 64;
 /// A large copy counts once more for each such part of its body.
 const BODY_PART: usize = 64 * 1024;
+/// How long a message that cannot be forwarded may hold its queue back. Most deploys end sooner.
+const FORWARD_PATIENCE: Duration = Duration::from_secs(15 * 60);
+/// A copy that is too large is offered again only this seldom, since each offer may send it whole.
+const UNFIT_PAUSE: Duration = Duration::from_secs(20);
 
 pub struct Returns {
     under_way: FuturesUnordered<LocalBoxFuture<'static, (u64, Ending)>>,
@@ -90,7 +96,8 @@ async fn hand_back(
 ) -> (u64, Ending) {
     let (Seat { group, queue, .. }, offset) = (&*seat, message.offset());
     let mut hand_back = group.client.hand_back(group.name(), &message);
-    let due = purpose.delay_mut().map(|delay| Instant::now() + *delay);
+    let began = Instant::now();
+    let due = purpose.delay_mut().map(|delay| began + *delay);
     let weight = (1 + message.body().len() / BODY_PART).min(AT_ONCE) as u32;
     let (mut backoff, mut has_failed) = (RETRY, false);
     let ending = loop {
@@ -109,9 +116,13 @@ async fn hand_back(
             _ if hand_back.is_stored() => {}
             Some(due) if error.is_unfit() || due <= Instant::now() => break Ending::Kept(due),
             Some(due) => next = next.min(due),
-            None if error.is_unfit() && purpose == Purpose::Forward => {
-                purpose = Purpose::DeadLetter(format!("it cannot reach another member: {error}"));
-                seat.unroutable.increment(1);
+            None if purpose == Purpose::Forward => {
+                if let Some(reason) = reason_to_give_up(&seat, &message, began, &error) {
+                    purpose = Purpose::DeadLetter(reason);
+                    seat.unroutable.increment(1);
+                } else if error.is_unfit() {
+                    next += UNFIT_PAUSE;
+                }
             }
             None => {}
         }
@@ -132,6 +143,21 @@ async fn hand_back(
         queue_event!(error, group, queue, offset, id, reason, reduced, "{what}");
     }
     (offset, ending)
+}
+
+/// A message that cannot be forwarded keeps the stored offset below it, so it reaches its handler
+/// when the queue does. This says why it should wait for that no longer.
+fn reason_to_give_up(
+    seat: &Seat,
+    message: &Message,
+    since: Instant,
+    error: &RequestError,
+) -> Option<String> {
+    if !seat.group.peers.coverage().takes(message) {
+        return Some(no_handler(message));
+    }
+    (since.elapsed() >= FORWARD_PATIENCE)
+        .then(|| format!("it cannot reach another member: {error}"))
 }
 
 fn report(seat: &Seat, purpose: &Purpose, offset: u64, error: &RequestError) {
