@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::judge::Judge;
 use super::ledger::named_in;
 use super::script::GROUP;
-use crate::protocol::request;
+use crate::protocol::{LockRequest, json, request};
 use crate::testing::{Fault, code};
 use crate::{MessageQueue, Request};
 
@@ -46,6 +46,9 @@ pub fn disturb(
     judge.note(format_args!(
         "{member} asks {broker} for {number} {topic} {queue} {offset:?}: {fault:?}"
     ));
+    if number == code::UNLOCK {
+        judge.member_unlocks(member, &json::parse::<LockRequest>(request.body()).unwrap().queues);
+    }
     if field("consumerGroup") == GROUP
         && let Ok(id @ ..FIRST_PSEUDO_QUEUE) = queue.parse()
     {

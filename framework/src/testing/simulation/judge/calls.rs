@@ -160,6 +160,23 @@ impl Judge {
         self.calls.running.remove(&number);
     }
 
+    /// Whether only `member` still has the record, and can neither handle it nor pass it on.
+    ///
+    /// No retry topic keeps an order, and a key may not skip a message that waits for its handler.
+    fn is_stranded(&self, member: &str, number: RecordNumber) -> bool {
+        let (record, reader) = (&self.ledger.records[number], self.reader(member));
+        let is_open = |it: &_| self.calls.successes(&reader, *it) == 0;
+        let is_theirs = |it: RecordNumber| self.has_no_handler(member, it) && !self.is_optional(it);
+        record.fate == Fate::Lost
+            && match self.script.order {
+                "none" => is_theirs(number) && record.properties.len() > LONG_PROPERTY,
+                _ => {
+                    is_theirs(number)
+                        || self.ledger.before(number).take_while(is_open).any(is_theirs)
+                }
+            }
+    }
+
     /// Without this check, a member could keep every other promise by giving everything up.
     pub(super) fn check_dead_letter(&mut self, number: RecordNumber) {
         let letter = &self.ledger.records[number];
@@ -171,6 +188,7 @@ impl Judge {
         let read = read.filter(|(_, copy)| matches!(copy.kind, Kind::Original | Kind::Retry));
         match (read.last(), self.senders.get(&message).cloned()) {
             (Some((_, source)), _) if source.fate == Fate::Decayed => {}
+            (Some((source, _)), Some(member)) if self.is_stranded(&member, source) => {}
             (Some((source, _)), Some(member)) if self.has_no_handler(&member, source) => {
                 self.doubt(&member, source, "every attempt", format!("{detail}, by {member}"));
             }

@@ -127,6 +127,11 @@ impl Judge {
         self.resets.retain(|_, reset| !reset.keepers.contains(name));
     }
 
+    /// A queue that it takes again later has not stood still in it meanwhile.
+    pub fn member_unlocks(&mut self, name: &str, queues: &[MessageQueue]) {
+        self.member(name).still_since.retain(|queue, _| !queues.contains(queue));
+    }
+
     pub fn status(&mut self, name: &str, status: &Status) {
         let (memory, smallest_body) = (self.script.memory, self.script.body_sizes[0]);
         let bodies = status.queues().map(|it| it.buffered_messages * smallest_body).sum::<usize>();
