@@ -304,7 +304,9 @@ async fn a_paused_group_without_retry_queues_stores_its_start_too() {
     let update = Frame::new(code::CREATE_GROUP).with_body(settings.to_string());
     fixture.referee.demand(BROKER_A, update).await;
     fixture.publish(0..4).await;
-    stop(fixture.start(&seen, "group.paused = true").await).await;
+    let paused = fixture.start(&seen, "group.paused = true").await;
+    fixture.until_members(0).await;
+    stop(paused).await;
     fixture.publish(4..8).await;
 
     let app = fixture.start(&seen, "").await;

@@ -16,6 +16,7 @@ use super::rebalance::Rebalance;
 use super::supervise::{Child, Exit, Restarts, spawn};
 use super::{Group, peers, report};
 use crate::backoff::Backoff;
+use crate::protocol::response;
 use crate::{BoxError, RequestError};
 
 const JOIN_RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
@@ -53,9 +54,23 @@ pub(crate) async fn run_group(group: Rc<Group>, joined: Joined) {
 /// A group that begins paused starts where it would have otherwise, so that it misses nothing.
 async fn fix_start_while_out(group: &Group, joined: &mut Option<Joined>) -> Infallible {
     if joined.is_some() {
-        keep_trying(group, joined.take(), async || group.starts.settle().await).await;
+        keep_trying(group, joined.take(), async || fix_start(group).await).await;
     }
     std::future::pending().await
+}
+
+async fn fix_start(group: &Group) -> Result<(), BoxError> {
+    let lacks_topic = |error: &BoxError| {
+        error.downcast_ref().and_then(RequestError::code) == Some(response::TOPIC_NOT_EXIST)
+    };
+    match group.starts.settle().await {
+        // The start is kept in the retry topic. With `retryQueueNums` 0, only a heartbeat makes that.
+        Err(error) if lacks_topic(&error) => {
+            let _registered = group.client.register_while_held(group.registration());
+            try_to_join(group).await
+        }
+        result => result,
+    }
 }
 
 /// Keeps a [`Consumer`] running until it has left.

@@ -74,6 +74,21 @@ impl Client {
         Ok(())
     }
 
+    /// Registers a group that is not registered yet, until the result is dropped.
+    pub fn register_while_held(&self, data: ConsumerData) -> Option<impl Drop> {
+        struct Registration(Client, String);
+
+        impl Drop for Registration {
+            fn drop(&mut self) {
+                self.0.state().groups.remove(&self.1);
+                self.0.wake_keepers();
+            }
+        }
+
+        let name = data.group.clone();
+        self.register(data).ok().map(|()| Registration(self.clone(), name))
+    }
+
     /// Returns once `broker` has acknowledged a heartbeat that was sent after this call.
     pub async fn heartbeat(&self, broker: &str) -> Result<(), RequestError> {
         let address = self.locate(broker, Role::Any).await?.address;

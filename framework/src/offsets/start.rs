@@ -292,11 +292,7 @@ impl StartPositions {
                 // A group that starts paused sends no heartbeat, which would create both.
                 Err(error) if error.code().is_some_and(|code| missing.contains(&code)) => {
                     client.create_retry_topic(group, part.broker).await?;
-                    match commit().await {
-                        // A group without retry queues gets no topic, and its offsets must do.
-                        Err(error) if error.code() == Some(response::TOPIC_NOT_EXIST) => {}
-                        result => result?,
-                    }
+                    commit().await?;
                 }
                 result => result?,
             }
