@@ -276,7 +276,7 @@ fn only_letter_says(kit: &TestKit, text: &str) -> bool {
 async fn a_message_that_cannot_be_forwarded_reaches_its_handler_with_its_queue() {
     for refusal in REFUSALS {
         let (kit, seen, old, _new) = unable_to_forward(refusal).await;
-        old.stop().await.ok();
+        old.stop().await.unwrap();
         kit.settled().await;
         assert_eq!((numbers(&seen.done.all()), kit.dead_letters("g").len()), (vec![0], 0));
     }
@@ -303,6 +303,33 @@ async fn a_message_that_cannot_be_forwarded_holds_its_queue_for_fifteen_minutes(
         kit.settled_within(Duration::from_secs(180)).await;
         assert!(only_letter_says(&kit, "cannot reach another member"));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_read_again_after_its_member_is_forgotten_becomes_a_dead_letter() {
+    let (kit, gate) = (TestKit::builder().queues(1).build(), Gate::default());
+    let seen = Recorder::holding("1", &gate);
+    let settings = "
+        groups.g = { handlers = ['record'], commit_interval = '1h' }
+        handlers.record = { topic = 'orders', tag = 'created', timeout = '1h' }
+        handlers.record_other.enabled = false
+        handlers.record_batch.enabled = false";
+    let old = harness::stock_app(Config::from_toml(settings).unwrap(), &seen);
+    let old = kit.start(old).await.unwrap();
+    for (number, tag) in ["created", "created", "paid", "created"].into_iter().enumerate() {
+        kit.publish(Outgoing::new("orders", number.to_string()).tag(tag)).await;
+    }
+    seen.done.count(2).await;
+    let new = kit.start(release(&seen, "none", "created || paid")).await.unwrap();
+    until_status(old.handle(), |status| !status.groups[0].warnings.is_empty()).await;
+    new.stop().await.unwrap();
+
+    stays_unsettled(&kit, 6).await;
+    kit.start(release(&seen, "none", "created")).await.unwrap();
+    stays_unsettled(&kit, 1).await;
+    gate.open();
+    kit.settled().await;
+    assert!(only_letter_says(&kit, "no handler takes"));
 }
 
 #[tokio::test(start_paused = true)]

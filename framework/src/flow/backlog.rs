@@ -476,8 +476,12 @@ impl Backlog {
     /// Whether stopping now would repeat nothing. A message that only waits for its retry may stay.
     ///
     /// Behind a message for another member the offset cannot move, so waiting would save nothing.
-    pub fn is_drained(&self) -> bool {
-        let is_held = self.window.first().is_some_and(|first| first.stage == Stage::Held);
-        self.is_at_rest() && (is_held || self.window.repeats() == 0)
+    /// That includes those at the `refused` offsets, which no broker takes for that member.
+    pub fn is_drained(&self, refused: &BTreeSet<u64>) -> bool {
+        let is_held = self.window.first().is_some_and(|first| {
+            first.stage == Stage::Held || refused.contains(&first.message.offset())
+        });
+        let is_at_rest = self.in_flight() == 0 && self.leaving == refused.len();
+        is_at_rest && (is_held || self.window.repeats() == 0)
     }
 }

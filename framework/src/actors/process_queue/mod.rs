@@ -23,7 +23,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use self::committer::Committer;
-use self::reread::Rereads;
+use self::reread::{Rereads, Widening};
 use self::run::Run;
 use self::seat::Seat;
 use self::verifier::Verifier;
@@ -144,7 +144,7 @@ impl ProcessQueue {
         if latest.exceeds(&known, self.seat.queue.topic())
             && let Some(thinned) = self.position.as_mut().and_then(QueuePosition::take_thinned)
         {
-            self.rereads.add(thinned, known);
+            self.rereads.add(thinned, Widening { known, latest });
         }
         if let Stage::Running(run) = &mut self.stage {
             run.follow_coverage(has_narrowed);

@@ -9,6 +9,7 @@ use std::task::Context;
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
+use rocketmq_actors_syntax::TagExpression;
 
 use super::{Seat, returns};
 use crate::actors::peers;
@@ -16,21 +17,26 @@ use crate::client::{PullRequest, PullStatus};
 use crate::filter::Coverage;
 use crate::flow::position::{Fingerprint, QueuePosition};
 use crate::outcome::Purpose;
-use crate::protocol::stored;
+use crate::protocol::{Subscription, stored};
 use crate::{BoxError, Message};
 
 #[derive(Default)]
 pub struct Rereads {
-    /// Each range with the coverage that it was read under.
-    waiting: Vec<(Range<u64>, Rc<Coverage>)>,
+    waiting: Vec<(Range<u64>, Widening)>,
     /// Each with the first offset of its range.
     under_way: Vec<(u64, LocalBoxFuture<'static, ()>)>,
 }
 
+/// The coverage that a range was read under, and the one that came after it.
+#[derive(Clone)]
+pub struct Widening {
+    pub known: Rc<Coverage>,
+    pub latest: Rc<Coverage>,
+}
+
 impl Rereads {
-    /// `offsets` were read with regard to `known` only.
-    pub fn add(&mut self, offsets: Range<u64>, known: Rc<Coverage>) {
-        self.waiting.push((offsets, known));
+    pub fn add(&mut self, offsets: Range<u64>, widening: Widening) {
+        self.waiting.push((offsets, widening));
     }
 
     /// The queue goes on at `from`. Those of `stuck` that it will not read again become dead letters.
@@ -55,12 +61,12 @@ impl Rereads {
         let (finished, ranges) = (position.finished(), self.waiting.len());
         // What lies beyond is yet to be pulled, here or by the next owner.
         let passed = if is_closing { finished } else { position.received() };
-        self.waiting.retain_mut(|(offsets, known)| {
+        self.waiting.retain_mut(|(offsets, widening)| {
             offsets.end = offsets.end.min(passed);
             let ready = offsets.start..offsets.end.min(finished);
             if !ready.is_empty() && self.under_way.is_empty() {
                 offsets.start = ready.end;
-                let (from, reading) = (ready.start, reread(seat.clone(), ready, known.clone()));
+                let (from, reading) = (ready.start, reread(seat.clone(), ready, widening.clone()));
                 self.under_way.push((from, reading.boxed_local()));
             }
             !offsets.is_empty()
@@ -73,7 +79,7 @@ impl Rereads {
     }
 }
 
-async fn reread(seat: Rc<Seat>, mut offsets: Range<u64>, known: Rc<Coverage>) {
+async fn reread(seat: Rc<Seat>, mut offsets: Range<u64>, Widening { known, latest }: Widening) {
     let Seat { group, queue, .. } = &*seat;
     // More than one member may have joined.
     let confirm = async || peers::confirm(group, queue.broker()).await;
@@ -82,10 +88,11 @@ async fn reread(seat: Rc<Seat>, mut offsets: Range<u64>, known: Rc<Coverage>) {
     let is_missed = |message: &Message| {
         group.router.handler_for(message).is_none()
             && !known.takes(message)
-            && coverage.keep(message)
+            // A member that is forgotten by now is still owed a dead letter.
+            && (coverage.keep(message) || latest.takes(message))
     };
     while !offsets.is_empty() {
-        let read = async || read(&seat, offsets.clone(), &coverage).await;
+        let read = async || read(&seat, offsets.clone()).await;
         let (messages, next) =
             seat.persist("read for a new member", Some(offsets.start), read).await;
         let missed = Vec::from_iter(messages.into_iter().filter(is_missed));
@@ -110,11 +117,7 @@ async fn rescue(seat: Rc<Seat>, stuck: Vec<Message>) {
 }
 
 /// The first messages within `offsets`, and where to go on.
-async fn read(
-    seat: &Seat,
-    offsets: Range<u64>,
-    coverage: &Coverage,
-) -> Result<(Vec<Message>, u64), BoxError> {
+async fn read(seat: &Seat, offsets: Range<u64>) -> Result<(Vec<Message>, u64), BoxError> {
     let (Seat { group, queue, .. }, offset) = (seat, offsets.start);
     let request = PullRequest {
         group: group.name(),
@@ -122,7 +125,7 @@ async fn read(
         offset,
         count: group.plan().pull.batch_size,
         hold: None,
-        subscription: coverage.subscription(seat.filter(), false),
+        subscription: &Subscription::tags(queue.topic(), &TagExpression::All, 0),
         broker_id: 0,
     };
     let reply = group.client.pull(request).await?;

@@ -1,5 +1,7 @@
 //! Hands messages back to the brokers, for a later delivery or as dead letters.
 
+use std::cell::{Ref, RefCell};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -27,10 +29,17 @@ const FORWARD_PATIENCE: Duration = Duration::from_secs(15 * 60);
 /// A copy that is too large is offered again only this seldom, since each offer may send it whole.
 const UNFIT_PAUSE: Duration = Duration::from_secs(20);
 
+#[derive(Default)]
 pub struct Returns {
     under_way: FuturesUnordered<LocalBoxFuture<'static, (u64, Ending)>>,
+    offers: Rc<Offers>,
+}
+
+struct Offers {
     /// A message holds a slot only during an offer, so one that waits keeps no other waiting.
-    slots: Rc<Semaphore>,
+    slots: Semaphore,
+    /// The offsets of other members' messages that no broker has taken, between two offers.
+    refused: RefCell<BTreeSet<u64>>,
 }
 
 enum Ending {
@@ -40,13 +49,17 @@ enum Ending {
     Kept(Instant),
 }
 
-impl Default for Returns {
+impl Default for Offers {
     fn default() -> Self {
-        Self { under_way: FuturesUnordered::new(), slots: Rc::new(Semaphore::new(AT_ONCE)) }
+        Self { slots: Semaphore::new(AT_ONCE), refused: RefCell::default() }
     }
 }
 
 impl Returns {
+    pub fn refused(&self) -> Ref<'_, BTreeSet<u64>> {
+        self.offers.refused.borrow()
+    }
+
     /// True if any message has been taken, or has come back to the backlog.
     pub fn step(
         &mut self,
@@ -57,7 +70,7 @@ impl Returns {
     ) -> bool {
         while let Some(send_back) = backlog.next_send_back() {
             self.under_way
-                .push(hand_back(seat.clone(), self.slots.clone(), send_back).boxed_local());
+                .push(hand_back(seat.clone(), self.offers.clone(), send_back).boxed_local());
         }
         let before = self.under_way.len();
         while !self.under_way.is_empty()
@@ -81,9 +94,9 @@ pub async fn send_all(
     messages: impl IntoIterator<Item = Message>,
     purpose: Purpose,
 ) {
-    let slots = Rc::new(Semaphore::new(AT_ONCE));
+    let offers = Rc::<Offers>::default();
     let send = |message| {
-        hand_back(seat.clone(), slots.clone(), SendBack { message, purpose: purpose.clone() })
+        hand_back(seat.clone(), offers.clone(), SendBack { message, purpose: purpose.clone() })
     };
     futures::future::join_all(messages.into_iter().map(send)).await;
 }
@@ -91,7 +104,7 @@ pub async fn send_all(
 /// Offers the message until a broker has it safely, or until it is time to deliver it here.
 async fn hand_back(
     seat: Rc<Seat>,
-    slots: Rc<Semaphore>,
+    offers: Rc<Offers>,
     SendBack { message, mut purpose }: SendBack,
 ) -> (u64, Ending) {
     let (Seat { group, queue, .. }, offset) = (&*seat, message.offset());
@@ -101,7 +114,7 @@ async fn hand_back(
     let weight = (1 + message.body().len() / BODY_PART).min(AT_ONCE) as u32;
     let (mut backoff, mut has_failed) = (RETRY, false);
     let ending = loop {
-        let slot = slots.acquire_many(weight).await;
+        let slot = offers.slots.acquire_many(weight).await;
         // Boxed, so that a message that waits for a slot takes little memory.
         let offered = Box::pin(hand_back.offer(&purpose)).await;
         drop(slot);
@@ -120,13 +133,17 @@ async fn hand_back(
                 if let Some(reason) = reason_to_give_up(&seat, &message, began, &error) {
                     purpose = Purpose::DeadLetter(reason);
                     seat.unroutable.increment(1);
-                } else if error.is_unfit() {
-                    next += UNFIT_PAUSE;
+                } else {
+                    offers.refused.borrow_mut().insert(offset);
+                    if error.is_unfit() {
+                        next += UNFIT_PAUSE;
+                    }
                 }
             }
             None => {}
         }
         sleep_until(next).await;
+        offers.refused.borrow_mut().remove(&offset);
         if let (Some(due), Some(delay)) = (due, purpose.delay_mut()) {
             *delay = due.saturating_duration_since(Instant::now());
             if delay.is_zero() && !hand_back.is_stored() {

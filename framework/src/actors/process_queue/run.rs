@@ -138,7 +138,7 @@ impl Run {
     }
 
     pub fn is_drained(&self) -> bool {
-        self.backlog.is_drained()
+        self.backlog.is_drained(&self.returns.refused())
     }
 
     /// Takes over the group's latest settings, and what may run now.

@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use super::*;
@@ -33,7 +34,7 @@ fn a_fast_handler_runs_no_further_ahead_of_a_limited_one_than_a_drain_can_make_u
     work(&mut rig);
     rig.queues[0].1.drain(&mut rig.scheduler, rig.now);
     let began = rig.now;
-    while !rig.queues[0].1.is_drained() {
+    while !rig.queues[0].1.is_drained(&BTreeSet::new()) {
         rig.now += Duration::from_millis(100);
         work(&mut rig);
     }
@@ -72,5 +73,5 @@ fn a_drain_does_not_wait_for_a_batch_that_the_rate_limit_holds_back_for_too_long
     let mut rig = filled("[handlers.many]\nrate_limit = '1/m'", BATCHED, [0; 6]);
     assert_eq!(work(&mut rig), [0, 1, 2]);
     rig.queues[0].1.drain(&mut rig.scheduler, rig.now);
-    assert!(rig.queues[0].1.is_drained());
+    assert!(rig.queues[0].1.is_drained(&BTreeSet::new()));
 }

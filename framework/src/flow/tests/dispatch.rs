@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use super::*;
 
 #[test]
@@ -59,7 +61,7 @@ fn an_unreadable_message_does_not_lengthen_the_drain_of_an_ordered_queue() {
     rig.queues[0].1.drain(&mut rig.scheduler, rig.now);
     rig.finish(call, vec![DONE]);
     assert!(work(&mut rig).is_empty());
-    assert!(rig.queues[0].1.is_drained());
+    assert!(rig.queues[0].1.is_drained(&BTreeSet::new()));
 }
 
 #[test]
@@ -71,7 +73,7 @@ fn a_drain_keeps_what_lies_below_the_highest_started_offset() {
         rig.finish(call, vec![DONE]);
     }
     assert_eq!(work(&mut rig), [1]);
-    assert!(rig.queues[0].1.is_drained());
+    assert!(rig.queues[0].1.is_drained(&BTreeSet::new()));
     assert_eq!(rig.queues[0].1.window().committable(), 3);
 }
 

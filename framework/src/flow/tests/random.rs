@@ -174,7 +174,7 @@ proptest! {
         world.settle();
 
         for ((_, backlog), model) in world.rig.queues.iter().zip(&world.models) {
-            prop_assert!(backlog.is_drained() && backlog.next_due().is_none());
+            prop_assert!(backlog.is_drained(&BTreeSet::new()) && backlog.next_due().is_none());
             prop_assert!(model.draining || (model.open.is_empty() && model.leaving.is_empty()));
             let committable = backlog.window().committable();
             prop_assert!(model.finished.last() < Some(&committable), "a hand-over would repeat");

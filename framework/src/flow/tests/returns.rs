@@ -1,5 +1,7 @@
 //! Messages that go back to a broker, come back from one early, or belong to another member.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 
 use super::*;
@@ -109,7 +111,7 @@ fn a_drain_does_not_wait_for_a_lane_that_is_held_for_another_member() {
     let mut rig = mixed("order = 'key'", SINGLE, &[7, 7, 8, 9], &[0, 3]);
     assert_eq!(work(&mut rig), [2]);
     rig.queues[0].1.drain(&mut rig.scheduler, rig.now);
-    assert!(work(&mut rig).is_empty() && rig.backlog().is_drained());
+    assert!(work(&mut rig).is_empty() && rig.backlog().is_drained(&BTreeSet::new()));
     assert_eq!((rig.backlog().awaiting_others(), rig.backlog().window().committable()), (1, 0));
 }
 

@@ -26,7 +26,9 @@ impl StartPositions {
         }
         // A start that was applied elsewhere is the group's, whatever was noted here in doubt.
         let counts = |it: &StartRecord| it.is_applied || (it.is_timed() && noted.is_none());
-        let is_heard = |broker: &str| heard.iter().any(|part| part.broker == broker);
+        let is_heard = |broker: &str| {
+            self.client.has_master(broker) && heard.iter().any(|part| part.broker == broker)
+        };
         let others = known.iter().filter(|(broker, it)| broker != part.broker && counts(it));
         let best =
             others.max_by_key(|(broker, it)| (it.is_applied, it.is_timed(), is_heard(broker)));

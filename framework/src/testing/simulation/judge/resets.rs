@@ -139,7 +139,8 @@ impl Judge {
             let offsets = targets.iter().filter(|it| {
                 let tells = |(at, is_there): (u64, bool)| !is_there || at + 1 >= it.offset;
                 it.is_log_lost
-                    && (it.is_pending || stored == Some(it.offset))
+                    && (it.is_pending
+                        || (self.starts.has_broker_crashed && stored == Some(it.offset)))
                     && !fingerprint.is_some_and(tells)
             });
             if let Some(offset) = offsets.map(|it| it.offset).max() {

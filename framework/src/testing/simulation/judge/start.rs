@@ -56,7 +56,7 @@ impl Judge {
             let is_any_up = self.script.brokers.iter().any(|it| self.backstage.is_up(it));
             if !is_any_up {
                 // The topic has no route, so it looks like one that is created after the start.
-                self.moment_is_missing(topic);
+                self.moment_is_missing(topic, self.script.brokers);
             }
             let is_hidden = is_any_up && !keepers.iter().any(|it| self.backstage.is_up(it));
             if if keepers.is_empty() { has_excuse } else { is_hidden } {
@@ -77,11 +77,12 @@ impl Judge {
     }
 
     /// A broker that has no start, and cannot be given one, may begin at its first messages.
-    fn moment_is_missing(&mut self, topic: &str) {
+    fn moment_is_missing(&mut self, topic: &str, brokers: &[&str]) {
         let has_start =
             |broker: &str| self.start_record(topic, broker).is_some_and(|it| it.is_applied);
         let queues = self.backstage.ends(topic).into_iter().map(|(queue, _)| queue);
-        let queues = Vec::from_iter(queues.filter(|queue| !has_start(queue.broker())));
+        let queues = queues.filter(|it| brokers.contains(&it.broker()) && !has_start(it.broker()));
+        let queues = Vec::from_iter(queues);
         self.starts.rewound.extend(queues);
     }
 
@@ -89,7 +90,7 @@ impl Judge {
     pub(super) fn look_for_lost_records(&mut self, broker: &str) {
         for topic in Vec::from_iter(self.starts.first_tried.keys().copied()) {
             if !self.start_record(topic, broker).is_some_and(|record| record.is_applied) {
-                self.moment_is_missing(topic);
+                self.moment_is_missing(topic, self.script.brokers);
             }
         }
     }
@@ -97,11 +98,12 @@ impl Judge {
     /// Faults can leave no running broker that knows the moment of the start.
     pub(super) fn look_for_hidden_moments(&mut self) {
         for topic in Vec::from_iter(self.starts.first_tried.keys().copied()) {
-            let up = self.script.brokers.iter().filter(|broker| self.backstage.is_up(broker));
-            let mut records = up.filter_map(|broker| self.start_record(topic, broker));
+            let mut up = self.script.brokers.to_vec();
+            up.retain(|broker| self.backstage.is_up(broker));
+            let mut records = up.iter().filter_map(|broker| self.start_record(topic, broker));
             let has_excuse = self.starts.has_broker_crashed || (topic != TOPIC && self.has_faults);
             if has_excuse && !records.any(|record| record.is_timed() && record.is_applied) {
-                self.moment_is_missing(topic);
+                self.moment_is_missing(topic, &up);
             }
         }
     }

@@ -141,6 +141,7 @@ impl Stage {
         self.later(outage, async move {
             operator.judge.lock().note(format_args!("{broker} is up"));
             operator.backstage.set_up(broker, true);
+            operator.judge.lock().look();
         });
     }
 
