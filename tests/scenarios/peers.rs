@@ -1,7 +1,7 @@
 //! What a member tells its user about its queues and about the other members.
 
-use harness::{Fixture, Gate, Journal, Recorder, code, numbers, start, stop};
-use rocketmq_actors::{App, QueueChange};
+use harness::{BROKER_A, Call, Fixture, Gate, Journal, Recorder, code, numbers, start, stop};
+use rocketmq_actors::{App, MessageQueue, QueueChange};
 
 const MISMATCH: &str = "members disagree";
 
@@ -135,6 +135,24 @@ async fn a_comparison_that_failed_is_made_again() {
     relay.intercept(harness::Call::forward);
     fixture.logs().find("a warning", |log| log.warns_of(MISMATCH)).await;
     tokio::join!(stop(old), stop(new));
+}
+
+#[tokio::test]
+async fn a_member_that_may_be_javas_is_asked_only_under_the_groups_lock() {
+    let (direct, seen, asked) = (Fixture::new(2).await, Recorder::default(), Journal::default());
+    let stranger = direct.start(&seen, "client.id = 'stranger'").await;
+    let ((fixture, relay), noted) = (direct.relayed().await, asked.clone());
+    relay.intercept(async move |call: Call| {
+        if call.frame.code == code::RUNNING_INFO {
+            let turn = MessageQueue::new(direct.retry_topic(), BROKER_A, i32::MAX as u32);
+            noted.push(direct.referee.is_locked(&direct.retry_topic(), &turn).await);
+        }
+        call.forward().await
+    });
+    let app = fixture.start(&seen, "").await;
+    assert!(asked.count(1).await[0]);
+    stop(app).await;
+    stop(stranger).await;
 }
 
 #[tokio::test]

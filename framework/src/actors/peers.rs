@@ -14,7 +14,7 @@ use super::process_queue::Command;
 use super::rebalance::Reallocate;
 use crate::client::{RequestError, is_own_kind};
 use crate::filter::{Coverage, Interest, Members, Source};
-use crate::protocol::{INTERESTS_PROPERTY, Subscription};
+use crate::protocol::{INTERESTS_PROPERTY, RunningInfo, Subscription, retry_topic};
 
 pub struct Peers {
     members: RefCell<Members>,
@@ -139,7 +139,7 @@ async fn learn(group: &Group, member: &str, broker: &str) -> Result<(), RequestE
     if !peers.members.borrow().is_unknown(member) {
         return Ok(());
     }
-    let refusal = match group.client.running_info(group.name(), member, broker).await {
+    let refusal = match ask(group, member, broker).await {
         Ok(info) => {
             let told = info.properties.get(INTERESTS_PROPERTY).and_then(|text| text.as_str());
             let told = told.and_then(|text| serde_json::from_str(text).ok());
@@ -171,6 +171,17 @@ async fn learn(group: &Group, member: &str, broker: &str) -> Result<(), RequestE
     }
     peers.members.borrow_mut().settle(member);
     Ok(())
+}
+
+/// Java's 5.x client needs a second thread to answer, and has one for each core. If questions take
+/// them all, it stands still for seconds and loses its connections. So members take turns.
+async fn ask(group: &Group, member: &str, broker: &str) -> Result<RunningInfo, RequestError> {
+    let (client, name) = (&group.client, group.name());
+    let question = client.running_info(name, member, broker);
+    match group.brokers().first().filter(|_| !is_own_kind(member)) {
+        Some(first) => client.in_turn(name, &retry_topic(name), first, question).await,
+        None => question.await,
+    }
 }
 
 /// A subscription merges a topic's handlers, so one that equals ours stands for our handlers.

@@ -30,6 +30,7 @@ mod tests;
 mod tools;
 mod topic_settings;
 mod trace;
+mod turns;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -13,19 +13,15 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use futures::future::{OptionFuture, join, join_all, try_join_all};
 use tokio::sync::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use self::record::StartRecord;
 use super::Offsets;
 use crate::client::{Client, Lookup, RequestError, bisect, epoch_millis};
 use crate::config::{GroupPlan, Model, StartFrom};
 use crate::flow::position::Fingerprint;
-use crate::protocol::{response, retry_topic};
+use crate::protocol::response;
 use crate::{BoxError, MessageQueue};
-
-/// The lock that members take turns under is that of a queue which no topic has.
-const LOCK_QUEUE: u32 = i32::MAX as u32;
-const LOCK_RETRY: Duration = Duration::from_millis(50);
 
 pub(crate) struct StartPositions {
     client: Client,
@@ -163,29 +159,14 @@ impl StartPositions {
         if is_settled() {
             return Ok(());
         }
-        let turn = [MessageQueue::new(topic, parts[0].broker, LOCK_QUEUE)];
-        let locked = self.shared && self.take_turn(&turn).await;
-        let failures = self.decide(&parts).await;
-        if locked {
-            // If this fails the others wait out their patience, and lose nothing.
-            let (group, me) = (retry_topic(&self.group), self.client.id());
-            let _ = self.client.unlock(&group, me, parts[0].broker, &turn).await;
-        }
+        let failures = match self.shared {
+            true => {
+                self.client.in_turn(&self.group, topic, parts[0].broker, self.decide(&parts)).await
+            }
+            false => self.decide(&parts).await,
+        };
         let failure = failures.into_iter().find(|(broker, _)| counts(broker) && !is_settled());
         failure.map_or(Ok(()), |(_, error)| Err(error))
-    }
-
-    /// Waits for the lock, but not for a holder that has died or a broker that grants none.
-    async fn take_turn(&self, turn: &[MessageQueue; 1]) -> bool {
-        let (group, broker) = (retry_topic(&self.group), turn[0].broker());
-        let deadline = Instant::now() + self.client.plan().request_timeout;
-        loop {
-            match self.client.lock(&group, broker, turn).await {
-                Ok(granted) if !granted.is_empty() => return true,
-                Ok(_) if Instant::now() < deadline => sleep(LOCK_RETRY).await,
-                _ => return false,
-            }
-        }
     }
 
     async fn decide<'a>(&self, parts: &[Part<'a>]) -> Failures<'a> {
