@@ -143,7 +143,8 @@ async fn a_member_that_may_be_javas_is_asked_only_under_the_groups_lock() {
     let stranger = direct.start(&seen, "client.id = 'stranger'").await;
     let ((fixture, relay), noted) = (direct.relayed().await, asked.clone());
     relay.intercept(async move |call: Call| {
-        if call.frame.code == code::RUNNING_INFO {
+        // The stranger's own question passes here too.
+        if call.frame.code == code::RUNNING_INFO && call.frame.field("clientId") == "stranger" {
             let turn = MessageQueue::new(direct.retry_topic(), BROKER_A, i32::MAX as u32);
             noted.push(direct.referee.is_locked(&direct.retry_topic(), &turn).await);
         }
