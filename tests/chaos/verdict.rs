@@ -27,7 +27,9 @@ async fn dead_letters(group: &Fixture) -> BTreeSet<usize> {
 
 /// The numbers in the topic. Every acknowledged one is there, unless the test has `erased` it.
 pub async fn still_held(topic: &Fixture, acknowledged: &[usize], erased: &[Stored]) -> Vec<usize> {
-    let held = BTreeSet::from_iter(topic.referee.read(&topic.topic).await.iter().map(number));
+    // A name server that has just thawed can drop its brokers for a while.
+    let held =
+        BTreeSet::from_iter(topic.referee.read_queues(&topic.queues).await.iter().map(number));
     let erased = BTreeSet::from_iter(erased.iter().map(|it| &it.body[..]));
     let lost = Vec::from_iter(acknowledged.iter().filter(|it| !held.contains(it)));
     assert!(lost.iter().all(|it| erased.contains(it.to_string().as_bytes())), "{lost:?}");
@@ -71,8 +73,13 @@ pub async fn assert_in_order(group: &Fixture, calls: Vec<Span>, keys: usize) {
     }
     let (mut seen, mut latest, mut pairs) = (BTreeSet::new(), BTreeMap::new(), 0);
     // A send that was tried twice can be stored twice.
-    for number in
-        group.referee.read(&group.topic).await.iter().map(number).filter(|it| seen.insert(*it))
+    for number in group
+        .referee
+        .read_queues(&group.queues)
+        .await
+        .iter()
+        .map(number)
+        .filter(|it| seen.insert(*it))
     {
         let Some(&(began, ended)) = first.get(&number) else { continue };
         if let Some((before, finished)) = latest.insert(number % keys, (number, ended)) {

@@ -1,6 +1,6 @@
 //! Hand-backs keep up with a flood of failures. Run it alone, with `--release`.
 //!
-//! `FAILURES_PER_SECOND` (10,000) and `FAILURE_SECONDS` (30) set its size. It installs no logger.
+//! `FAILURES_PER_SECOND` (10,000) and `FAILURE_SECONDS` (60) set its size. It installs no logger.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -27,7 +27,7 @@ fn setting(name: &str, default: u64) -> u64 {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs the machine to itself"]
 async fn hand_backs_keep_up_with_a_flood_of_failures() {
-    let (rate, seconds) = (setting("FAILURES_PER_SECOND", 10_000), setting("FAILURE_SECONDS", 30));
+    let (rate, seconds) = (setting("FAILURES_PER_SECOND", 10_000), setting("FAILURE_SECONDS", 60));
     let embedded = Cluster::builder().start().await.unwrap();
     let name_server = std::env::var("RMQA_TEST_NAME_SERVER").unwrap_or(embedded.name_server());
     let (referee, topic) = (Referee::connect(&name_server).await, unique("topic"));
@@ -59,7 +59,7 @@ async fn hand_backs_keep_up_with_a_flood_of_failures() {
     }
     stop(app).await;
 
-    // The first half warms the broker up.
+    // The first half warms the broker up. On two cores a new JVM needs about 20 s for that.
     let steady = &samples[samples.len() / 2..];
     let (first, last) = (steady[0], steady[steady.len() - 1]);
     let measured = (last.1 - first.1) as f64 / (last.0 - first.0).as_secs_f64();

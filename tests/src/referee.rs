@@ -136,11 +136,16 @@ impl Referee {
 
     /// Every message of the topic, queue by queue.
     pub async fn read(&self, topic: &str) -> Vec<Stored> {
+        self.read_queues(&self.queues(topic).await).await
+    }
+
+    /// Every message of the queues, whether or not the name server lists them now.
+    pub async fn read_queues(&self, queues: &[MessageQueue]) -> Vec<Stored> {
         let mut messages = Vec::new();
-        for queue in self.queues(topic).await {
+        for queue in queues {
             let mut offset = 0;
             loop {
-                let request = about(code::PULL, &queue)
+                let request = about(code::PULL, queue)
                     .with("consumerGroup", "referee")
                     .with("queueOffset", offset)
                     .with("maxMsgNums", 32)
