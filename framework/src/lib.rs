@@ -101,7 +101,7 @@ pub use offsets::OffsetStore;
 pub use outcome::Outcome;
 pub use queue::MessageQueue;
 pub use rocketmq_actors_macros::{consumer, handlers};
-pub use status::{GroupState, GroupStatus, QueueStatus, Status};
+pub use status::{GroupState, GroupStatus, OpenBreaker, QueueStatus, Status};
 
 /// Any error that can cross threads.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

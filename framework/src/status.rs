@@ -58,8 +58,25 @@ pub struct GroupStatus {
     pub problems: Vec<String>,
     /// What is wrong with the group rather than with one queue, such as a missing topic.
     pub warnings: Vec<String>,
+    /// The handlers that make no calls but probes, because most of their calls have failed.
+    pub open_breakers: Vec<OpenBreaker>,
     /// The queues that are allocated to this member.
     pub queues: Vec<QueueStatus>,
+}
+
+/// A handler whose circuit breaker is open. Its messages wait in the topic.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct OpenBreaker {
+    /// The handler's name.
+    pub handler: String,
+    /// For how long it has been open.
+    pub open_seconds: f64,
+    /// It has been open for `breaker.patience`, so its probes spend attempts.
+    pub spends_attempts: bool,
+    /// All this in one sentence, with the latest failure.
+    pub reason: String,
 }
 
 /// What a group is doing in one process.
@@ -105,6 +122,9 @@ pub struct QueueStatus {
     pub buffered_bytes: usize,
     /// Those of them that are inside a handler.
     pub in_flight: usize,
+    /// Messages that wait in this process for their next attempt.
+    #[serde(default)]
+    pub waiting_retries: usize,
     /// Why the queue is not moving. `None` if it moves, or has nothing to do.
     pub reason: Option<String>,
 }
@@ -121,6 +141,7 @@ impl QueueStatus {
             buffered_messages: 0,
             buffered_bytes: 0,
             in_flight: 0,
+            waiting_retries: 0,
             reason,
         }
     }

@@ -2,6 +2,8 @@
 
 mod access;
 mod crash;
+mod permissions;
 mod replica;
 mod retries;
+mod rotation;
 mod tls;

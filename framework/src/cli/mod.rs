@@ -6,11 +6,13 @@ mod dlq;
 mod lag;
 mod members;
 mod output;
+mod pause;
 mod reading;
 mod reset;
 mod send;
 mod status;
 mod tail;
+mod top;
 mod topic;
 
 use std::io::{self, ErrorKind};
@@ -65,8 +67,14 @@ enum Command {
     Check(check::Check),
     /// Shows each queue's owner, lag, rate and time to catch up
     Lag(lag::Lag),
+    /// Shows the groups' rates and lags live, on the whole screen
+    Top(top::Top),
     /// Asks a group's members why their queues are not moving
     Status(status::Status),
+    /// Stops every member of a group from handling messages, until `resume`
+    Pause(pause::Pause),
+    /// Lets a paused group go on
+    Resume(pause::Resume),
     /// Sends a message, or one for each line of the input
     Send(send::Send),
     /// Prints a topic's messages, without joining a group or moving an offset
@@ -138,6 +146,9 @@ impl Arguments {
             Command::Check(command) => command.run(&session().await?).await,
             Command::Lag(command) => command.run(&session().await?).await,
             Command::Status(command) => command.run(&session().await?).await,
+            Command::Top(command) => command.run(&session().await?).await,
+            Command::Pause(command) => command.run(&session().await?).await,
+            Command::Resume(command) => command.run(&session().await?).await,
             Command::Send(command) => command.run(&session().await?).await,
             Command::Tail(command) => command.run(&session().await?).await,
             Command::Topic(command) => command.run(&session().await?).await,

@@ -55,6 +55,7 @@ impl ProcessQueue {
                 status.lag_seconds = epoch.lag_time().as_secs_f64();
                 status.buffered_messages = epoch.backlog.dispatch.window().len();
                 status.in_flight = epoch.running();
+                status.waiting_retries = epoch.backlog.dispatch.delayed();
                 if !self.paused {
                     reasons.extend(hindrances(&self.context, epoch, now));
                 }

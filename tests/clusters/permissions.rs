@@ -1,0 +1,1 @@
+//! What `rmqa` says where access control forbids an action.

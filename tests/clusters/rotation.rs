@@ -1,0 +1,1 @@
+//! Access keys and certificates that change while an app runs.

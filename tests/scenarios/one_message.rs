@@ -1,0 +1,1 @@
+//! Finding one message, setting it aside, and retrying it now.

@@ -1,0 +1,1 @@
+//! Handlers whose calls all fail, and the breaker.

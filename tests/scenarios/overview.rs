@@ -1,0 +1,1 @@
+//! What `rmqa lag`, `top`, `status` and `check` say of a group.
