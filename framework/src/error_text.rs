@@ -4,11 +4,18 @@ use std::fmt::{self, Display, Write};
 
 /// The most bytes of an error, a panic's text or a reason that are kept.
 const LONGEST: usize = 1024;
+const LONGEST_QUOTE: usize = 300;
 const MARK: &str = "[..]";
 
 /// The text, with its middle cut out if it is longer than [`LONGEST`].
 pub(crate) fn shortened(text: impl Display) -> String {
     shortened_to(LONGEST, text)
+}
+
+/// The start of the text, quoted and escaped for a status.
+pub(crate) fn quoted(text: &str) -> String {
+    let kept = &text[..text.floor_char_boundary(LONGEST_QUOTE)];
+    format!("{kept:?}{}", if kept.len() < text.len() { ".." } else { "" })
 }
 
 /// Both ends are kept, because a chain of causes ends with the one that explains most. The whole

@@ -93,7 +93,8 @@ pub use client::{
 };
 pub use config::{Config, ConfigError};
 pub use handler::{
-    Batch, FromMessage, Handler, Json, QueueChange, Rejection, RequiredStates, State, States,
+    Batch, DeadLetter, FromMessage, Handler, Json, Permanent, QueueChange, Rejection,
+    RequiredStates, ResultExt, State, States,
 };
 pub use hook::{Request, RequestHook, Response};
 pub use message::{Message, MessageBuilder};

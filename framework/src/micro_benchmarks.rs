@@ -81,7 +81,7 @@ pub fn dispatch(order: &str) -> impl FnMut() + use<> {
                     now..now,
                 );
             }
-            for completion in scheduler.collect(epoch) {
+            for completion in backlog.dispatch.collect(&mut scheduler, now) {
                 backlog.dispatch.complete(completion, now, |_, _, _| ());
             }
         }

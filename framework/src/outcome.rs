@@ -92,8 +92,10 @@ pub(crate) enum Verdict {
     Panicked(String),
     /// The handler was cancelled at this timeout.
     TimedOut(Duration),
-    /// An extractor refused the message for this reason, so no retry can help.
+    /// An extractor refused the message for this reason, so only another handler can help.
     Undecodable(String),
+    /// The body does not decompress for this reason, so no handler can be given it.
+    Damaged(String),
     /// The call was cancelled or never made, through no fault of the message.
     Interrupted,
     /// The message was skipped without a call, as the handler's `shed` asks.
@@ -119,6 +121,29 @@ impl Verdict {
                 | Self::Panicked(_)
                 | Self::TimedOut(_)
         )
+    }
+
+    /// Whether the handler has given no outcome, although it had its chance. Breakers count these.
+    pub(crate) fn is_failure(&self) -> bool {
+        matches!(
+            self,
+            Self::Failed(_) | Self::Panicked(_) | Self::TimedOut(_) | Self::Undecodable(_)
+        )
+    }
+
+    /// The text of such a failure.
+    pub(crate) fn failure(&self) -> Option<String> {
+        match self {
+            Self::Failed(text) | Self::Undecodable(text) => Some(text.clone()),
+            Self::Panicked(text) => Some(format!("the handler panicked: {text}")),
+            Self::TimedOut(timeout) => Some(format!("the handler timed out after {timeout:?}")),
+            Self::Returned(_) | Self::Damaged(_) | Self::Interrupted | Self::Shed => None,
+        }
+    }
+
+    /// Whether the message may be delivered again, so that nothing in its lane may pass it.
+    pub(crate) fn may_come_again(&self) -> bool {
+        self.asks_for_retry() || matches!(self, Self::Undecodable(_) | Self::Interrupted)
     }
 
     /// The verdict on a delivery for which a handler or a middleware gave this outcome.

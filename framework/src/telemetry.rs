@@ -17,6 +17,7 @@ pub(crate) fn describe() {
         ("rewinds_total", "Queues that went back because the broker had lost messages."),
         ("expired_messages_total", "Messages that the broker deleted before they were consumed."),
         ("messages_for_other_members_total", "Messages received that only another member takes."),
+        ("breaker_openings_total", "Times that a handler's breaker has opened."),
         ("reloads_total", "Reloads of the settings, by result."),
     ] {
         describe_counter!(format!("rocketmq_consumer_{name}"), text);
@@ -37,6 +38,7 @@ pub(crate) fn describe() {
         ),
         ("health_timestamp_seconds", "When the health was last judged."),
         ("concurrency_limit", "The most handler calls at once."),
+        ("breaker_state", "0 if closed, 1 if open, 2 if open for longer than its patience."),
         ("warnings", "Warnings in the group's status."),
         ("live", "1 unless something hangs."),
         ("ready", "1 while every group has joined and reaches a broker."),

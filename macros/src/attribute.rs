@@ -21,12 +21,19 @@ const KEYS: &[Key] = &[
     ("sql", r#"sql = "region = 'eu' AND total > 100""#),
     ("timeout", r#"timeout = "30s""#),
     ("retry", r#"retry(attempts = 5, backoff = "1s")"#),
+    ("breaker", r#"breaker(failure_rate = 0.9, patience = "15m")"#),
+    ("on_undecodable", r#"on_undecodable = "retry""#),
     ("batch", r#"batch(size = 500, wait = "200ms")"#),
 ];
 const RETRY_KEYS: &[Key] = &[
     ("attempts", "attempts = 5"),
     ("backoff", r#"backoff = "1s""#),
     ("max_backoff", r#"max_backoff = "1m""#),
+];
+const BREAKER_KEYS: &[Key] = &[
+    ("failure_rate", "failure_rate = 0.9"),
+    ("min_calls", "min_calls = 20"),
+    ("patience", r#"patience = "15m""#),
 ];
 const BATCH_KEYS: &[Key] =
     &[("size", "size = 500"), ("bytes", r#"bytes = "4MiB""#), ("wait", r#"wait = "200ms""#)];
@@ -37,6 +44,8 @@ pub struct Attribute {
     pub sql: Option<String>,
     pub timeout: Option<Duration>,
     pub retry: Option<Retry>,
+    pub breaker: Option<Breaker>,
+    pub retries_undecodable: Option<bool>,
     pub batch: Option<Batch>,
 }
 
@@ -44,6 +53,14 @@ pub struct Retry {
     pub attempts: Option<u32>,
     pub backoff: Option<Duration>,
     pub max_backoff: Option<Duration>,
+}
+
+#[derive(Default)]
+pub struct Breaker {
+    pub is_on: bool,
+    pub failure_rate: Option<f64>,
+    pub min_calls: Option<u64>,
+    pub patience: Option<Duration>,
 }
 
 pub struct Batch {
@@ -67,6 +84,8 @@ impl Attribute {
             sql: entries.read("sql", Entry::condition)?,
             timeout: entries.read("timeout", Entry::positive_duration)?,
             retry: entries.read("retry", Retry::parse)?,
+            breaker: entries.read("breaker", Breaker::parse)?,
+            retries_undecodable: entries.read("on_undecodable", Entry::retries)?,
             batch: entries.read("batch", Batch::parse)?,
         })
     }
@@ -85,6 +104,25 @@ impl Retry {
             Ok(max)
         })?;
         Ok(Self { attempts, backoff, max_backoff })
+    }
+}
+
+impl Breaker {
+    fn parse(entry: &Entry) -> Result<Self> {
+        match (entry.literal(), &entry.meta) {
+            (Some(Lit::Bool(is_on)), _) => {
+                return Ok(Self { is_on: is_on.value, ..Self::default() });
+            }
+            (_, Meta::List(_)) => {}
+            _ => return Err(entry.expected("`false`, or keys in parentheses")),
+        }
+        let entries = entry.list(BREAKER_KEYS)?;
+        Ok(Self {
+            is_on: true,
+            failure_rate: entries.read("failure_rate", |it| it.number(syntax::FAILURE_RATE))?,
+            min_calls: entries.read("min_calls", |entry| entry.number(syntax::BREAKER_CALLS))?,
+            patience: entries.read("patience", Entry::positive_duration)?,
+        })
     }
 }
 
@@ -138,7 +176,7 @@ impl Entries {
 fn unknown_key(path: &syn::Path, keys: &[Key]) -> Error {
     let typo = path.get_ident().map(ToString::to_string).unwrap_or_default();
     let names = || keys.iter().map(|&(key, _)| key);
-    let nested = [("retry", RETRY_KEYS), ("batch", BATCH_KEYS)]
+    let nested = [("retry", RETRY_KEYS), ("breaker", BREAKER_KEYS), ("batch", BATCH_KEYS)]
         .into_iter()
         .find_map(|(parent, keys)| Some((parent, keys.iter().find(|&&(key, _)| key == typo)?.1)));
     let fix = if let Some((parent, example)) = nested {
@@ -176,6 +214,13 @@ impl Entry {
         Ok(self.text(syntax::Condition::parse)?.to_string())
     }
 
+    fn retries(&self) -> Result<bool> {
+        self.text(|text| match text {
+            "retry" | "dead_letter" => Ok(text == "retry"),
+            _ => Err(format!(r#"{text:?} is not a choice; write "retry" or "dead_letter""#)),
+        })
+    }
+
     fn positive_duration(&self) -> Result<Duration> {
         self.above_zero(self.text(syntax::parse_duration)?)
     }
@@ -196,8 +241,12 @@ impl Entry {
     }
 
     fn number<T: FromStr + PartialOrd + Display>(&self, range: RangeInclusive<T>) -> Result<T> {
-        if let Some(Lit::Int(number)) = self.literal()
-            && let Ok(number) = number.base10_digits().parse()
+        let digits = match self.literal() {
+            Some(Lit::Int(number)) => number.base10_digits(),
+            Some(Lit::Float(number)) => number.base10_digits(),
+            _ => "",
+        };
+        if let Ok(number) = digits.parse()
             && range.contains(&number)
         {
             return Ok(number);

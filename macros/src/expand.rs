@@ -139,13 +139,20 @@ fn declare(name: &Ident, attribute: &Attribute) -> TokenStream {
         let (backoff, max_backoff) = (duration(retry.backoff), duration(retry.max_backoff));
         quote!(.retry(#attempts, #backoff, #max_backoff))
     });
+    let breaker = attribute.breaker.as_ref().map(|breaker| {
+        let (is_on, rate, calls) =
+            (breaker.is_on, option(breaker.failure_rate), option(breaker.min_calls));
+        let patience = duration(breaker.patience);
+        quote!(.breaker(#is_on, #rate, #calls, #patience))
+    });
+    let undecodable = attribute.retries_undecodable.map(|it| quote!(.retries_undecodable(#it)));
     let batch = attribute.batch.as_ref().map(|batch| {
         let (size, bytes, wait) = (option(batch.size), option(batch.bytes), duration(batch.wait));
         quote!(.batch_limits(#size, #bytes, #wait))
     });
     quote! {
         ::rocketmq_actors::__private::Declaration::new(#name, #topic, #tag, #timeout)
-            #sql #retry #batch
+            #sql #retry #breaker #undecodable #batch
     }
 }
 

@@ -17,6 +17,8 @@ use proc_macro::TokenStream;
 /// | `sql = "region = 'eu' AND total > 100"` | An SQL92 condition on the properties, which a message must meet too. |
 /// | `timeout = "30s"` | How long a call may run before it is cancelled and retried. |
 /// | `retry(attempts = 5, backoff = "1s", max_backoff = "1m")` | How many deliveries a message gets, and the delay that doubles between them. |
+/// | `breaker(failure_rate = 0.9, min_calls = 20, patience = "15m")` | When the circuit breaker opens, and for how long it spends no attempts. `breaker = false` turns it off. |
+/// | `on_undecodable = "retry"` | What happens if an argument cannot be made: `"dead_letter"`, or in an ordered group `"retry"`, is the default. |
 /// | `batch(size = 500, bytes = "4MiB", wait = "200ms")` | When a `Batch` argument is full. |
 ///
 /// The configuration file can override each of them under `[handlers.<name of the function>]`.

@@ -8,6 +8,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
+use super::failures::Failures;
 use crate::allocate::AllocationStrategy;
 use crate::client::{Client, LivenessFile, RequestError, epoch_millis};
 use crate::config::{GroupPlan, HandlerPlan, Model, Order, Reader, StartFrom};
@@ -41,6 +42,7 @@ pub(crate) struct GroupContext {
     pub(super) starts: StartPositions,
     pub(super) callbacks: Arc<Callbacks>,
     pub(super) meters: GroupMeters,
+    pub(super) failures: Failures,
     pub(super) started_millis: i64,
     liveness: Option<Arc<LivenessFile>>,
     /// It leads to the supervisor.
@@ -71,6 +73,7 @@ impl GroupContext {
             starts: StartPositions::new(client.clone(), offsets.clone(), &plan, existing),
             liveness: liveness_file(&client, &plan).await,
             meters: GroupMeters::new(&plan.name),
+            failures: Failures::default(),
             plan,
             client,
             pool,
@@ -88,6 +91,14 @@ impl GroupContext {
 
     pub fn name(&self) -> &str {
         &self.plan.name
+    }
+
+    pub(super) fn handler_count(&self) -> usize {
+        self.plan.handlers.len()
+    }
+
+    pub(super) fn handler_name(&self, handler: usize) -> &str {
+        &self.plan.handlers[handler].name
     }
 
     pub fn reads(&self, topic: &str) -> bool {

@@ -111,6 +111,8 @@ impl GroupHandle {
         let status = &mut health.status;
         status.name = group.name().to_owned();
         status.concurrency = group.pool.with(|scheduler| scheduler.concurrency());
+        let breakers = (0..group.handler_count()).map(|it| group.open_breaker(it, Instant::now()));
+        status.open_breakers = breakers.flatten().collect();
         let waiting = status.queues.iter().filter(|queue| queue.end.is_none()).count();
         group.meters.concurrency.set(status.concurrency as f64);
         group.meters.warnings.set(status.warnings.len() as f64);

@@ -25,6 +25,7 @@ mod consumer;
 mod context;
 mod direct;
 mod drive;
+mod failures;
 #[cfg(all(test, feature = "testing"))]
 pub(crate) mod faults;
 mod handle;

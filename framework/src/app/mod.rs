@@ -32,7 +32,7 @@ use crate::filter::FilterHooks;
 use crate::handler::{CallbackList, Callbacks, Pool, States};
 use crate::middleware::{Layers, Middleware};
 use crate::offsets::AnyStore;
-use crate::{Config, Handler, Message, OffsetStore, QueueChange};
+use crate::{Config, DeadLetter, Handler, Message, OffsetStore, QueueChange};
 
 /// Joins a [`Config`] with handlers and their state, and runs its groups.
 ///
@@ -56,6 +56,7 @@ pub struct App {
     strategies: BTreeMap<String, Arc<dyn AllocationStrategy>>,
     gained: CallbackList,
     lost: CallbackList,
+    dead_letters: CallbackList<DeadLetter>,
     layers: Layers,
     filters: FilterHooks,
     stores: BTreeMap<String, Arc<dyn AnyStore>>,
@@ -65,7 +66,7 @@ pub struct App {
 impl App {
     /// An app for the groups of `config`.
     pub fn new(config: Config) -> Self {
-        let (states, handlers, strategies, stores, gained, lost, layers, filters) =
+        let (states, handlers, strategies, stores, gained, lost, dead_letters, layers, filters) =
             Default::default();
         Self {
             config,
@@ -75,6 +76,7 @@ impl App {
             stores,
             gained,
             lost,
+            dead_letters,
             layers,
             filters,
             runtime: None,
@@ -161,6 +163,29 @@ impl App {
         F: Future<Output = ()> + Send + 'static,
     {
         self.lost.push(callback);
+        self
+    }
+
+    /// Calls `callback` for each message that a group gives up, once a broker has stored the letter.
+    ///
+    /// It runs as for [`on_queue_gained`](Self::on_queue_gained). The message's offset and its key
+    /// wait for it, so after a crash it runs again.
+    ///
+    /// ```
+    /// # fn add(app: rocketmq_actors::App) -> rocketmq_actors::App {
+    /// app.on_dead_letter(async |letter| {
+    ///     eprintln!("gave up {:?}: {:?}", letter.message().id(), letter.reason());
+    /// })
+    /// # }
+    /// ```
+    pub fn on_dead_letter<F>(
+        mut self,
+        callback: impl Fn(DeadLetter) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.dead_letters.push(callback);
         self
     }
 
@@ -283,6 +308,7 @@ impl App {
                 plan,
                 self.gained.clone(),
                 self.lost.clone(),
+                self.dead_letters.clone(),
                 runtime.clone(),
             ),
         };

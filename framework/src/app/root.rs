@@ -87,6 +87,7 @@ impl Root {
         let groups = supervisors.into_iter().zip(joined).map(|(group, joined)| group.run(joined));
         let inquiries =
             app.groups.iter().map(|it| answer_inquiries(it, app.reload_warning.subscribe()));
+        let failures = app.groups.iter().map(|it| it.context.report_failures());
         let mut refused = None;
         let serve = async {
             match join_all(joining).await.into_iter().flatten().find_map(Result::err) {
@@ -110,7 +111,7 @@ impl Root {
         let shortfalls = tokio::select! {
             biased;
             shortfalls = join_all(groups) => shortfalls.concat(),
-            _ = join(join_all(inquiries), serve) => Vec::new(),
+            _ = join(join(join_all(inquiries), join_all(failures)), serve) => Vec::new(),
         };
 
         OptionFuture::from(tracer.as_ref().map(Tracer::flush)).await;

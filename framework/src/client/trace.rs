@@ -66,7 +66,7 @@ impl Tracer {
             Verdict::Returned(Outcome::Done) => 0,
             Verdict::TimedOut(_) => 1,
             Verdict::Failed(_) | Verdict::Panicked(_) => 2,
-            Verdict::Returned(_) | Verdict::Undecodable(_) => 4,
+            Verdict::Returned(_) | Verdict::Undecodable(_) | Verdict::Damaged(_) => 4,
         };
         let (group, began) = (self.client.plan().namespace.unwrap(group), self.began(took));
         let (id, keys) = (message.id(), fitted(message.property(properties::KEYS)));

@@ -83,7 +83,8 @@ impl Changes {
         let table = &key_path("handlers", &new.name);
         merge!(self, table, old, new, live [
             timeout "timeout", retry "retry", batch "batch", concurrency "concurrency",
-            spacing "rate_limit", shed "shed"
+            spacing "rate_limit", shed "shed", breaker "breaker",
+            on_undecodable "on_undecodable"
         ], fixed [topic "topic", tags "tag", sql "sql"]);
     }
 }

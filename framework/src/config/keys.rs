@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rocketmq_actors_syntax::{ATTEMPTS, BATCH_SIZE, Condition, TagExpression};
 
+use super::breaker_keys::BreakerSettings;
 use super::client_keys::{ClientSettings, client, operation};
 use super::kinds::{
     boolean, choice, condition, duration, integer, list, path, size, start_position, tags, text,
@@ -16,8 +17,8 @@ use super::kinds::{
 };
 use super::table::{Declaration, Findings, Layered, Table, keys_of};
 use super::{
-    Concurrency, GroupPlan, Model, OperationPlan, Order, Reader, RetryPlan, ShedPlan, checks,
-    flow_keys, strategy,
+    Concurrency, GroupPlan, Model, OnUndecodable, OperationPlan, Order, Reader, RetryPlan,
+    ShedPlan, checks, flow_keys, strategy,
 };
 
 /// A stream's messages count as calls until they are committed, and only memory bounds them.
@@ -50,6 +51,8 @@ pub(super) struct HandlerSettings {
     pub sql: Option<Condition>,
     pub timeout: Layered<Duration>,
     pub retry: RetryPlan,
+    pub breaker: BreakerSettings,
+    pub on_undecodable: Option<OnUndecodable>,
     pub batch: BatchSettings,
     pub concurrency: Option<usize>,
     pub spacing: Option<Duration>,
@@ -251,6 +254,17 @@ fn handler(table: &mut Table<'_>) -> HandlerSettings {
              messages never succeed. Too long, and a hung call holds back its queue's offset.",
         ),
         retry: table.table("retry", retry),
+        breaker: BreakerSettings::read(table),
+        on_undecodable: table.optional(
+            "on_undecodable",
+            choice(&[
+                (OnUndecodable::Retry, &["retry"]),
+                (OnUndecodable::DeadLetter, &["dead_letter"]),
+            ]),
+            "`dead_letter`; `retry` in an ordered group",
+            "What happens to a message from which an argument cannot be made. `dead_letter` lets \
+             its key go on without it. `retry` holds up its key until the handler is fixed.",
+        ),
         batch: table.table("batch", batch),
         concurrency: table.optional(
             "concurrency",

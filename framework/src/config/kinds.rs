@@ -149,12 +149,24 @@ pub(super) fn boolean() -> Kind<bool> {
     .with_schema(json!({ "type": "boolean" }))
 }
 
-pub(super) fn integer<T>(range: RangeInclusive<T>) -> Kind<T>
-where
-    T: FromStr + PartialOrd + Display + serde::Serialize + 'static,
+pub(super) fn integer<T: Number>(range: RangeInclusive<T>) -> Kind<T> {
+    within(range, "a whole number", "integer")
+}
+
+pub(super) fn number(range: RangeInclusive<f64>) -> Kind<f64> {
+    within(range, "a number", "number")
+}
+
+pub(super) trait Number:
+    FromStr + PartialOrd + Display + serde::Serialize + 'static
 {
-    let expects = format!("a whole number from {} to {}", range.start(), range.end());
-    let schema = json!({ "type": "integer", "minimum": range.start(), "maximum": range.end() });
+}
+
+impl<T: FromStr + PartialOrd + Display + serde::Serialize + 'static> Number for T {}
+
+fn within<T: Number>(range: RangeInclusive<T>, what: &str, json_type: &str) -> Kind<T> {
+    let expects = format!("{what} from {} to {}", range.start(), range.end());
+    let schema = json!({ "type": json_type, "minimum": range.start(), "maximum": range.end() });
     Kind::scalar(expects.clone(), move |text| {
         let number = text.parse().ok().filter(|number| range.contains(number));
         number.ok_or_else(|| format!("{text:?} is not {expects}"))

@@ -3,6 +3,7 @@
 //! `document` parses the text, `environment` lays variables over it, and `keys` reads the result.
 //! `resolve` then joins that with the app's handlers into a `plan`.
 
+mod breaker_keys;
 mod changes;
 mod checks;
 mod client_keys;

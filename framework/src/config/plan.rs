@@ -180,6 +180,10 @@ pub(crate) struct HandlerPlan {
     pub sql: Option<Condition>,
     pub timeout: Duration,
     pub retry: RetryPlan,
+    /// `None` if it is turned off.
+    pub breaker: Option<BreakerPlan>,
+    /// The default depends on the group's order.
+    pub on_undecodable: Option<OnUndecodable>,
     /// Set exactly when the handler takes a `Batch`.
     pub batch: Option<BatchPlan>,
     /// The most of the group's calls that this handler may have.
@@ -189,12 +193,32 @@ pub(crate) struct HandlerPlan {
     pub shed: ShedPlan,
 }
 
+impl HandlerPlan {
+    /// An ordered key does not skip ahead unless someone says so.
+    pub fn retries_undecodable(&self, order: Order) -> bool {
+        self.on_undecodable.map_or(order != Order::None, |it| it == OnUndecodable::Retry)
+    }
+}
+
 /// What the attribute and the file say of retries. The defaults depend on the group's mode.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct RetryPlan {
     pub attempts: Option<u32>,
     pub backoff: Option<Duration>,
     pub max_backoff: Option<Duration>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct BreakerPlan {
+    pub failure_rate: f64,
+    pub min_calls: u64,
+    pub patience: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum OnUndecodable {
+    Retry,
+    DeadLetter,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -213,6 +237,11 @@ pub(crate) struct Declared {
     pub sql: Option<&'static str>,
     pub timeout: Option<Duration>,
     pub retry: RetryPlan,
+    pub has_breaker: Option<bool>,
+    pub breaker_failure_rate: Option<f64>,
+    pub breaker_min_calls: Option<u64>,
+    pub breaker_patience: Option<Duration>,
+    pub on_undecodable: Option<OnUndecodable>,
     pub takes_batch: bool,
     pub batch_size: Option<usize>,
     pub batch_bytes: Option<usize>,

@@ -114,6 +114,8 @@ impl Join<'_> {
                 .ok()?,
             timeout: settings.timeout.over(declared.timeout),
             retry,
+            breaker: settings.breaker.over(declared),
+            on_undecodable: settings.on_undecodable.or(declared.on_undecodable),
             batch,
             concurrency: settings.concurrency,
             spacing: settings.spacing,

@@ -76,6 +76,8 @@ fn subscription((topic, tags, sql): (String, TagExpression, Option<Condition>)) 
         sql,
         timeout: Duration::ZERO,
         retry: RetryPlan::default(),
+        breaker: None,
+        on_undecodable: None,
         batch: None,
         concurrency: None,
         spacing: None,

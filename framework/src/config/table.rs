@@ -214,6 +214,11 @@ impl Table<'_> {
         Table::read(key_path(&self.path, name), None, self.findings, |table| read(&chosen, table))
     }
 
+    /// Whether a key that has not been read yet is there.
+    pub fn has(&self, name: &str) -> bool {
+        self.unread.contains_key(name)
+    }
+
     /// Whether the key was read without a mistake, so that a check may rely on its value.
     pub fn is_sound(&self, name: &str) -> bool {
         !self.refused.contains(&name)

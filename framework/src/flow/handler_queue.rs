@@ -1,10 +1,11 @@
-//! One handler's part of the scheduler: its waiting deliveries, its own limits and its pace.
+//! One handler's part of the scheduler: its waiting deliveries, its limits and its breaker.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::batcher::Batcher;
+use super::breaker::Breaker;
 use super::pace::Pace;
 use crate::config::{BatchPlan, HandlerPlan, ShedPlan};
 
@@ -15,15 +16,28 @@ pub struct HandlerQueue<T> {
     pub timeout: Duration,
     pub shed: ShedPlan,
     pub running: usize,
+    pub breaker: Breaker,
+    /// When a call last passed, or else when the first began.
+    pub passed_at: Option<Instant>,
     cap: usize,
     pace: Pace,
 }
 
 impl<T> HandlerQueue<T> {
     pub fn new(plan: &HandlerPlan) -> Self {
-        let (timeout, shed, running, cap, pace) = Default::default();
-        let mut queue = Self { batcher: Batcher::new(SINGLE), timeout, shed, running, cap, pace };
+        let (timeout, shed, running, breaker, passed_at, cap, pace) = Default::default();
+        let mut queue = Self {
+            batcher: Batcher::new(SINGLE),
+            timeout,
+            shed,
+            running,
+            breaker,
+            passed_at,
+            cap,
+            pace,
+        };
         queue.tune(plan);
+        queue.breaker.tune(plan.breaker);
         queue
     }
 
@@ -48,6 +62,7 @@ impl<T> HandlerQueue<T> {
 
     pub fn begin_call(&mut self, messages: usize, now: Instant) {
         self.running += 1;
+        self.passed_at.get_or_insert(now);
         self.pace.spend(messages, now);
     }
 

@@ -6,16 +6,19 @@
 //! into calls. [`retry`] judges the result, and the [`position`] says what may be committed, and
 //! with which [`gaps`]. [`handover`] and [`departures`] decide which queues run here at all.
 //! [`limits`], [`pace`] and [`concurrency`] apply the flow control, and [`wakeups`] says how many
-//! workers to wake.
+//! workers to wake. A handler's [`breaker`] stops its calls when most fail, and the
+//! [`failure_log`] keeps their log short.
 //!
 //! [`control`] and [`resets`] hold what the user has asked for, and [`health`] judges the status.
 
 pub mod backlog;
 pub mod batcher;
+pub mod breaker;
 pub mod concurrency;
 pub mod control;
 pub mod departures;
 pub mod dispatch;
+pub mod failure_log;
 pub mod gaps;
 pub mod handler_queue;
 pub mod handover;

@@ -30,6 +30,15 @@ pub enum Decision {
     GiveUp {
         reason: String,
     },
+    /// The breaker is open, so the failure spends no attempt.
+    Spare {
+        error: String,
+    },
+    /// It is given up for `reason`, unless the next results open the breaker.
+    Doubt {
+        error: String,
+        reason: String,
+    },
 }
 
 #[derive(Debug, Clone)]
@@ -40,10 +49,11 @@ pub struct RetryPolicy {
     max_backoff: Duration,
     /// Retries wait in memory. On a broker, jitter would push a delay up to the next level.
     has_jitter: bool,
+    retries_undecodable: bool,
 }
 
 impl RetryPolicy {
-    pub fn new(plan: RetryPlan, ordered: bool) -> Self {
+    pub fn new(plan: RetryPlan, retries_undecodable: bool, ordered: bool) -> Self {
         let (attempts, first, default_max) = if ordered {
             (plan.attempts, plan.backoff.or(Some(IN_PLACE_BACKOFF)), IN_PLACE_MAX_BACKOFF)
         } else {
@@ -51,7 +61,7 @@ impl RetryPolicy {
         };
         let max_backoff = plan.max_backoff.unwrap_or(default_max.max(first.unwrap_or_default()));
         let backoff = first.map(|first| Backoff::new(first, max_backoff));
-        Self { attempts, backoff, max_backoff, has_jitter: ordered }
+        Self { attempts, backoff, max_backoff, has_jitter: ordered, retries_undecodable }
     }
 
     /// Judges delivery number `attempt`, counted from 1.
@@ -60,18 +70,17 @@ impl RetryPolicy {
             Verdict::Returned(Outcome::Done) => return Decision::Done,
             Verdict::Shed => return Decision::Shed,
             Verdict::Interrupted => return Decision::Repeat,
-            Verdict::Returned(Outcome::DeadLetter(reason)) | Verdict::Undecodable(reason) => {
+            Verdict::Returned(Outcome::DeadLetter(reason)) | Verdict::Damaged(reason) => {
+                return Decision::GiveUp { reason };
+            }
+            Verdict::Undecodable(reason) if !self.retries_undecodable => {
                 return Decision::GiveUp { reason };
             }
             Verdict::Returned(Outcome::Retry) => (None, "the handler asked for a retry".to_owned()),
             Verdict::Returned(Outcome::RetryAfter(delay)) => {
                 (Some(delay.min(LONGEST_DELAY)), "the handler asked for a retry".to_owned())
             }
-            Verdict::Failed(error) => (None, error),
-            Verdict::Panicked(text) => (None, format!("the handler panicked: {text}")),
-            Verdict::TimedOut(timeout) => {
-                (None, format!("the handler timed out after {timeout:?}"))
-            }
+            failure => (None, failure.failure().unwrap_or_default()),
         };
         if self.attempts.is_some_and(|attempts| attempt >= attempts) {
             return Decision::GiveUp { reason: format!("gave up at attempt {attempt}: {reason}") };
@@ -102,7 +111,7 @@ mod tests {
 
     /// The delays, in seconds, until the policy gives up or `most` deliveries have failed.
     fn delays(plan: RetryPlan, ordered: bool, most: u32) -> Vec<u64> {
-        let policy = RetryPolicy::new(plan, ordered);
+        let policy = RetryPolicy::new(plan, false, ordered);
         (1..=most)
             .map_while(|attempt| match policy.decide(Verdict::Failed("no".into()), attempt) {
                 Decision::Retry { delay, .. } => Some(delay.as_secs()),

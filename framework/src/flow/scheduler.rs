@@ -3,6 +3,7 @@
 //! Queues push deliveries under an epoch, and workers take them as calls. A delivery starts only
 //! while its epoch lives and has a permit, so nothing runs for a queue that was lost or reset.
 
+mod breakers;
 mod direct;
 
 use std::collections::VecDeque;
@@ -13,8 +14,10 @@ use std::time::{Duration, SystemTime};
 use slab::Slab;
 use tokio::time::Instant;
 
+pub use self::breakers::{Offer, Probe};
 pub use self::direct::{Replay, is_replay};
 use super::batcher::BatchId;
+use super::breaker::CallNumber;
 use super::concurrency::{Governor, Sample};
 use super::handler_queue::HandlerQueue;
 use super::wakeups::Wakeups;
@@ -62,6 +65,7 @@ pub struct Call {
     pub timeout: Duration,
     /// The ticket of each message, and then of each that was left out.
     tickets: Vec<(EpochId, Ticket)>,
+    number: CallNumber,
 }
 
 struct Epoch {
@@ -75,6 +79,8 @@ struct Epoch {
     end: u64,
     /// How many of its deliveries wait in each handler's queue.
     in_line: Vec<usize>,
+    /// What it has for a probe of each handler.
+    offers: Vec<Option<Offer>>,
     completions: Vec<Completion>,
     /// One of the completions is not a success.
     failed: bool,
@@ -89,6 +95,11 @@ pub struct Scheduler {
     /// In an ordered group with handlers, replays wait here and not for a worker.
     pub replays: VecDeque<Replay>,
     keeps_replays: bool,
+    /// The property that holds a message's key, in a group that is ordered by key.
+    order_key: Option<String>,
+    /// Each handler's latest probe, until it has ended.
+    probes: Vec<Option<(EpochId, Ticket)>>,
+    awaits_breaker: bool,
     governor: Governor,
     pub wakeups: Wakeups,
     running: usize,
@@ -107,6 +118,9 @@ impl Scheduler {
             epochs: Slab::new(),
             replays: VecDeque::new(),
             keeps_replays: plan.order != Order::None && matches!(plan.reader, Reader::Handlers),
+            order_key: (plan.order == Order::Key).then(|| plan.order_key.clone()),
+            probes: vec![None; plan.handlers.len()],
+            awaits_breaker: false,
             governor: Governor::new(plan.concurrency),
             wakeups: Wakeups::default(),
             running: 0,
@@ -118,7 +132,10 @@ impl Scheduler {
 
     /// Takes over the settings that can change while the group runs.
     pub fn tune(&mut self, plan: &GroupPlan) {
-        self.queues.iter_mut().zip(&plan.handlers).for_each(|(queue, handler)| queue.tune(handler));
+        for (handler, settings) in plan.handlers.iter().enumerate() {
+            self.queues[handler].tune(settings);
+            self.change_breaker(handler, |breaker| breaker.tune(settings.breaker));
+        }
         self.governor.set_range(plan.concurrency);
     }
 
@@ -139,6 +156,7 @@ impl Scheduler {
             running: 0,
             end: 0,
             in_line: vec![0; self.queues.len()],
+            offers: vec![None; self.queues.len()],
             completions: Vec::new(),
             failed: false,
             enough: 1,
@@ -156,15 +174,22 @@ impl Scheduler {
     /// Gives back the epoch's deliveries that have not started, as interrupted.
     pub fn withdraw(&mut self, epoch: EpochId) {
         self.withdraw_replays(epoch);
-        let state = &mut self.epochs[epoch.0];
-        for (handler, queue) in self.queues.iter_mut().enumerate() {
-            if std::mem::take(&mut state.in_line[handler]) > 0 {
-                for (_, ticket, _) in queue.batcher.iter().filter(|(of, ..)| *of == epoch) {
-                    self.wakers.extend(state.complete(*ticket, Verdict::Interrupted));
-                }
-                queue.batcher.withdraw(|(of, ..)| *of == epoch);
+        self.epochs[epoch.0].offers.fill(None);
+        for handler in 0..self.queues.len() {
+            if self.in_line(epoch, handler) > 0 {
+                self.withdraw_from(handler, |of| of == epoch);
             }
         }
+    }
+
+    fn withdraw_from(&mut self, handler: usize, is_chosen: impl Fn(EpochId) -> bool) {
+        let batcher = &mut self.queues[handler].batcher;
+        for (of, ticket, _) in batcher.iter().filter(|(of, ..)| is_chosen(*of)) {
+            let epoch = &mut self.epochs[of.0];
+            epoch.in_line[handler] -= 1;
+            self.wakers.extend(epoch.complete(*ticket, Verdict::Interrupted));
+        }
+        batcher.withdraw(|(of, ..)| is_chosen(*of));
     }
 
     /// Tells where the epoch's queue ends and what time it is, which shedding goes by.
@@ -173,11 +198,11 @@ impl Scheduler {
     }
 
     /// Forgets the epoch's deliveries. True if it has calls running, which must now be cancelled.
-    pub fn end(&mut self, epoch: EpochId) -> bool {
+    pub fn end(&mut self, epoch: EpochId, now: Instant) -> bool {
         self.withdraw(epoch);
-        let state = &mut self.epochs[epoch.0];
-        state.ended = true;
-        let running = state.running > 0;
+        self.epochs[epoch.0].ended = true;
+        self.conclude_probes(epoch, now);
+        let running = self.epochs[epoch.0].running > 0;
         if !running {
             self.epochs.remove(epoch.0);
         }
@@ -252,7 +277,8 @@ impl Scheduler {
     }
 
     /// The epoch's finished deliveries.
-    pub fn collect(&mut self, epoch: EpochId) -> Vec<Completion> {
+    pub fn collect(&mut self, epoch: EpochId, now: Instant) -> Vec<Completion> {
+        self.conclude_probes(epoch, now);
         let state = &mut self.epochs[epoch.0];
         let to_come = state.running + state.in_line.iter().sum::<usize>();
         if state.completions.is_empty() {
@@ -339,6 +365,7 @@ impl Scheduler {
         }
         let queue = &mut self.queues[call.handler];
         queue.begin_call(call.messages.len(), now);
+        call.number = queue.breaker.call_begins();
         self.wakeups.call_started(now);
         call.batch_bytes = queue.batcher.bytes();
         (call.timeout, self.running) = (queue.timeout, self.running + 1);
@@ -389,8 +416,7 @@ impl Scheduler {
     /// comes again, it joins the call's messages instead, to be reported as interrupted.
     fn put_back(&mut self, call: &mut Call, verdicts: &Verdicts, now: Instant) {
         self.queues[call.handler].refund(call.left_out.len());
-        let comes_again = |it: &Verdict| it.asks_for_retry() || *it == Verdict::Interrupted;
-        if verdicts.as_slice().iter().any(comes_again) || !self.may_begin(call, now) {
+        if verdicts.as_slice().iter().any(Verdict::may_come_again) || !self.may_begin(call, now) {
             return call.messages.append(&mut call.left_out);
         }
         let tickets = call.tickets.split_off(call.messages.len());
@@ -407,7 +433,8 @@ impl Scheduler {
     /// Reports and empties `call`. True if that was the last call of an ended epoch.
     pub fn finish(&mut self, call: &mut Call, verdicts: Verdicts, time: Range<Instant>) -> bool {
         let took = time.end - time.start;
-        if !self.governor.is_fixed() {
+        // The probes of an outage say nothing about the load that the handler can take.
+        if !self.governor.is_fixed() && self.breaker(call.handler).opening().is_none() {
             let (success, contended) = (success(&verdicts), self.room_for(call.handler) == 0);
             self.governor.observe(&Sample { started: time.start, took, success, contended });
         }
@@ -416,6 +443,7 @@ impl Scheduler {
         self.queues[call.handler].running -= 1;
 
         let called = call.messages.len();
+        let failures = (!Self::has_passed(&verdicts)).then(|| self.failures(call, &verdicts));
         if !call.left_out.is_empty() {
             self.put_back(call, &verdicts, time.end);
         }
@@ -431,6 +459,11 @@ impl Scheduler {
                 self.epochs.remove(id.0);
                 quieted = true;
             }
+        }
+        // This comes last, since an opening gives back what follows these messages in their lanes.
+        match failures {
+            None => self.note_pass(call, time.end),
+            Some(failures) => self.note_failure(call, &failures, &verdicts, time.end),
         }
         quieted
     }

@@ -111,9 +111,8 @@ impl Rejections {
                 }
                 Err(verdict) => verdict,
             };
-            let comes_again = !matches!(verdict, Verdict::Undecodable(_));
             rejected.push((position, verdict));
-            if comes_again && sequence == Sequence::Kept {
+            if sequence == Sequence::Kept {
                 let rest = position + 1..messages.len();
                 rejected.extend(rest.map(|position| (position, Verdict::Interrupted)));
                 break;

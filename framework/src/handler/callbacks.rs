@@ -1,4 +1,4 @@
-//! The user's callbacks for queues that a member gains and loses.
+//! The user's callbacks for queues that a member gains and loses, and for dead letters.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 
-use crate::MessageQueue;
 use crate::config::GroupPlan;
 use crate::outcome::panic_text;
 use crate::protocol::RETRY_PREFIX;
+use crate::{Message, MessageQueue};
 
 /// A queue that this member has gained or lost.
 ///
@@ -44,17 +44,48 @@ impl QueueChange {
     }
 }
 
-type Callback = Arc<dyn Fn(QueueChange) -> BoxFuture<'static, ()> + Send + Sync>;
+/// A message that a group has given up. See [`App::on_dead_letter`](crate::App::on_dead_letter).
+#[derive(Debug, Clone)]
+pub struct DeadLetter {
+    group: Arc<str>,
+    message: Message,
+    reason: Arc<str>,
+}
 
-#[derive(Clone, Default)]
-pub(crate) struct CallbackList(Vec<Callback>);
+impl DeadLetter {
+    /// The consumer group's name.
+    pub fn group(&self) -> &str {
+        &self.group
+    }
 
-impl CallbackList {
-    pub fn push<F>(&mut self, callback: impl Fn(QueueChange) -> F + Send + Sync + 'static)
+    /// The message, as the group read it last.
+    pub fn message(&self) -> &Message {
+        &self.message
+    }
+
+    /// Why it was given up.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+}
+
+type Callback<T> = Arc<dyn Fn(T) -> BoxFuture<'static, ()> + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) struct CallbackList<T = QueueChange>(Vec<Callback<T>>);
+
+impl<T> Default for CallbackList<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> CallbackList<T> {
+    pub fn push<F>(&mut self, callback: impl Fn(T) -> F + Send + Sync + 'static)
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        self.0.push(Arc::new(move |change| callback(change).boxed()));
+        self.0.push(Arc::new(move |event| callback(event).boxed()));
     }
 }
 
@@ -63,6 +94,7 @@ pub(crate) struct Callbacks {
     group: Arc<str>,
     gained: CallbackList,
     lost: CallbackList,
+    dead_letters: CallbackList<DeadLetter>,
     runtime: Handle,
     /// The group's `drain_timeout`, which a reload may change.
     patience: Mutex<Duration>,
@@ -110,12 +142,14 @@ impl Callbacks {
         plan: &GroupPlan,
         gained: CallbackList,
         lost: CallbackList,
+        dead_letters: CallbackList<DeadLetter>,
         runtime: Handle,
     ) -> Arc<Self> {
         Arc::new(Self {
             group: plan.name.as_str().into(),
             gained,
             lost,
+            dead_letters,
             runtime,
             patience: plan.drain_timeout.into(),
         })
@@ -131,7 +165,18 @@ impl Callbacks {
         if self.lost.0.is_empty() { Duration::ZERO } else { *self.patience.lock() }
     }
 
-    /// Starts `list` on the user's runtime, to run `after` something else.
+    /// Ends once the callbacks for a dead letter that is stored have.
+    pub async fn dead_letter(&self, message: &Message, reason: &str) {
+        if !self.dead_letters.0.is_empty() {
+            // A callback that keeps the letter must not keep the whole reply.
+            let (group, message) = (self.group.clone(), message.detached());
+            let queue = message.queue().clone();
+            let letter = DeadLetter { group, message, reason: reason.into() };
+            self.run(&self.dead_letters, letter, "a dead-letter callback failed", queue, async {})
+                .await;
+        }
+    }
+
     fn announce(
         &self,
         list: &CallbackList,
@@ -142,37 +187,39 @@ impl Callbacks {
         if list.0.is_empty() {
             return after.boxed();
         }
-        let (list, patience) = (list.clone(), *self.patience.lock());
-        let change = QueueChange { group: self.group.clone(), queue, abrupt };
+        let change = QueueChange { group: self.group.clone(), queue: queue.clone(), abrupt };
+        self.run(list, change, "a queue callback failed", queue, after)
+    }
+
+    /// Starts `list` on the user's runtime, to run `after` something else.
+    fn run<T: Clone + Send + Sync + 'static>(
+        &self,
+        list: &CallbackList<T>,
+        event: T,
+        failure: &'static str,
+        queue: MessageQueue,
+        after: impl Future<Output = ()> + Send + 'static,
+    ) -> BoxFuture<'static, ()> {
+        let (list, patience, group) = (list.clone(), *self.patience.lock(), self.group.clone());
+        let warn = move |reason: &str| {
+            let (group, topic, broker) = (&*group, queue.topic(), queue.broker());
+            tracing::warn!(group, topic, broker, queue = queue.id(), reason, "{failure}");
+        };
         let task = self.runtime.spawn(async move {
             after.await;
             let all = async {
                 for callback in &list.0 {
-                    let call = AssertUnwindSafe(async { callback(change.clone()).await });
+                    let call = AssertUnwindSafe(async { callback(event.clone()).await });
                     if let Err(panic) = call.catch_unwind().await {
-                        change.warn(panic_text(&*panic));
+                        warn(panic_text(&*panic));
                     }
                 }
             };
             if timeout(patience, all).await.is_err() {
-                change.warn("it did not end within `drain_timeout`, and was cancelled");
+                warn("it did not end within `drain_timeout`, and was cancelled");
             }
         });
         // No timeout cancels a callback that blocks its thread, but the queue need not wait for it.
         async move { drop(timeout(patience * 2, task).await) }.boxed()
-    }
-}
-
-impl QueueChange {
-    fn warn(&self, reason: &str) {
-        let (topic, broker, queue) = (self.queue.topic(), self.queue.broker(), self.queue.id());
-        tracing::warn!(
-            group = self.group(),
-            topic,
-            broker,
-            queue,
-            reason,
-            "a queue callback failed"
-        );
     }
 }

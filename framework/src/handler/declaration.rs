@@ -11,7 +11,7 @@ use super::erased::catch_panic;
 use super::returns::Running;
 use super::{Batch, FromMessage, Handler, Rejection, RequiredStates, State, States};
 use crate::Message;
-use crate::config::{Declared, RetryPlan};
+use crate::config::{Declared, OnUndecodable, RetryPlan};
 use crate::outcome::{Verdict, Verdicts};
 
 /// Implemented by the type that `#[consumer]` puts beside a function.
@@ -91,6 +91,28 @@ impl Declaration {
         max_backoff: Option<Duration>,
     ) -> Self {
         self.declared.retry = RetryPlan { attempts, backoff, max_backoff };
+        self
+    }
+
+    /// Adds the key `breaker`, or the keys of `breaker(..)`.
+    pub fn breaker(
+        mut self,
+        is_on: bool,
+        failure_rate: Option<f64>,
+        min_calls: Option<u64>,
+        patience: Option<Duration>,
+    ) -> Self {
+        self.declared.has_breaker = Some(is_on);
+        self.declared.breaker_failure_rate = failure_rate;
+        self.declared.breaker_min_calls = min_calls;
+        self.declared.breaker_patience = patience;
+        self
+    }
+
+    /// Adds the key `on_undecodable`.
+    pub fn retries_undecodable(mut self, retries: bool) -> Self {
+        let choice = if retries { OnUndecodable::Retry } else { OnUndecodable::DeadLetter };
+        self.declared.on_undecodable = Some(choice);
         self
     }
 

@@ -61,7 +61,7 @@ impl Handler {
     }
 
     /// [`call`](Self::call) for an ordered group. A batch ends before a message that an extractor
-    /// sends to be retried, so that the function never sees its successors first. Those are
+    /// refuses, so that the function never sees its successors first. Those are
     /// [`Verdict::Interrupted`].
     pub(crate) fn call_in_order(
         &self,

@@ -56,7 +56,7 @@ pub struct Rejection {
 }
 
 impl Rejection {
-    /// The message itself is at fault, so it is dead-lettered at once.
+    /// The message itself is at fault, so the handler's `on_undecodable` decides what follows.
     pub fn undecodable(cause: impl Display) -> Self {
         Self { cause: short_cause(cause), retry: false }
     }
@@ -105,14 +105,14 @@ impl FromMessage for Bytes {
     }
 }
 
-/// The body as text. A body that is not UTF-8 is dead-lettered.
+/// The body as text. A body that is not UTF-8 is undecodable.
 impl FromMessage for String {
     fn from_message(message: &Message, _: &States) -> Result<Self, Rejection> {
         str::from_utf8(message.body()).map(str::to_owned).map_err(Rejection::undecodable)
     }
 }
 
-/// A handler argument: the body, parsed as JSON. A body that is not a `T` is dead-lettered.
+/// A handler argument: the body, parsed as JSON. A body that is not a `T` is undecodable.
 ///
 /// In a test, write `Json(value)`.
 ///

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use metrics::{Counter, Histogram, counter, histogram};
+use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 
 use crate::config::HandlerPlan;
+use crate::flow::breaker::State;
 use crate::flow::retry::Decision;
 use crate::outcome::{Verdict, Verdicts};
 use crate::telemetry;
@@ -19,6 +20,8 @@ pub(crate) struct HandlerMeters {
     panics: Counter,
     timeouts: Counter,
     undecodable: Counter,
+    breaker_state: Gauge,
+    breaker_openings: Counter,
 }
 
 impl HandlerMeters {
@@ -42,6 +45,8 @@ impl HandlerMeters {
             panics: failure("panic"),
             timeouts: failure("timeout"),
             undecodable: failure("undecodable"),
+            breaker_state: gauge!("rocketmq_consumer_breaker_state", &labels),
+            breaker_openings: counter!("rocketmq_consumer_breaker_openings_total", &labels),
         }
     }
 
@@ -58,9 +63,18 @@ impl HandlerMeters {
             Verdict::Failed(_) => self.errors.increment(messages),
             Verdict::Panicked(_) => self.panics.increment(messages),
             Verdict::TimedOut(_) => self.timeouts.increment(messages),
-            Verdict::Undecodable(_) => self.undecodable.increment(messages),
+            Verdict::Undecodable(_) | Verdict::Damaged(_) => self.undecodable.increment(messages),
             Verdict::Returned(_) | Verdict::Interrupted | Verdict::Shed => {}
         }
+    }
+
+    pub fn set_breaker(&self, state: State, openings: u64) {
+        self.breaker_openings.absolute(openings);
+        self.breaker_state.set(match state {
+            State::Closed | State::InDoubt { .. } => 0,
+            State::Open { spends_attempts: false } => 1,
+            State::Open { spends_attempts: true } => 2,
+        });
     }
 
     pub fn count_decision(&self, decision: &Decision) {
@@ -69,7 +83,7 @@ impl HandlerMeters {
             Decision::Shed => self.shed.increment(1),
             Decision::Retry { .. } => self.retried.increment(1),
             Decision::GiveUp { .. } => self.dead_lettered.increment(1),
-            Decision::Repeat => {}
+            Decision::Repeat | Decision::Spare { .. } | Decision::Doubt { .. } => {}
         }
     }
 }

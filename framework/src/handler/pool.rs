@@ -152,7 +152,7 @@ impl Pool {
             let (mut messages, memory) = ([message], pool.body_memory());
             let mut fitting = match Fitting::inflate(&mut messages, usize::MAX, memory) {
                 Ok(fitting) => fitting,
-                Err(defect) => return Some(Verdict::Undecodable(defect)),
+                Err(defect) => return Some(Verdict::Damaged(defect)),
             };
             if fitting.reservation.is_none() {
                 fitting.reservation = Some(fitting.reserve(memory).await);
@@ -187,7 +187,10 @@ impl Pool {
 
     /// Uses the scheduler for something that makes no call startable.
     pub fn with<T>(&self, action: impl FnOnce(&mut Scheduler) -> T) -> T {
-        action(&mut self.0.state.lock().scheduler)
+        let scheduler = &mut self.0.state.lock().scheduler;
+        let result = action(scheduler);
+        scheduler.wakers.drain(..).for_each(Waker::wake);
+        result
     }
 
     /// Uses the scheduler, then finds a worker for each call that can start.
@@ -240,7 +243,7 @@ impl Pool {
     /// Ends `epoch` and cancels its calls.
     pub fn end(&self, epoch: EpochId) {
         let mut state = self.0.state.lock();
-        if state.scheduler.end(epoch) {
+        if state.scheduler.end(epoch, Instant::now()) {
             state.workers.iter().for_each(|signals| signals.cancel.notify_one());
         }
         drop(state);

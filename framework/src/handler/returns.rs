@@ -5,8 +5,8 @@ use std::fmt::Display;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
+use super::permanent::verdict_of;
 use crate::Outcome;
-use crate::error_text::shortened;
 use crate::outcome::{Verdict, Verdicts};
 
 /// A return type of a handler of single messages.
@@ -54,11 +54,7 @@ macro_rules! same_for_every_message {
             fn decide(self) -> Decision {
                 match self {
                     Ok(value) => value.decide(),
-                    // With `#`, anyhow and eyre add the chain of causes.
-                    Err(error) => {
-                        let text = shortened(format_args!("{error:#}"));
-                        Decision(Verdicts::All(Verdict::Failed(text)))
-                    }
+                    Err(error) => Decision(Verdicts::All(verdict_of(&error))),
                 }
             }
         }

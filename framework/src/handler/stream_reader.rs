@@ -30,7 +30,7 @@ impl StreamReader {
             // Only the reader's clone is inflated, so the reader decides how long that body lives.
             let message = call.messages[0].clone();
             if let Err(defect) = message.inflate() {
-                let verdict = Verdict::Undecodable(defect.to_owned());
+                let verdict = Verdict::Damaged(defect.to_owned());
                 self.end(call, now..now, &verdict);
                 continue;
             }

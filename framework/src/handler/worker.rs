@@ -147,7 +147,7 @@ impl Worker {
         let mut fitting = match fitting {
             Ok(fitting) => fitting,
             Err(defect) => {
-                let verdict = Verdict::Undecodable(defect);
+                let verdict = Verdict::Damaged(defect);
                 self.pool.meters[*handler].count_failures(&verdict, 1);
                 return (Verdicts::All(verdict), started..Instant::now());
             }

@@ -31,8 +31,14 @@ impl Layers {
             self.0.iter().filter(|(only, _)| only.as_ref().is_none_or(|it| it == handler));
         let layers: Vec<_> = applying.map(|(_, layer)| layer.clone()).collect();
         let order_key = (group.order == Order::Key).then(|| group.order_key.clone());
+        let retries_undecodable = group
+            .handlers
+            .iter()
+            .any(|it| it.name == handler && it.retries_undecodable(group.order));
         let (group, ordered) = (group.name.clone(), group.order != Order::None);
-        (!layers.is_empty()).then(|| Arc::new(Chain { group, handler, ordered, order_key, layers }))
+        (!layers.is_empty()).then(|| {
+            Arc::new(Chain { group, handler, ordered, order_key, retries_undecodable, layers })
+        })
     }
 }
 
@@ -42,6 +48,7 @@ pub(crate) struct Chain {
     pub handler: &'static str,
     pub ordered: bool,
     pub order_key: Option<String>,
+    pub retries_undecodable: bool,
     pub layers: Vec<Arc<dyn AnyMiddleware>>,
 }
 
@@ -80,9 +87,10 @@ impl Chain {
             let verdict = verdict.unwrap_or(Verdict::Interrupted);
             let lane =
                 (message.queue(), self.order_key.as_deref().and_then(|it| message.order_key(it)));
-            // Its lane delivers it again, so no middleware may remember it as done.
-            let repeats = failed_lanes.contains(&lane);
-            if self.ordered && verdict.asks_for_retry() {
+            // It is delivered again, so no middleware may remember it as done.
+            let repeats = failed_lanes.contains(&lane)
+                || (self.retries_undecodable && matches!(verdict, Verdict::Undecodable(_)));
+            if self.ordered && verdict.may_come_again() {
                 failed_lanes.push(lane);
             }
             leave(way, verdict, repeats)

@@ -61,7 +61,7 @@ pub fn finish(span: &Span, verdicts: &Verdicts) {
         Verdict::Failed(_) => Some("error"),
         Verdict::Panicked(_) => Some("panic"),
         Verdict::TimedOut(_) => Some("timeout"),
-        Verdict::Undecodable(_) => Some("undecodable"),
+        Verdict::Undecodable(_) | Verdict::Damaged(_) => Some("undecodable"),
         Verdict::Interrupted => Some("cancelled"),
     };
     if let Some(kind) = verdicts.as_slice().iter().find_map(kind) {

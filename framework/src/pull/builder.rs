@@ -136,7 +136,13 @@ impl<Commit> StreamBuilder<Commit> {
             pool,
             strategy: allocate::from_plan(&plan.strategy, &strategies),
             filters: FilterHooks::default(),
-            callbacks: Callbacks::new(&plan, self.gained, self.lost, runtime.clone()),
+            callbacks: Callbacks::new(
+                &plan,
+                self.gained,
+                self.lost,
+                CallbackList::default(),
+                runtime.clone(),
+            ),
             plan,
         };
         let spec = AppSpec {

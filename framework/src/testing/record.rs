@@ -42,6 +42,8 @@ impl Journal {
     pub fn observer(&self, member: &str, group: &str, plan: &GroupPlan) -> Observer {
         let (journal, member, group) = (self.clone(), member.to_owned(), group.to_owned());
         let handlers: Vec<_> = plan.handlers.iter().map(|handler| handler.name.clone()).collect();
+        let retries =
+            Vec::from_iter(plan.handlers.iter().map(|it| it.retries_undecodable(plan.order)));
         Box::new(move |handler, message, verdict, took| {
             let (outcome, error) = match verdict.clone() {
                 Verdict::Interrupted | Verdict::Shed => return,
@@ -50,7 +52,10 @@ impl Journal {
                 Verdict::TimedOut(time) => {
                     (Outcome::Retry, Some(format!("timed out after {time:?}")))
                 }
-                Verdict::Undecodable(text) => (Outcome::dead_letter(&text), Some(text)),
+                Verdict::Undecodable(text) if retries[handler] => (Outcome::Retry, Some(text)),
+                Verdict::Undecodable(text) | Verdict::Damaged(text) => {
+                    (Outcome::dead_letter(&text), Some(text))
+                }
             };
             let delivery = Delivery {
                 message: message.clone(),

@@ -131,6 +131,7 @@ impl TestKit {
             for group in &status.groups {
                 lines.push(format!("  group {} is {:?}", group.name, group.state));
                 lines.extend(group.warnings.iter().map(|it| format!("    {it}")));
+                lines.extend(group.open_breakers.iter().map(|it| format!("    {}", it.reason)));
                 for QueueStatus { queue, position, lag, reason, .. } in &group.queues {
                     let (position, reason) =
                         (position.unwrap_or(0), reason.as_deref().unwrap_or("-"));

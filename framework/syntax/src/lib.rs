@@ -11,7 +11,7 @@ mod suggest;
 mod tags;
 mod units;
 
-pub use limits::{ATTEMPTS, BATCH_SIZE, MAX_DURATION};
+pub use limits::{ATTEMPTS, BATCH_SIZE, BREAKER_CALLS, FAILURE_RATE, MAX_DURATION};
 pub use names::{check_group, check_topic};
 pub use sql::{BrokerCondition, Condition, Mismatch};
 pub use suggest::suggest;

@@ -219,6 +219,7 @@ impl QueueEpoch {
             has_work.then_some(self.tick_at),
             (self.shed > 0).then_some(self.report_shed_at),
             self.backlog.dispatch.next_due(),
+            self.backlog.dispatch.next_probe(),
         ])
     }
 
@@ -297,7 +298,9 @@ impl QueueEpoch {
             position.set_gaps(gaps);
         }
 
-        let tick = if self.backlog.dispatch.in_flight() > 0 { BUSY_TICK } else { IDLE_TICK };
+        let dispatch = &self.backlog.dispatch;
+        let tick =
+            if dispatch.in_flight() > 0 || dispatch.is_giving_up() { BUSY_TICK } else { IDLE_TICK };
         if self.tick_at <= now || self.tick_at > now + tick {
             self.tick_at = now + tick;
         }
@@ -305,31 +308,24 @@ impl QueueEpoch {
     }
 
     pub fn collect(&mut self, position: &mut QueuePosition, now: Instant) {
-        let QueueContext { group, queue, .. } = &*self.context;
-        for completion in group.pool.with(|scheduler| scheduler.collect(self.id)) {
-            self.backlog.dispatch.complete(completion, now, |handler, message, decision| {
-                group.pool.meters(handler).count_decision(decision);
-                self.shed += u64::from(*decision == Decision::Shed);
-                if let Decision::Retry { delay, reason } = decision {
-                    let (offset, attempt, reason) =
-                        (message.offset(), message.attempt(), reason.as_str());
-                    let plan = self.context.plan();
-                    let handler = plan.handlers[handler].name.as_str();
-                    let what = "a message failed and will be retried";
-                    queue_event!(
-                        warn,
-                        group,
-                        queue,
-                        offset,
-                        handler,
-                        attempt,
-                        ?delay,
-                        reason,
-                        "{what}"
-                    );
+        let (group, dispatch) = (&self.context.group, &mut self.backlog.dispatch);
+        let mut observe = |handler, message: &Message, decision: &Decision| {
+            group.pool.meters(handler).count_decision(decision);
+            match decision {
+                Decision::Shed => self.shed += 1,
+                Decision::Retry { delay, reason } => {
+                    group.note_failed_call(handler, message, reason, Some(*delay));
                 }
-            });
+                Decision::Spare { error } | Decision::Doubt { error, .. } => {
+                    group.note_failed_call(handler, message, error, None);
+                }
+                Decision::Done | Decision::Repeat | Decision::GiveUp { .. } => {}
+            }
+        };
+        for completion in group.pool.with(|scheduler| dispatch.collect(scheduler, now)) {
+            dispatch.complete(completion, now, &mut observe);
         }
+        dispatch.conclude_giving_up(observe);
         self.report_to(position);
     }
 

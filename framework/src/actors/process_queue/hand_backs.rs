@@ -194,7 +194,10 @@ async fn hand_back(
     if let Purpose::DeadLetter(reason) = &purpose {
         let (id, reason, reduced) = (message.id(), reason.as_str(), hand_back.reduction());
         let what = "moved a message to the dead-letter topic";
-        queue_event!(error, group, queue, offset, id, reason, reduced, "{what}");
+        let keys = message.property("KEYS");
+        queue_event!(error, group, queue, offset, id, keys, reason, reduced, "{what}");
+        // Boxed, for the same reason as an offer.
+        Box::pin(group.callbacks.dead_letter(&message, reason)).await;
     }
     ending
 }

@@ -7,12 +7,12 @@ use tokio::time::Instant;
 use super::epoch::QueueEpoch;
 use super::puller::AHEAD;
 use super::{ProcessQueue, QueueContext, Stage};
+use crate::error_text::quoted;
 use crate::flow::dispatch::{Entry, Stage as Wait};
 use crate::status::{QueueStatus, rough};
 
 /// A queue that has moved within this time needs no explanation.
 const STILL_AFTER: Duration = Duration::from_secs(2);
-const LONGEST_QUOTE: usize = 300;
 
 impl ProcessQueue {
     /// The status, and what hangs.
@@ -115,15 +115,21 @@ fn hindrances(
 /// What the lowest unfinished message is waiting for.
 fn blockade(context: &QueueContext, epoch: &QueueEpoch, head: &Entry, now: Instant) -> String {
     let (message, plan) = (&head.message, context.plan());
-    let key = context.group.router.key_of(message).or_else(|| message.keys().next());
-    let key = key.map(|key| format!(", key {}", quote(key))).unwrap_or_default();
-    let failure = head.last_error().map(|error| {
-        format!("attempt {} failed with {}; ", message.attempt().saturating_sub(1), quote(error))
+    let (key, keys) = (context.group.router.key_of(message), message.property("KEYS"));
+    let names = [("id", Some(message.id())), ("key", key), ("KEYS", keys)];
+    let names = names.map(|(name, text)| Some(format!(", {name} {}", quoted(text?))));
+    let failure = head.last_error().map(|error| match head.is_attempt_unspent {
+        true => format!("attempt {} failed with {}; ", message.attempt(), quoted(error)),
+        false => format!(
+            "attempt {} failed with {}; ",
+            message.attempt().saturating_sub(1),
+            quoted(error)
+        ),
     });
     let (failure, still) = (failure.unwrap_or_default(), rough(epoch.still_for(now)));
     let state = match (head.stage, head.destination.handler) {
         (Wait::Held | Wait::Waiting, _) if head.destination.is_another_member() => {
-            let (topic, tag) = (quote(message.topic()), quote(message.tag().unwrap_or_default()));
+            let (topic, tag) = (quoted(message.topic()), quoted(message.tag().unwrap_or_default()));
             format!("it is waiting for another member, with a handler for topic {topic}, tag {tag}")
         }
         // Its reason may quote a body that did not decode.
@@ -136,9 +142,14 @@ fn blockade(context: &QueueContext, epoch: &QueueEpoch, head: &Entry, now: Insta
             format!("{failure}next try in {}{others}", rough(due.saturating_duration_since(now)))
         }
         (Wait::Unloaded, _) => format!("{failure}it is being read again for its next try"),
+        (Wait::GivingUp, _) => {
+            format!("{failure}it becomes a dead letter in a few seconds, unless others fail too")
+        }
         (stage, Some(handler)) => {
             let name = &plan.handlers[handler].name;
-            if stage == Wait::Out && !epoch.is_in_line(handler, message.offset()) {
+            if epoch.backlog.dispatch.classes[handler].is_open() {
+                format!("it waits for the open breaker of {name:?}")
+            } else if stage == Wait::Out && !epoch.is_in_line(handler, message.offset()) {
                 format!("{failure}it is inside {name:?}, and the queue has stood for {still}")
             } else {
                 format!(
@@ -147,10 +158,6 @@ fn blockade(context: &QueueContext, epoch: &QueueEpoch, head: &Entry, now: Insta
             }
         }
     };
-    format!("blocked by offset {}{key}: {state}", message.offset())
-}
-
-fn quote(text: &str) -> String {
-    let kept = &text[..text.floor_char_boundary(LONGEST_QUOTE)];
-    format!("{kept:?}{}", if kept.len() < text.len() { ".." } else { "" })
+    let names = String::from_iter(names.into_iter().flatten());
+    format!("blocked by offset {}{names}: {state}", message.offset())
 }

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::{Backlog, Cursor};
 use crate::config::Order;
+use crate::flow::dispatch::Class;
 
 /// More would make each step slow. The messages of further lanes keep their bodies.
 const MOST_CURSORS: usize = 4096;
@@ -49,7 +50,10 @@ impl Backlog {
         // In one lane, nothing further on could run.
         pressure.lacks_work &= self.order != Order::Queue;
         pressure.lacks_work |= pressure.keeps_slots_idle;
-        let is_pressed = pressure.others_wait || pressure.lacks_work || pressure.paused;
+        let is_pressed = pressure.others_wait
+            || pressure.lacks_work
+            || pressure.paused
+            || self.holds_too_much_for_probes();
         let (pressed, relaxed) = FREEING_INTERVALS;
         let held = self.dispatch.window().len();
         let hurried = FREEING_PAUSE_EACH * held.max(10) as u32;
@@ -70,10 +74,14 @@ impl Backlog {
         }
         self.drop_waiting(pressure, now);
         self.dispatch.compact(|entry| entry.reply_is_left_by(0.1));
-        if self.account.used() > self.account.share().min(self.limit) / 2 {
+        if self.account.used() > self.half_share() {
             self.dispatch.unload_delayed();
         }
         true
+    }
+
+    fn holds_too_much_for_probes(&self) -> bool {
+        self.dispatch.classes.iter().any(Class::is_open) && self.account.used() >= self.half_share()
     }
 
     /// Whether the queue fills its share only because long calls keep their whole replies.
@@ -89,15 +97,23 @@ impl Backlog {
         let (mut dropped, mut ids) = (Vec::new(), BTreeSet::new());
         let (mut kept, allowance) = (vec![0; self.dispatch.classes.len()], self.allowance());
         let frontier = if paused { self.go_back_over_untouched() } else { u64::MAX };
-        let window = self.dispatch.window();
+        let (window, begun_until) = (self.dispatch.window(), self.begun_until());
+        let for_probes =
+            self.holds_too_much_for_probes().then(|| self.half_share() / self.handlers().len());
         for (offset, entry) in window.iter().filter(|(_, entry)| entry.is_untouched()) {
             let (id, size) = (self.cursor_id(&entry.destination), entry.size());
             let class = self.dispatch.class_of(&entry.destination);
             let of = &self.dispatch.classes[class];
             let is_slow = kept[class] > allowance && entry.age(now) >= LONG_WAIT;
+            // A probe can take only the first message of a lane.
+            let is_unprobed = of.is_open()
+                && for_probes.is_some_and(|most| {
+                    kept[class] > most
+                        || self.dispatch.lanes().is_some_and(|it| it.first_of(id) != Some(offset))
+                });
             if offset >= frontier {
                 // The first read brings it again.
-            } else if self.order == Order::None && offset < of.begun_until.max(of.finished_until) {
+            } else if self.order == Order::None && offset < begun_until[class] {
                 // Later messages of its handler may be finished, so no cursor can stand for it.
                 if !paused {
                     continue;
@@ -106,6 +122,7 @@ impl Backlog {
             } else if ids.contains(&id)
                 || ((self.cursors.len() < MOST_CURSORS || self.cursors.contains_key(&id))
                     && (paused
+                        || is_unprobed
                         || (lacks_work
                             && is_slow
                             && (self.cursors.len() < MOST_SLOW_LANES
@@ -125,6 +142,18 @@ impl Backlog {
         }
         self.dispatch.take_back(&dropped);
         self.note_cursors();
+    }
+
+    /// For each class, one past the highest offset that a cursor could not stand for.
+    fn begun_until(&self) -> Vec<u64> {
+        let single = self.singles.last().map_or(0, |offset| offset + 1);
+        let classes = self.dispatch.classes.iter();
+        let mut until = Vec::from_iter(classes.map(|class| class.finished_until.max(single)));
+        for (offset, entry) in self.dispatch.window().iter().filter(|(_, it)| !it.is_untouched()) {
+            let until = &mut until[self.dispatch.class_of(&entry.destination)];
+            *until = (offset + 1).max(*until);
+        }
+        until
     }
 
     /// Takes the frontier back to where nothing beyond it has begun, and gives it.

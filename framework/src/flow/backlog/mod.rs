@@ -139,7 +139,23 @@ impl Backlog {
 
     /// Whether the first read could find something to run. In one lane, nothing can pass.
     pub fn may_read_ahead(&self) -> bool {
-        self.order != Order::Queue || self.lowest_cursor.is_none_or(|it| it >= self.frontier)
+        let is_in_memory = || self.lowest_cursor.is_none_or(|it| it >= self.frontier);
+        let wants_more = |handler: &usize| {
+            !self.dispatch.classes[*handler].is_open()
+                || (self.has_room_for_probes(*handler)
+                    && (self.order == Order::Key || is_in_memory()))
+        };
+        (self.order != Order::Queue || is_in_memory())
+            && (self.handlers().is_empty() || self.handlers().iter().any(wants_more))
+    }
+
+    /// Behind an open breaker, messages are read only for the probes to choose from.
+    fn has_room_for_probes(&self, class: usize) -> bool {
+        self.dispatch.is_within_reach(class) && self.account.used() < self.half_share()
+    }
+
+    fn half_share(&self) -> usize {
+        self.account.share().min(self.limit) / 2
     }
 
     /// Whether anything is finished above the lowest unfinished offset.
@@ -164,7 +180,9 @@ impl Backlog {
 
     /// Whether one of the topic's handlers could start a call for which nothing is in line.
     pub fn has_idle_slots(&self, scheduler: &Scheduler) -> bool {
-        self.handlers().iter().any(|handler| scheduler.idle_room(*handler) > 0)
+        let is_idle =
+            |it: &usize| !self.dispatch.classes[*it].is_open() && scheduler.idle_room(*it) > 0;
+        self.handlers().iter().any(is_idle)
     }
 
     fn handlers(&self) -> &[usize] {
@@ -199,7 +217,7 @@ impl Backlog {
 
     /// The bytes that one handler's waiting messages may keep when memory is short.
     fn allowance(&self) -> usize {
-        (self.account.share().min(self.limit) / 2 / self.classes.len()).min(READ_AHEAD)
+        (self.half_share() / self.classes.len()).min(READ_AHEAD)
     }
 
     /// Whether no further lane may begin, apart from these `bytes` of the budget.
@@ -236,7 +254,11 @@ impl Backlog {
         let is_wanted = |(id, cursor): &(&LaneId, &Cursor)| {
             // A lane's messages are of no use while lower ones wait for the same handler.
             let is_next = |class: &usize| {
-                self.dispatch.classes[*class].next().is_none_or(|it| cursor.offsets.start < it)
+                let of = &self.dispatch.classes[*class];
+                of.next().is_none_or(|it| cursor.offsets.start < it)
+                    || (of.is_open()
+                        && self.loaded(**id, is_crowded) == Some(0)
+                        && self.has_room_for_probes(*class))
             };
             let runs_low = |loaded| loaded * cursor.size <= allowance / self.cursors.len() / 2;
             let is_next = match cursor.class {

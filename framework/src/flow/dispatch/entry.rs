@@ -50,6 +50,8 @@ pub enum Stage {
     Delayed(Instant),
     /// Its retry is due, and its body has to be read again first.
     Unloaded,
+    /// Its dead letter waits until the next results show whether the handler is at fault.
+    GivingUp,
     /// Being handed to a broker.
     Leaving,
     /// It holds its lane until a member with a handler for it takes over.
@@ -65,6 +67,8 @@ pub struct Entry {
     pub(super) has_waited: bool,
     /// How often its call has failed here.
     pub(super) failures: u8,
+    /// Its last failure has not raised its attempt.
+    pub is_attempt_unspent: bool,
     /// It counts among its class's retries that are under way.
     pub(super) is_retrying: bool,
     pub(super) reply: Rc<Reply>,
@@ -80,6 +84,7 @@ impl Entry {
             last_error: None,
             has_waited: false,
             failures: 0,
+            is_attempt_unspent: false,
             is_retrying: false,
             reply,
         }
@@ -90,7 +95,14 @@ impl Entry {
     }
 
     /// The text is only for status, so it is kept only if the budget has room for it.
-    pub(super) fn note_error(&mut self, mut text: String, account: &Account) {
+    pub(super) fn note_failure(
+        &mut self,
+        mut text: String,
+        spends_attempt: bool,
+        account: &Account,
+    ) {
+        (self.failures, self.is_attempt_unspent) =
+            (self.failures.saturating_add(1), !spends_attempt);
         self.last_error = None;
         text.shrink_to_fit();
         let charge = account.overdraw(text.len() + size_of::<(String, Charge)>());

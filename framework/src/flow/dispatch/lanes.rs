@@ -42,6 +42,10 @@ impl Lanes {
         self.0.get(&id).map_or(0, |lane| lane.tickets.len())
     }
 
+    pub fn first_of(&self, id: LaneId) -> Option<Ticket> {
+        self.0.get(&id)?.tickets.front().copied()
+    }
+
     pub fn is_held(&self, id: LaneId) -> bool {
         self.0.get(&id).is_some_and(|lane| lane.holds > 0)
     }

@@ -7,6 +7,7 @@
 mod entry;
 mod freeing;
 mod lanes;
+mod probes;
 mod retries;
 mod window;
 
@@ -17,7 +18,9 @@ use tokio::time::Instant;
 pub use self::entry::{Destination, Entry, MESSAGE_OVERHEAD, Reply, Stage};
 pub use self::lanes::LaneId;
 use self::lanes::{Lanes, Progress};
+use self::probes::{GivingUp, Probes};
 use self::window::Window;
+use super::breaker::State;
 use super::memory::{Account, Charge};
 use super::retry::{Decision, RetryPolicy};
 use super::scheduler::{Completion, EpochId, Scheduler, Ticket};
@@ -52,8 +55,9 @@ pub struct Class {
     retrying: usize,
     /// How many are with the scheduler.
     out: usize,
-    /// One past the highest ticket that has had its turn.
-    pub begun_until: Ticket,
+    /// As last seen.
+    breaker: State,
+    probes: Probes,
     /// One past the highest ticket that has finished.
     pub finished_until: Ticket,
 }
@@ -93,6 +97,8 @@ pub struct Dispatch {
     retries_here: bool,
     delayed: BTreeSet<(Instant, Ticket)>,
     unloaded: Vec<Ticket>,
+    giving_up: Vec<GivingUp>,
+    next_probe: Option<Instant>,
     unsent: VecDeque<HandBack>,
     leaving: usize,
     /// Other members' messages that hold their lanes, or are on their way to a broker.
@@ -103,7 +109,10 @@ pub struct Dispatch {
 
 fn policies(plan: &GroupPlan) -> Vec<RetryPolicy> {
     let ordered = plan.order != Order::None;
-    plan.handlers.iter().map(|handler| RetryPolicy::new(handler.retry, ordered)).collect()
+    plan.handlers
+        .iter()
+        .map(|it| RetryPolicy::new(it.retry, it.retries_undecodable(plan.order), ordered))
+        .collect()
 }
 
 impl Dispatch {
@@ -121,6 +130,8 @@ impl Dispatch {
             retries_here: ordered || plan.model == Model::Broadcasting,
             delayed: BTreeSet::new(),
             unloaded: Vec::new(),
+            giving_up: Vec::new(),
+            next_probe: None,
             unsent: VecDeque::new(),
             leaving: 0,
             for_others: BTreeSet::new(),
@@ -167,7 +178,7 @@ impl Dispatch {
 
     /// The lowest ticket that waits only for room with the scheduler.
     pub fn next_ready(&self) -> Option<Ticket> {
-        self.classes.iter().filter_map(Class::next).min()
+        self.classes.iter().filter(|class| !class.is_open()).filter_map(Class::next).min()
     }
 
     /// Whether nothing but retries waits for a call of `handler`, here or with the scheduler.
@@ -235,6 +246,10 @@ impl Dispatch {
 
     /// Gives the scheduler as many of the tickets below `ceiling` as it has room for.
     pub fn hand_out(&mut self, scheduler: &mut Scheduler, ceiling: Ticket, now: Instant) {
+        self.follow_breakers(scheduler, now);
+        if self.is_giving_up() {
+            scheduler.await_breaker();
+        }
         while let Some(lane) = self.grown.pop() {
             self.extend_batch(lane, scheduler, ceiling, now);
         }
@@ -248,7 +263,10 @@ impl Dispatch {
         };
         for class in 0..self.classes.len() {
             self.admit_retries(class, scheduler, is_ending);
-            if self.classes[class].ready.is_empty() {
+            if self.classes[class].is_open() && !is_ending {
+                self.probe(class, scheduler, now);
+            }
+            if self.classes[class].is_open() || self.classes[class].ready.is_empty() {
                 continue;
             }
             let (mut room, ceiling) = match class < self.policies.len() {
@@ -286,7 +304,6 @@ impl Dispatch {
             return None;
         }
         let class = &mut self.classes[handler.unwrap_or(self.policies.len())];
-        class.begun_until = class.begun_until.max(ticket.saturating_add(1));
         let progress = match (defect, handler, entry.remaining_delay()) {
             (None, Some(handler), None) => {
                 (entry.stage, class.out) = (Stage::Out, class.out + 1);
@@ -328,6 +345,7 @@ impl Dispatch {
         let mut added = 0;
         while let Some((handler, batch, ticket)) = self.lanes().and_then(|it| it.follower(lane))
             && ticket < reach
+            && !self.classes[handler].is_open()
             && self.reserved.is_none_or(|(reserved, _)| reserved != lane)
             && let Some(entry) = self.window.get(ticket)
             && scheduler.would_join(handler, batch, &entry.message)
@@ -394,14 +412,18 @@ impl Dispatch {
         now: Instant,
         observe: impl FnOnce(usize, &Message, &Decision),
     ) {
-        let Some(entry) = self.window.get_mut(ticket) else { return };
+        let Some(entry) = self.window.get(ticket) else { return };
         let Destination { handler: Some(handler), lane, .. } = entry.destination else { return };
-        self.classes[handler].out -= 1;
         let mut decision = match verdict {
             // By now the message has left the cache, and reading its attempt would fetch it.
             Verdict::Returned(Outcome::Done) => Decision::Done,
-            _ => self.policies[handler].decide(verdict, entry.message.attempt()),
+            _ => self.decide(verdict, handler, lane, entry.message.attempt()),
         };
+        let Some(entry) = self.window.get_mut(ticket) else { return };
+        self.classes[handler].out -= 1;
+        if !matches!(decision, Decision::Done) {
+            self.classes[handler].probes.latest.take_if(|probe| *probe == ticket);
+        }
         let is_retry = matches!(decision, Decision::Retry { .. });
         if self.lanes.as_ref().is_some_and(|lanes| lanes.follows_failure(lane)) {
             decision = Decision::Repeat;
@@ -418,14 +440,27 @@ impl Dispatch {
                 Progress::Repeat
             }
             Decision::Retry { delay, reason } => {
-                entry.note_error(reason, &self.account);
-                entry.failures = entry.failures.saturating_add(1);
+                entry.note_failure(reason, true, &self.account);
                 match self.retries_here {
                     true => self.delay(ticket, now + delay),
                     false => self.leave(ticket, Purpose::Retry(delay)),
                 }
             }
             Decision::GiveUp { reason } => self.leave(ticket, Purpose::DeadLetter(reason)),
+            Decision::Spare { error } => {
+                entry.note_failure(error, false, &self.account);
+                entry.stage = Stage::Waiting;
+                self.end_retry(ticket);
+                Progress::Repeat
+            }
+            Decision::Doubt { error, reason } => {
+                entry.note_failure(error, false, &self.account);
+                entry.stage = Stage::GivingUp;
+                self.end_retry(ticket);
+                let _charge = self.account.force(reason.capacity());
+                self.giving_up.push(GivingUp { ticket, reason, _charge });
+                Progress::Wait
+            }
         };
         // This also counts for one that is handed back, in case that no broker takes it.
         if is_retry && let Some(entry) = self.window.get_mut(ticket) {

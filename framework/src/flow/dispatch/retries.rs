@@ -39,6 +39,8 @@ impl Dispatch {
         if class.overdue.is_empty() {
             return;
         }
+        // Behind an open breaker they take no slot, and a probe may choose among them all.
+        let all = all || class.is_open();
         let idle = scheduler.idle_room(handler).saturating_sub(class.ready.len());
         // Those that wait for their bodies will take some of the idle slots.
         let idle = idle.min((class.out + idle).saturating_sub(class.retrying));

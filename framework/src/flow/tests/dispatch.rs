@@ -45,7 +45,7 @@ fn nothing_starts_under_a_stale_permit() {
 fn an_ended_epoch_is_quiet_only_when_its_cancelled_calls_are_over() {
     let mut rig = filled("", SINGLE, [0, 0]);
     let call = rig.start().unwrap();
-    assert!(rig.scheduler.end(rig.queues[0].0));
+    assert!(rig.scheduler.end(rig.queues[0].0, rig.now));
     assert!(rig.scheduler.is_cancelled(&call) && !rig.scheduler.is_quiet(&queue(0)));
     assert!(rig.start().is_none());
     assert!(rig.finish(call, vec![Verdict::Interrupted]) && rig.scheduler.is_quiet(&queue(0)));

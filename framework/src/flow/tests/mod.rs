@@ -97,10 +97,11 @@ impl Rig {
 
     /// What the queue's actor does at each wake.
     fn step(&mut self, queue: usize) {
-        let (epoch, backlog) = &mut self.queues[queue];
-        for completion in self.scheduler.collect(*epoch) {
+        let (_, backlog) = &mut self.queues[queue];
+        for completion in backlog.dispatch.collect(&mut self.scheduler, self.now) {
             backlog.dispatch.complete(completion, self.now, |_, _, _| ());
         }
+        backlog.dispatch.conclude_giving_up(|_, _, _| ());
         backlog.tick(self.now);
         backlog.dispatch.hand_out(&mut self.scheduler, self.ceiling, self.now);
     }

@@ -150,7 +150,7 @@ impl World {
             let (epoch, old) = &self.rig.queues[queue];
             let (gaps, binding) = (old.gaps(), Binding { settings: 0, offset: old.lowest() });
             let record = old.has_gaps().then(|| gaps.to_record(binding, gaps.top(), [0; 2]));
-            self.rig.scheduler.end(*epoch);
+            self.rig.scheduler.end(*epoch, self.rig.now);
             self.rig.queues[queue] = self.rig.begin(queue, binding.offset);
             if let Some(record) = record {
                 self.rig.queues[queue].1.inherit(&Gaps::from_record(&record, binding).unwrap().0);

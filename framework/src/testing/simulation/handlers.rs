@@ -26,27 +26,27 @@ pub enum Conduct {
 
 #[consumer(topic = "topic")]
 pub async fn one(message: Message, State(desk): State<Desk>) -> Outcome {
-    desk.handle(&[message]).await.remove(0)
+    desk.handle("one", &[message]).await.remove(0)
 }
 
 #[consumer(topic = "topic", batch(size = 7, wait = "30ms"))]
 pub async fn many(batch: Batch<Message>, State(desk): State<Desk>) -> Vec<Outcome> {
-    desk.handle(&batch).await
+    desk.handle("many", &batch).await
 }
 
 #[consumer(topic = "added")]
 pub async fn one_added(message: Message, State(desk): State<Desk>) -> Outcome {
-    desk.handle(&[message]).await.remove(0)
+    desk.handle("one_added", &[message]).await.remove(0)
 }
 
 #[consumer(topic = "added", batch(size = 7, wait = "30ms"))]
 pub async fn many_added(batch: Batch<Message>, State(desk): State<Desk>) -> Vec<Outcome> {
-    desk.handle(&batch).await
+    desk.handle("many_added", &batch).await
 }
 
 #[consumer(topic = "topic")]
 pub async fn slow(message: Message, State(desk): State<Desk>) -> Outcome {
-    desk.handle(&[message]).await.remove(0)
+    desk.handle("slow", &[message]).await.remove(0)
 }
 
 /// Tells the judge when a call is over, also if it is dropped.
@@ -59,8 +59,9 @@ impl Drop for Call<'_> {
 }
 
 impl Desk {
-    async fn handle(&self, messages: &[Message]) -> Vec<Outcome> {
-        let (number, work, conducts) = self.judge.lock().call_began(&self.member, messages);
+    async fn handle(&self, handler: &'static str, messages: &[Message]) -> Vec<Outcome> {
+        let (number, work, conducts) =
+            self.judge.lock().call_began(&self.member, handler, messages);
         let _call = Call(self, number);
         sleep(if conducts.contains(&Conduct::Hang) { Duration::from_secs(3600) } else { work })
             .await;

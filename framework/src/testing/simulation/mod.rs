@@ -3,7 +3,7 @@
 //! A [`script`] and its [`load`] are drawn from the seed, and [`run`] plays them: the [`operator`]
 //! acts on the brokers, and the [`network`] on the requests and the progress [`records`]. The
 //! [`judge`] holds every call and commit against the [`ledger`] of what was stored.
-//! `SEEDS=0..10000` chooses the seeds, and `TRACE=1` prints events.
+//! `SEEDS=0..4000` chooses the seeds, and `TRACE=1` prints events.
 
 mod handlers;
 mod judge;

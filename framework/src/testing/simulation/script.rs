@@ -15,6 +15,7 @@ pub const SLOW_TAG: &str = "slow";
 pub const ADDED_TOPIC: &str = "added";
 pub const ADDED_TAG: &str = "added";
 pub const BATCH_SIZE: usize = 7;
+pub const PATIENCE: Duration = Duration::from_secs(40);
 
 const BROKERS: [&str; 2] = ["broker-a", "broker-b"];
 
@@ -102,6 +103,8 @@ pub struct Script {
     pub has_faults: bool,
     /// Members crash and actors panic, even if there are no other faults.
     pub has_crashes: bool,
+    /// At times every call fails, as if a database were down.
+    pub has_outages: bool,
     pub order: &'static str,
     pub is_broadcasting: bool,
     pub is_batched: bool,
@@ -128,6 +131,8 @@ pub enum Step {
     },
     /// The stuck keys recover, or fail again.
     ToggleKeys,
+    /// Every call fails for this long, while messages keep coming.
+    Outage(Duration),
     PauseTopic(Duration),
     Join,
     Drain,
@@ -227,6 +232,8 @@ impl Script {
         Self {
             has_faults,
             has_crashes,
+            // Seven does not divide 32, so outages meet every hazard and every load.
+            has_outages: seed % 7 < 2,
             order: pick(random, orders),
             is_broadcasting,
             is_batched: !has_slow_hand_backs && random.u32(..3) == 0,
@@ -315,6 +322,7 @@ impl Script {
                  enabled = {}
                  tag = '{tags}'
                  timeout = '4s'
+                 breaker.patience = '{PATIENCE:?}'
                  retry = {{ attempts = {attempts}, backoff = '50ms', max_backoff = '3s' }}\n",
                 names.contains(&name)
             )
@@ -337,6 +345,9 @@ impl Script {
     /// The next step, and the time that passes before it.
     pub fn step(&self, random: &mut Rng) -> (Duration, Step) {
         let (pause, span) = (millis(random, &[0, 3, 40, 150, 700, 4000]), span(random));
+        if self.has_outages && random.u32(..12) == 0 {
+            return (pause, Step::Outage(millis(random, &[300, 3000, 20_000, 20_000, 65_000])));
+        }
         if !self.hazards.is_empty()
             && random.usize(..20) < 2 + self.hazards.len().min(3)
             && let Some(step) = self.step_of(pick(random, &self.hazards), random)

@@ -80,6 +80,7 @@ impl Judge {
     pub fn call_began(
         &mut self,
         member: &str,
+        handler: &'static str,
         messages: &[Message],
     ) -> (usize, Duration, Vec<Conduct>) {
         self.catch_up();
@@ -87,6 +88,8 @@ impl Judge {
         let lanes = BTreeSet::from_iter(numbers.iter().map(|number| self.lane(*number)));
         let conducts = Vec::from_iter(numbers.iter().map(|number| self.draw_conduct(*number)));
         self.calls.count += 1;
+        let fails = conducts.iter().any(|it| matches!(it, Conduct::Panic | Conduct::Hang));
+        self.note_attempts(member, handler, messages, &numbers, fails);
         for ((message, &number), conduct) in messages.iter().zip(&numbers).zip(&conducts) {
             let (record, attempt) = (&self.ledger.records[number], message.attempt());
             if *conduct == Conduct::GiveUp || attempt >= self.script.attempts() {
@@ -147,6 +150,8 @@ impl Judge {
         let is_stuck =
             has(Strain::StuckKeys) && !self.calls.have_keys_recovered && self.has_stuck_key(number);
         match self.random.u32(..200) {
+            0..4 if self.outages.is_on() && self.has_faults => Conduct::Hang,
+            _ if self.outages.is_on() => Conduct::Panic,
             _ if is_stuck => Conduct::Fail,
             100.. if has(Strain::Failures) => Conduct::Fail,
             20.. if has(Strain::LongErrors) => Conduct::GiveUp,
@@ -246,6 +251,7 @@ impl Judge {
 
     pub fn call_ended(&mut self, number: usize) {
         self.calls.running.remove(&number);
+        self.outages.call_ended(number);
     }
 
     /// Whether only `member` still has the record, and can neither handle it nor pass it on.

@@ -148,6 +148,7 @@ impl Judge {
     pub fn status(&mut self, name: &str, status: &Status) {
         self.check_buffers(name, status);
         status.groups.iter().for_each(|group| self.check_slots(name, group));
+        status.groups.iter().for_each(|group| self.check_breakers(name, group));
         let now = Instant::now();
         if !status.live && self.member(name).deaf_until.is_none_or(|until| now >= until + WAKING) {
             self.breach("no silent stop", format!("{name} hangs: {:?}", status.problems));

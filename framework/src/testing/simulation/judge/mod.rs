@@ -6,6 +6,7 @@ mod commits;
 mod deploys;
 mod members;
 mod memory;
+mod outages;
 mod repeats;
 mod resets;
 mod slots;
@@ -21,6 +22,7 @@ use self::calls::Calls;
 use self::deploys::Deploys;
 use self::members::MemberState;
 use self::memory::Reasons;
+use self::outages::Outages;
 use self::resets::{Reset, Targets};
 use self::slots::Slots;
 use self::start::Starts;
@@ -59,6 +61,7 @@ pub struct Judge {
     targets: Targets,
     deploys: Deploys,
     slots: Slots,
+    outages: Outages,
     reasons: Reasons,
 }
 
@@ -84,6 +87,7 @@ impl Judge {
             targets: Targets::default(),
             deploys: Deploys::default(),
             slots: Slots::default(),
+            outages: Outages::default(),
             reasons: Reasons::default(),
         }
     }
@@ -137,6 +141,7 @@ impl Judge {
         self.catch_up();
         if let Some(message) = message {
             self.senders.insert(message, member.to_owned());
+            self.note_copy(member, message);
             self.reasons.sent(member, message, reason);
         }
     }
@@ -163,6 +168,7 @@ impl Judge {
     pub fn conclude(&mut self, members: &[String]) {
         self.check_doubts();
         self.check_reasons();
+        self.check_attempts();
         if let Some((promise, detail)) = self.outstanding(members) {
             self.breach(promise, detail);
         }

@@ -68,6 +68,9 @@ impl Judge {
         if !self.script.is_calm() || is_paced || group.state != GroupState::Running {
             return;
         }
+        if self.outages.is_on() {
+            return;
+        }
         let is_paused = self.slots.paused.get(name).is_some_and(|until| now <= *until);
         let topics: &[_] = if is_paused { &[TOPIC] } else { &[TOPIC, ADDED_TOPIC] };
         let owned = group.queues.iter().filter(|it| it.position.is_some());

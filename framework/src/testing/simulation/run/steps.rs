@@ -33,6 +33,15 @@ impl Stage {
                     self.drain(old);
                 }
             }
+            Step::Outage(time) => {
+                self.judge.lock().outage_begins(time);
+                self.later(time, async {});
+                for _ in 0..pick(&mut self.random, &[1, 3]) {
+                    let count = pick(&mut self.random, &[1, 6, 40]);
+                    self.publish(count);
+                    self.pass(time / 3).await;
+                }
+            }
             Step::ToggleKeys => self.judge.lock().toggle_keys(),
             Step::Join if self.members.len() < MOST_MEMBERS => self.join(false).await,
             Step::AddQueue => {

@@ -1,0 +1,135 @@
+//! Tells the log, the metrics and the status of a group's failing handlers and their breakers.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use super::context::GroupContext;
+use crate::Message;
+use crate::error_text::quoted;
+use crate::flow::breaker::State;
+use crate::flow::failure_log::{FailureLog, INTERVAL, Summary};
+use crate::status::{OpenBreaker, rough};
+
+/// How often a breaker that is open or in doubt is looked at.
+const LOOK: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub(super) struct Failures {
+    log: RefCell<FailureLog>,
+    noted: Notify,
+}
+
+/// What the log has said of one breaker.
+#[derive(Clone, Default)]
+struct Logged {
+    /// As it was last logged, if that was as open.
+    open: Option<OpenBreaker>,
+    /// A run of bad messages opens and closes a breaker many times, and one line tells of them all.
+    quiet_until: Option<Instant>,
+}
+
+impl GroupContext {
+    /// Logs a failed call, unless the next summary will count it. `delay` is that of its retry.
+    pub(super) fn note_failed_call(
+        &self,
+        handler: usize,
+        message: &Message,
+        reason: &str,
+        delay: Option<Duration>,
+    ) {
+        let (queue, offset, id) = (message.queue(), message.offset(), message.id());
+        let is_first = self.failures.log.borrow_mut().note(handler, id, reason, Instant::now());
+        self.failures.noted.notify_one();
+        let (handler, attempt) = (self.handler_name(handler), message.attempt());
+        let (keys, delay) = (message.property("KEYS"), delay.map(tracing::field::debug));
+        let what = match delay {
+            Some(_) => "a message failed and will be retried",
+            None => "a message failed, and waits for its handler's breaker",
+        };
+        macro_rules! log {
+            ($level:ident) => {
+                queue_event!(
+                    $level, self, queue, offset, id, keys, handler, attempt, delay, reason,
+                    "{what}"
+                )
+            };
+        }
+        if is_first { log!(warn) } else { log!(debug) }
+    }
+
+    pub(super) fn open_breaker(&self, handler: usize, now: Instant) -> Option<OpenBreaker> {
+        let (state, opening) = self.pool.with(|scheduler| {
+            let state = scheduler.breaker_state(handler, now);
+            (state, scheduler.breaker(handler).opening().map(|it| (it.since, quoted(&it.error))))
+        });
+        let (State::Open { spends_attempts }, Some((since, error))) = (state, opening) else {
+            return None;
+        };
+        let (name, open) = (self.handler_name(handler), now.saturating_duration_since(since));
+        let effect = match spends_attempts {
+            true => "its patience is over, so messages spend attempts one at a time",
+            false => "messages wait, and spend no attempts",
+        };
+        let reason = format!(
+            "the breaker of {name:?} has been open for {}: calls fail with {error}; {effect}",
+            rough(open)
+        );
+        let (handler, open_seconds) = (name.to_owned(), open.as_secs_f64());
+        Some(OpenBreaker { handler, open_seconds, spends_attempts, reason })
+    }
+
+    /// Sums up repeated failures, and reports the breakers' changes. It never ends.
+    pub async fn report_failures(&self) {
+        let (group, mut logged) = (self.name(), vec![Logged::default(); self.handler_count()]);
+        loop {
+            let now = Instant::now();
+            for Summary { handler, count, id, reason } in
+                self.failures.log.borrow_mut().take_due(now)
+            {
+                let (handler, id, reason) =
+                    (self.handler_name(handler), id.as_str(), reason.as_str());
+                let what = "more calls have failed like this";
+                tracing::warn!(group, handler, count, within = ?INTERVAL, id, reason, "{what}");
+            }
+            let mut is_watching = false;
+            for (handler, logged) in logged.iter_mut().enumerate() {
+                is_watching |= self.report_breaker(handler, logged, now);
+            }
+            let summary = self.failures.log.borrow().next_due();
+            let noted = self.failures.noted.notified();
+            match summary.into_iter().chain(is_watching.then(|| now + LOOK)).min() {
+                Some(due) => _ = timeout_at(due, noted).await,
+                None => noted.await,
+            }
+        }
+    }
+
+    /// True if the breaker may change without a further failure.
+    fn report_breaker(&self, handler: usize, logged: &mut Logged, now: Instant) -> bool {
+        let open = self.open_breaker(handler, now);
+        let (state, openings) =
+            self.pool.with(|it| (it.breaker_state(handler, now), it.breaker(handler).openings));
+        self.pool.meters(handler).set_breaker(state, openings);
+        let (group, handler) = (self.name(), self.handler_name(handler));
+        match (open, &logged.open) {
+            (None, Some(_)) => {
+                tracing::info!(group, handler, "the breaker has closed, and messages flow again");
+                logged.open = None;
+            }
+            (Some(open), None) if logged.quiet_until.is_none_or(|until| now >= until) => {
+                tracing::error!(group, handler, reason = open.reason, "the breaker has opened");
+                *logged = Logged { open: Some(open), quiet_until: Some(now + INTERVAL) };
+            }
+            (Some(open), Some(before)) if open.spends_attempts && !before.spends_attempts => {
+                let what = "the breaker's patience is over, so messages can be given up";
+                tracing::error!(group, handler, reason = open.reason, "{what}");
+                logged.open = Some(open);
+            }
+            _ => {}
+        }
+        state != State::Closed
+    }
+}

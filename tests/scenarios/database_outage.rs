@@ -1,0 +1,123 @@
+//! A real PostgreSQL that is stopped for a minute, under two members of each of four groups.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use harness::{Draft, Fixture, Gate, Journal, Postgres, start, stop};
+use rocketmq_actors::{App, BoxError, Json, State, consumer, handlers};
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+use tokio::time::interval;
+use tokio_postgres::{Client, NoTls};
+
+const OUTAGE: Duration = Duration::from_secs(60);
+const SECONDS_BEFORE: u32 = 5;
+const SECONDS_IN_ALL: u32 = SECONDS_BEFORE + 60 + 6;
+
+#[derive(Clone)]
+struct Ledger {
+    address: String,
+    group: String,
+    client: Arc<Mutex<Option<Arc<Client>>>>,
+    booked: Journal<(i64, Instant)>,
+}
+
+async fn connect(address: &str) -> Result<Client, BoxError> {
+    let (client, connection) = tokio_postgres::connect(address, NoTls).await?;
+    tokio::spawn(connection);
+    Ok(client)
+}
+
+#[consumer(topic = "unset", retry(attempts = 5, backoff = "1s"))]
+async fn book(Json(payment): Json<i64>, State(ledger): State<Ledger>) -> Result<(), BoxError> {
+    let mut known = ledger.client.lock().await;
+    let client = match known.clone().filter(|client| !client.is_closed()) {
+        Some(client) => client,
+        None => known.insert(Arc::new(connect(&ledger.address).await?)).clone(),
+    };
+    drop(known);
+    let insert = "INSERT INTO payments VALUES ($1, $2) ON CONFLICT DO NOTHING";
+    client.execute(insert, &[&ledger.group, &payment]).await?;
+    ledger.booked.push((payment, Instant::now()));
+    Ok(())
+}
+
+struct Run {
+    fixture: Fixture,
+    sent: Vec<Instant>,
+    booked: Vec<(i64, Instant)>,
+}
+
+async fn run(address: String, order: &str, rate: u32, warmed_up: Gate) -> Run {
+    let (fixture, booked) = (Fixture::new(4).await, Journal::default());
+    let mut members = Vec::new();
+    for _ in 0..2 {
+        let (address, group, booked) = (address.clone(), fixture.group.clone(), booked.clone());
+        let config =
+            fixture.config(&format!("group = {{ handlers = ['book'], order = '{order}' }}"));
+        let app = App::new(config).state(Ledger { address, group, client: Arc::default(), booked });
+        members.push(start(app.handlers(handlers![book])).await);
+    }
+    let (mut ticks, mut sent) = (interval(Duration::from_secs(1) / rate), Vec::new());
+    for payment in 0..(rate * SECONDS_IN_ALL) as usize {
+        ticks.tick().await;
+        let draft = Draft::new(payment.to_string()).order_key(&(payment % 100).to_string());
+        fixture.referee.send_all(&fixture.queues[payment % 4], &[draft]).await;
+        sent.push(Instant::now());
+        if payment == (rate * SECONDS_BEFORE) as usize {
+            warmed_up.open();
+        }
+    }
+    let booked = booked.count(sent.len()).await;
+    join_all(members.into_iter().map(stop)).await;
+    Run { fixture, sent, booked }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL, and takes over a minute: run tests/real-broker"]
+async fn a_minute_without_the_database_costs_no_dead_letter_and_few_log_lines() {
+    let postgres = Arc::new(Postgres::create());
+    let table = "CREATE TABLE payments (reader text, id bigint, PRIMARY KEY (reader, id))";
+    connect(&postgres.address()).await.unwrap().batch_execute(table).await.unwrap();
+    let cases =
+        [("none", 50), ("key", 50), ("none", 1), ("key", 1)].map(|it| (it, Gate::default()));
+    let runs = cases
+        .iter()
+        .map(|((order, rate), gate)| run(postgres.address(), order, *rate, gate.clone()));
+    let outage = async {
+        join_all(cases.iter().map(|(_, warmed_up)| warmed_up.pass())).await;
+        let (stopping, starting) = (postgres.clone(), postgres.clone());
+        spawn_blocking(move || stopping.stop()).await.unwrap();
+        tokio::time::sleep(OUTAGE).await;
+        spawn_blocking(move || starting.start()).await.unwrap();
+        Instant::now()
+    };
+    let (runs, returned) = tokio::join!(join_all(runs), outage);
+
+    let client = connect(&postgres.address()).await.unwrap();
+    for (Run { fixture, sent, booked }, (case, _)) in runs.into_iter().zip(cases) {
+        let count = "SELECT count(*) FROM payments WHERE reader = $1";
+        let rows: i64 = client.query_one(count, &[&fixture.group]).await.unwrap().get(0);
+        let letters = fixture.referee.read(&format!("%DLQ%{}", fixture.group)).await.len();
+        assert_eq!((rows as usize, letters), (sent.len(), 0), "{case:?}");
+
+        let lines = fixture.logs().matching(|it| it.level <= tracing::Level::INFO).len();
+        let mut waited = Vec::from_iter(
+            booked.iter().filter(|(it, at)| sent[*it as usize] < returned && *at > returned),
+        );
+        waited.sort_by_key(|(_, at)| *at);
+        let caught_up = waited.last().unwrap().1 - returned;
+        println!(
+            "{case:?}: {lines} log lines; {} messages caught up in {caught_up:.1?}",
+            waited.len()
+        );
+        assert!(
+            lines < 50 && caught_up < Duration::from_secs(5),
+            "{case:?}: {lines} {caught_up:?}"
+        );
+        for key in (0..100).filter(|_| case.0 == "key") {
+            assert!(booked.iter().map(|(it, _)| it).filter(|it| *it % 100 == key).is_sorted());
+        }
+    }
+}
