@@ -11,7 +11,7 @@ const SETTINGS: &str = r#"
     groups.example_payout_alerts.handlers = ["alert"]
 "#;
 
-// A body that is no number never reaches the function: it is dead-lettered at once.
+// A body that is no number never reaches the function: it is dead-lettered without a retry.
 #[consumer(topic = "example_payouts", retry(attempts = 2, backoff = "1s"))]
 async fn pay(Json(cents): Json<i64>) -> Result<Outcome, &'static str> {
     if cents < 0 {

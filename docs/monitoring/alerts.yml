@@ -34,6 +34,17 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} has not joined, or reaches no broker. See /readyz."
+      - alert: RocketMQBreakerOpen
+        expr: max by (group, handler) (rocketmq_consumer_breaker_state) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Nearly all calls of {{ $labels.handler }} fail, so its messages wait. Run: rmqa status {{ $labels.group }}"
+      - alert: RocketMQBreakerGivesUp
+        expr: max by (group, handler) (rocketmq_consumer_breaker_state) > 1
+        labels: { severity: critical }
+        annotations:
+          summary: "Messages of {{ $labels.handler }} spend attempts again. To keep them, run: rmqa pause {{ $labels.group }}"
       - alert: RocketMQQueueStalled
         expr: max by (group, topic) (rocketmq_consumer_stalled_seconds) > 300
         labels: { severity: critical }

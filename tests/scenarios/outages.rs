@@ -94,6 +94,12 @@ impl Service {
         }
     }
 
+    async fn backlog(&self, bodies: Vec<&str>) {
+        self.member.handle().pause("g").await.unwrap();
+        self.publish(bodies).await;
+        self.member.handle().resume("g").await.unwrap();
+    }
+
     /// Sends `rate` good messages in each of these `seconds`.
     async fn traffic(&self, rate: u32, seconds: u32) {
         let mut ticks = interval(SECOND / rate);
@@ -170,14 +176,17 @@ async fn a_bad_deploy_dead_letters_nothing_however_few_messages_come() {
 async fn a_long_run_of_bad_messages_keeps_no_good_one_waiting() {
     for (order, bad) in [("none", "-1"), ("none", "{}"), ("key", "-1"), ("key", "{}")] {
         let service = Service::start(&["book"], order, "").await;
-        service.member.handle().pause("g").await.unwrap();
-        service.publish([[bad; 500], ["1"; 500], [bad; 500]].concat()).await;
-        service.member.handle().resume("g").await.unwrap();
+        service.backlog([[bad; 500], ["1"; 500]].concat()).await;
         let took = service.until_done(500).await;
-        assert!(took < SECOND * 10, "{order} {bad}: a backlog took {took:?}");
+        assert!(took < SECOND * 5, "{order} {bad}: a backlog took {took:?}");
+
+        // Probes have to search for these.
+        service.backlog([[bad; 200], ["1"; 200], [bad; 200]].concat()).await;
+        let took = service.until_done(700).await;
+        assert!(took < SECOND * 30, "{order} {bad}: those between two runs took {took:?}");
 
         sleep(SECOND * 100).await;
-        for count in 501..505 {
+        for count in 701..705 {
             service.publish([1]).await;
             let took = service.until_done(count).await;
             assert!(took < SECOND * 5, "{order} {bad}: a new message took {took:?}");

@@ -259,14 +259,13 @@ fn messages_left_out_of_a_batch_do_not_shift_the_outcomes_of_the_rest() {
 }
 
 #[test]
-fn an_ordered_batch_ends_before_a_message_that_will_come_again() {
-    for obstacle in ["panic", "later"] {
+fn an_ordered_batch_ends_before_a_message_that_may_come_again() {
+    for obstacle in ["panic", "later", "junk"] {
         let calls = Calls::default();
         let states = States::default().with(calls.clone());
-        let messages = messages(&["2", "junk", "4", obstacle, "6"]);
+        let messages = messages(&["2", "4", obstacle, "6"]);
         let verdicts = handlers![retry_odd][0].call_in_order(&messages, &states).now_or_never();
-        let [junk, obstacle] = ["junk", obstacle].map(moody_verdict);
-        let expected = vec![DONE, junk, DONE, obstacle, Verdict::Interrupted];
+        let expected = vec![DONE, DONE, moody_verdict(obstacle), Verdict::Interrupted];
         assert_eq!(verdicts, Some(Verdicts::Each(expected)));
         assert_eq!(*calls.lock(), [[2, 4]]);
     }

@@ -15,7 +15,7 @@ fn a_waiting_retry_holds_up_only_its_lane() {
 fn a_lane_waits_until_the_broker_has_its_dead_letter() {
     let mut rig = filled("order = 'queue'", SINGLE, [0, 0]);
     let call = rig.start().unwrap();
-    rig.finish(call, vec![Verdict::Undecodable("no".into())]);
+    rig.finish(call, vec![Verdict::Returned(Outcome::dead_letter("no"))]);
     assert!(work(&mut rig).is_empty());
     rig.dispatch().handed_back(0);
     assert_eq!(work(&mut rig), [1]);

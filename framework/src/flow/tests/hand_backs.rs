@@ -115,7 +115,7 @@ fn calls_wait_while_their_failures_come_faster_than_a_broker_takes_them() {
         let mut rig = filled("concurrency = 4", SINGLE, [0; 500]);
         rig.budget.set_limit(memory);
         while let Some(call) = rig.start() {
-            rig.finish(call, vec![Verdict::Failed("no".into())]);
+            rig.finish(call, vec![Verdict::Returned(Outcome::Retry)]);
             rig.step(0);
         }
         assert!(unsent.contains(&rig.purposes().len()));

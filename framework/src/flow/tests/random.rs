@@ -23,6 +23,8 @@ struct Model {
     open: BTreeSet<u64>,
     /// Those that a broker has yet to take.
     leaving: BTreeSet<u64>,
+    /// Open messages whose last call has failed, so that the breaker decides whether they leave.
+    failed: BTreeSet<u64>,
 }
 
 struct World {
@@ -30,6 +32,7 @@ struct World {
     rng: Rng,
     models: [Model; QUEUES],
     calls: Vec<Call>,
+    is_outage: bool,
 }
 
 fn place(message: &Message) -> (usize, u64) {
@@ -90,13 +93,22 @@ impl World {
         }
         let call = self.calls.swap_remove(self.rng.usize(..self.calls.len()));
         let (ordered, mut failed, mut verdicts) = (self.is_ordered(), BTreeSet::new(), Vec::new());
+        self.is_outage ^= faults && self.rng.u8(..30) == 0;
+        let mut is_cut = false;
         for (queue, offset) in call.messages.iter().map(place) {
             let model = &mut self.models[queue];
+            model.failed.remove(&offset);
             let lane = (queue, model.log[&offset].1);
             // Whether it leaves, unless it stays open.
             let (verdict, leaves) = match self.rng.u8(..10) {
+                _ if is_cut => (Verdict::Interrupted, None),
                 0 if faults => (Verdict::Interrupted, None),
-                1 if faults => (Verdict::Undecodable("no".into()), Some(true)),
+                1 if faults => (Verdict::Damaged("no".into()), Some(true)),
+                roll if faults && (roll == 4 || self.is_outage) => {
+                    model.failed.insert(offset);
+                    is_cut = ordered;
+                    (Verdict::Undecodable("no".into()), None)
+                }
                 2..4 if faults => {
                     let retry = Outcome::retry_after(Duration::from_millis(self.rng.u64(..9000)));
                     (Verdict::Returned(retry), (!ordered).then_some(true))
@@ -118,7 +130,8 @@ impl World {
     fn hand_back(&mut self, queue: usize) {
         let (dispatch, model) = (&mut self.rig.queues[queue].1.dispatch, &mut self.models[queue]);
         let Some(HandBack { ticket, purpose, .. }) = dispatch.next_hand_back() else { return };
-        assert!(model.leaving.remove(&ticket), "{ticket} is handed back twice");
+        let has_failed = model.failed.remove(&ticket) && model.open.remove(&ticket);
+        assert!(has_failed || model.leaving.remove(&ticket), "{ticket} is handed back twice");
         match purpose {
             Purpose::Retry(delay) if self.rng.bool() => {
                 model.open.insert(ticket);
@@ -225,7 +238,7 @@ proptest! {
     ) {
         let settings = format!("order = '{order}'\nconcurrency = {concurrency}");
         let (rig, rng) = (Rig::new(&settings, QUEUES), Rng::with_seed(seed));
-        let mut world = World { rig, rng, models: Default::default(), calls: Vec::new() };
+        let mut world = World { rig, rng, models: Default::default(), calls: Vec::new(), is_outage: false };
         (0..actions).for_each(|_| world.act());
         world.settle();
 

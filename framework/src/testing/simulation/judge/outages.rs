@@ -40,6 +40,11 @@ impl Outages {
         self.until.is_some_and(|until| Instant::now() < until)
     }
 
+    /// The probe that runs at the outage's end still fails, and the next follows after a pause.
+    pub fn may_hold_calls(&self) -> bool {
+        self.until.is_some_and(|until| Instant::now() < until + Duration::from_secs(5))
+    }
+
     pub fn call_ended(&mut self, call: usize) {
         let since = self.failed.iter_mut().rev().take_while(|it| it.call >= call);
         since.filter(|it| it.call == call).for_each(|it| it.ended = Some(Instant::now()));

@@ -68,7 +68,7 @@ impl Judge {
         if !self.script.is_calm() || is_paced || group.state != GroupState::Running {
             return;
         }
-        if self.outages.is_on() {
+        if self.outages.may_hold_calls() {
             return;
         }
         let is_paused = self.slots.paused.get(name).is_some_and(|until| now <= *until);
