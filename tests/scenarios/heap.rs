@@ -10,8 +10,8 @@ const MIB: usize = 1 << 20;
 const MEMORY: usize = 8 * MIB;
 const ALLOWED: usize = MEMORY + 16 * MIB;
 const LONG_ERROR: usize = 2000;
-/// Failed messages do not come back while the test runs.
-const LATE_RETRIES: &str = "handlers.record.retry.backoff = '1h'";
+/// No breaker stops the calls, and failed messages do not come back while the test runs.
+const LATE_RETRIES: &str = "handlers.record = { breaker = false, retry.backoff = '1h' }";
 
 fn start(fixture: &Fixture, more: &str, work_millis: u64, error_bytes: usize) -> Process {
     let snippet = format!("client.memory = {MEMORY}\ngroup.start_from = 'first'\n{more}");
@@ -59,6 +59,18 @@ async fn the_heap_is_bounded_while_every_call_fails_with_a_long_error() {
 }
 
 #[tokio::test]
+async fn the_heap_is_bounded_behind_an_open_breaker() {
+    let fixture = Fixture::new(4).await;
+    fixture.publish((0..2000).map(|number| Draft::new(padded(number, 16 << 10)))).await;
+    let member = start(&fixture, "", 0, 100_000);
+    let has_probed = |all: &[Value]| {
+        let calls = |back| all.iter().rev().nth(back).map(|it| figure(it, "calls"));
+        calls(0) > Some(18) && calls(0) == calls(5)
+    };
+    watch(&member, "the probes to slow down", has_probed).await;
+}
+
+#[tokio::test]
 async fn the_heap_is_bounded_while_the_broker_refuses_hand_backs() {
     let fixture = Fixture::new(4).await;
     fixture.publish(small(20_000)).await;
@@ -73,7 +85,8 @@ async fn the_heap_is_bounded_while_the_broker_refuses_the_dead_letters_of_many_q
     fixture.publish(small(20_000)).await;
     let (relayed, relay) = fixture.relayed().await;
     relay.refuse(&[code::SEND, code::SEND_BACK], 14, "the disk is full");
-    until_still(&start(&relayed, "handlers.record.retry.attempts = 1", 0, LONG_ERROR)).await;
+    let settings = "handlers.record = { breaker = false, retry.attempts = 1 }";
+    until_still(&start(&relayed, settings, 0, LONG_ERROR)).await;
 }
 
 #[tokio::test]

@@ -1,18 +1,20 @@
 //! What the actors of one group share, and what does not change while it runs.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::future::join_all;
+use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
-use super::failures::Failures;
 use crate::allocate::AllocationStrategy;
 use crate::client::{Client, LivenessFile, RequestError, epoch_millis};
 use crate::config::{GroupPlan, HandlerPlan, Model, Order, Reader, StartFrom};
 use crate::filter::{FilterHooks, Interest, Router};
+use crate::flow::failure_log::FailureLog;
 use crate::flow::handover::Locking;
 use crate::flow::memory::GroupBudget;
 use crate::handler::{Callbacks, Pool};
@@ -42,7 +44,9 @@ pub(crate) struct GroupContext {
     pub(super) starts: StartPositions,
     pub(super) callbacks: Arc<Callbacks>,
     pub(super) meters: GroupMeters,
-    pub(super) failures: Failures,
+    pub(super) failure_log: RefCell<FailureLog>,
+    /// Wakes the task that reports failures.
+    pub(super) call_failed: Notify,
     pub(super) started_millis: i64,
     liveness: Option<Arc<LivenessFile>>,
     /// It leads to the supervisor.
@@ -73,7 +77,8 @@ impl GroupContext {
             starts: StartPositions::new(client.clone(), offsets.clone(), &plan, existing),
             liveness: liveness_file(&client, &plan).await,
             meters: GroupMeters::new(&plan.name),
-            failures: Failures::default(),
+            failure_log: RefCell::default(),
+            call_failed: Notify::new(),
             plan,
             client,
             pool,

@@ -1,26 +1,18 @@
 //! Tells the log, the metrics and the status of a group's failing handlers and their breakers.
 
-use std::cell::RefCell;
 use std::time::Duration;
 
-use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use super::context::GroupContext;
 use crate::Message;
 use crate::error_text::quoted;
 use crate::flow::breaker::State;
-use crate::flow::failure_log::{FailureLog, INTERVAL, Summary};
+use crate::flow::failure_log::{INTERVAL, Summary};
 use crate::status::{OpenBreaker, rough};
 
 /// How often a breaker that is open or in doubt is looked at.
 const LOOK: Duration = Duration::from_millis(250);
-
-#[derive(Default)]
-pub(super) struct Failures {
-    log: RefCell<FailureLog>,
-    noted: Notify,
-}
 
 /// What the log has said of one breaker.
 #[derive(Clone, Default)]
@@ -41,8 +33,8 @@ impl GroupContext {
         delay: Option<Duration>,
     ) {
         let (queue, offset, id) = (message.queue(), message.offset(), message.id());
-        let is_first = self.failures.log.borrow_mut().note(handler, id, reason, Instant::now());
-        self.failures.noted.notify_one();
+        let is_first = self.failure_log.borrow_mut().note(handler, id, reason, Instant::now());
+        self.call_failed.notify_one();
         let (handler, attempt) = (self.handler_name(handler), message.attempt());
         let (keys, delay) = (message.property("KEYS"), delay.map(tracing::field::debug));
         let what = match delay {
@@ -87,7 +79,7 @@ impl GroupContext {
         loop {
             let now = Instant::now();
             for Summary { handler, count, id, reason } in
-                self.failures.log.borrow_mut().take_due(now)
+                self.failure_log.borrow_mut().take_due(now)
             {
                 let (handler, id, reason) =
                     (self.handler_name(handler), id.as_str(), reason.as_str());
@@ -98,8 +90,8 @@ impl GroupContext {
             for (handler, logged) in logged.iter_mut().enumerate() {
                 is_watching |= self.report_breaker(handler, logged, now);
             }
-            let summary = self.failures.log.borrow().next_due();
-            let noted = self.failures.noted.notified();
+            let summary = self.failure_log.borrow().next_due();
+            let noted = self.call_failed.notified();
             match summary.into_iter().chain(is_watching.then(|| now + LOOK)).min() {
                 Some(due) => _ = timeout_at(due, noted).await,
                 None => noted.await,

@@ -115,9 +115,10 @@ fn hindrances(
 /// What the lowest unfinished message is waiting for.
 fn blockade(context: &QueueContext, epoch: &QueueEpoch, head: &Entry, now: Instant) -> String {
     let (message, plan) = (&head.message, context.plan());
-    let (key, keys) = (context.group.router.key_of(message), message.property("KEYS"));
-    let names = [("id", Some(message.id())), ("key", key), ("KEYS", keys)];
-    let names = names.map(|(name, text)| Some(format!(", {name} {}", quoted(text?))));
+    let named = |name, text: Option<&str>| {
+        text.map(|it| format!(", {name} {}", quoted(it))).unwrap_or_default()
+    };
+    let key = named("key", context.group.router.key_of(message).or_else(|| message.keys().next()));
     let failure = head.last_error().map(|error| match head.is_attempt_unspent {
         true => format!("attempt {} failed with {}; ", message.attempt(), quoted(error)),
         false => format!(
@@ -158,6 +159,6 @@ fn blockade(context: &QueueContext, epoch: &QueueEpoch, head: &Entry, now: Insta
             }
         }
     };
-    let names = String::from_iter(names.into_iter().flatten());
-    format!("blocked by offset {}{names}: {state}", message.offset())
+    let (id, keys) = (quoted(message.id()), named("KEYS", message.property("KEYS")));
+    format!("blocked by offset {}{key}: {state} (id {id}{keys})", message.offset())
 }
