@@ -18,9 +18,9 @@ pub use self::builder::MessageBuilder;
 #[cfg(feature = "cli")]
 pub(crate) use self::decode::BAD_CHECKSUM;
 pub(crate) use self::decode::{
-    DecodeOptions, Decoded, INFLATION_LIMIT, Stop, cut_at_misplaced, decode, unreadable,
+    DecodeOptions, Decoded, INFLATION_LIMIT, Stop, cut_at_misplaced, decode, outline, unreadable,
 };
-pub(crate) use self::history::{Origin, Wait};
+pub(crate) use self::history::{LastError, Origin, Wait};
 use crate::MessageQueue;
 use crate::protocol::{Part, Record, offset_id, properties};
 
@@ -205,6 +205,12 @@ impl Message {
             .get_or_init(|| offset_id(record.store_host, record.commit_log_offset).into())
     }
 
+    /// The place of this copy in its broker's commit log.
+    #[cfg(feature = "cli")]
+    pub(crate) fn log_offset(&self) -> u64 {
+        self.record().commit_log_offset
+    }
+
     /// Whether its properties and times are its own, which those of a damaged batch are not.
     pub(crate) fn is_readable(&self) -> bool {
         !self.is_inner() || self.defect().is_none()
@@ -277,6 +283,14 @@ impl Message {
     #[must_use]
     pub(crate) fn without_body(&self) -> Self {
         self.copy_with(&[], Record { codec: None, has_body: false, ..self.record().clone() })
+    }
+
+    /// A copy that shows the topic and the origin that it carries, as one in the retry topic does.
+    #[must_use]
+    pub(crate) fn as_retry(&self) -> Self {
+        let mut copy = self.detached();
+        Arc::get_mut(&mut copy.reply).into_iter().for_each(|reply| reply.is_retry = true);
+        copy
     }
 
     /// False for a copy made by [`without_body`](Self::without_body).

@@ -1,1 +1,112 @@
 //! What `rmqa` says where access control forbids an action.
+
+use harness::{
+    BROKER_A, OwnCluster, Ran, Recorder, bodies, is_version_4, rmqa, start, stop, until_reason,
+};
+use rocketmq_actors::{Admin, MessageQueue, Outcome, Outgoing, Producer};
+
+/// `reader` may look at everything, and consume as no group. `operator` may also act for the group.
+const ACCOUNTS: &str = "
+accounts:
+  - { accessKey: admin-user, secretKey: admin-user-secret, admin: true }
+  - accessKey: app-user
+    secretKey: app-user-secret
+    defaultTopicPerm: DENY
+    defaultGroupPerm: DENY
+    topicPerms: [orders=SUB]
+    groupPerms: [billing=SUB]
+  - { accessKey: reader, secretKey: reader-secret, defaultTopicPerm: SUB, defaultGroupPerm: DENY }
+  - accessKey: operator
+    secretKey: operator-secret
+    defaultTopicPerm: DENY
+    defaultGroupPerm: DENY
+    topicPerms: [orders=SUB]
+    groupPerms: [billing=SUB]
+";
+
+fn keys(user: &str) -> String {
+    format!("client.credentials = {{ access_key = '{user}', secret_key = '{user}-secret' }}\n")
+}
+
+fn guarded() -> OwnCluster {
+    let cluster = OwnCluster::prepare();
+    cluster.write("conf/tools.yml", "accessKey: admin-user\nsecretKey: admin-user-secret\n");
+    if is_version_4() {
+        cluster.write("conf/plain_acl.yml", ACCOUNTS);
+        cluster.up(&["aclEnable=true"]);
+        return cluster;
+    }
+    cluster.up(&[
+        "authenticationEnabled=true",
+        "authorizationEnabled=true",
+        "authenticationMetadataProvider=org.apache.rocketmq.auth.authentication.provider.\
+         LocalAuthenticationMetadataProvider",
+        "authorizationMetadataProvider=org.apache.rocketmq.auth.authorization.provider.\
+         LocalAuthorizationMetadataProvider",
+        r#"initAuthenticationUser={"username":"admin-user","password":"admin-user-secret"}"#,
+        concat!(
+            "innerClientAuthenticationCredentials=",
+            r#"{"accessKey":"admin-user","secretKey":"admin-user-secret"}"#
+        ),
+    ]);
+    for (user, grant) in [
+        ("app-user", "Topic:orders,Group:billing -a Sub"),
+        ("reader", "Topic:*,Group:* -a Get"),
+        ("operator", "Topic:orders,Group:billing -a Get,Sub"),
+    ] {
+        cluster.mqadmin(&format!("createUser -c DefaultCluster -u {user} -p {user}-secret"));
+        cluster.mqadmin(&format!("createAcl -c DefaultCluster -s User:{user} -r {grant} -d Allow"));
+    }
+    cluster
+}
+
+async fn run_as(cluster: &OwnCluster, user: &str, arguments: &str) -> Ran {
+    let file = cluster.write(&format!("{user}.toml"), &keys(user));
+    rmqa(&cluster.name_server(), &format!("{arguments} --config {file}"), b"").await
+}
+
+#[tokio::test]
+#[ignore = "starts Apache's broker: run tests/real-broker"]
+async fn a_read_only_account_finds_a_message_and_only_sub_on_the_group_skips_it() {
+    let cluster = guarded();
+    let admin = cluster.config(&keys("admin-user"));
+    Admin::connect(&admin).await.unwrap().create_topic("orders", 1).await.unwrap();
+    let seen = Recorder::with(async |it| match &*it.body {
+        "bad" => Outcome::retry_after(std::time::Duration::from_secs(3600)),
+        _ => Outcome::Done,
+    });
+    let app =
+        start(cluster.app(&seen, &(keys("app-user") + "groups.billing.order = 'queue'"))).await;
+    let producer = Producer::connect(&admin).await.unwrap();
+    for body in ["bad", "after"] {
+        let queue = MessageQueue::new("orders", BROKER_A, 0);
+        producer.send(Outgoing::new("orders", body).queue(queue)).await.unwrap();
+    }
+    until_reason(&app, "next try in").await;
+    let id = seen.failed.all().remove(0).id;
+
+    let found = run_as(&cluster, "reader", &format!("find --id {id} --json")).await.json();
+    assert_eq!(found[0]["fates"][0]["state"], "waiting", "{found:?}");
+    for command in ["skip", "retry"] {
+        let ran =
+            run_as(&cluster, "reader", &format!("{command} billing --id {id} --execute")).await;
+        assert!(
+            ran.code == 1 && ran.errors.contains("needs Sub on the group \"billing\""),
+            "{ran:?}"
+        );
+    }
+    let ran = run_as(&cluster, "nobody", &format!("find --id {id}")).await;
+    assert!(ran.code == 1 && ran.errors.contains("`client.credentials` and Sub or Get"), "{ran:?}");
+    until_reason(&app, "next try in").await;
+    assert_eq!(seen.began.size(), 1);
+
+    run_as(&cluster, "operator", &format!("skip billing --id {id} --execute")).await.text();
+    let after = seen.done.count(1).await;
+    assert_eq!(bodies(&after), ["after"]);
+    // Without a look at the dead letters, a message that has left its queue may be one.
+    let find = format!("find --id {} --group billing --json", after[0].id);
+    let fate = run_as(&cluster, "operator", &find).await.json()[0]["fates"][0].clone();
+    assert!(fate["state"] == "unknown" && fate["cause"].to_string().contains("%DLQ%"), "{fate}");
+    assert_eq!(run_as(&cluster, "reader", &find).await.json()[0]["fates"][0]["state"], "done");
+    stop(app).await;
+}

@@ -9,10 +9,11 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::context::GroupContext;
 use super::peers::Peers;
-use crate::MessageQueue;
 use crate::flow::control::Controls;
+use crate::flow::fate::{Fate, Order, Query, Sighting};
 use crate::flow::health::Report;
 use crate::flow::resets::PendingResets;
+use crate::{Message, MessageQueue};
 
 /// What a parent starts its child with. The supervisor owns it, so it outlives every restart.
 #[derive(Clone)]
@@ -76,6 +77,17 @@ pub enum GroupCommand {
     Commit(Replies<(MessageQueue, oneshot::Receiver<()>)>),
     ListQueues(Replies<MessageQueue>),
     Report(Replies<Report>),
+    /// Each running queue answers for its own messages.
+    LookFor(Arc<Query>, Replies<Sighting>),
+    /// The queue answers if it is here. The message has the body that it has said it needs.
+    Obey(Box<Order>, Option<Message>, Replies<Result<Fate, Refusal>>),
+}
+
+/// Why a queue has not looked at an order.
+pub enum Refusal {
+    NotRunning,
+    NotInMemory,
+    NeedsBody,
 }
 
 impl actix::Message for GroupCommand {

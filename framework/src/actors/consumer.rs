@@ -89,7 +89,11 @@ impl Handler<GroupCommand> for Consumer {
                 replies.send(self.join.report(Instant::now()));
                 replies.send(self.restarts.report(&self.setup.controls.plan));
             }
-            GroupCommand::Seek(..) | GroupCommand::Commit(_) | GroupCommand::ListQueues(_) => {}
+            GroupCommand::Seek(..)
+            | GroupCommand::Commit(_)
+            | GroupCommand::ListQueues(_)
+            | GroupCommand::LookFor(..)
+            | GroupCommand::Obey(..) => {}
         }
         if let Some(rebalance) = &self.rebalance {
             rebalance.address.do_send(command);

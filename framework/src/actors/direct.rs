@@ -14,13 +14,14 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::handle::GroupHandle;
+use super::orders::obey;
 use super::supervisor::Request;
-use crate::client::Responder;
+use crate::client::{DEAD_LETTER_REDUCED, Responder};
 use crate::flow::scheduler::{Replay, is_replay};
 use crate::handler::Turn;
 use crate::message::{self, Message};
 use crate::outcome::{Outcome, Verdict};
-use crate::protocol::{DirectResult, stored};
+use crate::protocol::{DirectResult, dead_letter_topic, stored};
 use crate::trouble::Trouble;
 
 /// How long an operator's delivery waits for its turn. The broker waits 10 s for the answer.
@@ -64,6 +65,13 @@ impl<'a> DirectDeliveries<'a> {
         let Some(message) = message.filter(|it| it.defect().is_none() && !it.is_inner()) else {
             return responder.refuse("the message is damaged, or is a whole batch");
         };
+        if let Some(order) = group.client.read_order(group.name(), &message) {
+            return responder.answer(&obey(self.handle, order).await);
+        }
+        let message = match self.unwrap_letter(message) {
+            Ok(message) => message,
+            Err(reason) => return responder.refuse(reason),
+        };
         if group.is_ordered() && !self.handle.queues().await.contains(&message.origin().queue) {
             return responder.refuse(NOT_OWNER);
         }
@@ -99,6 +107,24 @@ impl<'a> DirectDeliveries<'a> {
         };
         self.unfetched.borrow_mut().remove(&id);
         respond(responder, delivered);
+    }
+
+    /// One of the group's own dead letters stands for its message, unless a handler reads them.
+    fn unwrap_letter(&self, message: Message) -> Result<Message, &'static str> {
+        let group = &self.handle.context;
+        if message.stored_topic() != dead_letter_topic(group.name())
+            || group.router.handler_for(&message).is_some()
+        {
+            return Ok(message);
+        }
+        let letter = message.as_retry();
+        if letter.property(DEAD_LETTER_REDUCED).is_some() {
+            Err("the dead letter is not the whole message; deliver the original")
+        } else if group.is_ordered() && letter.origin().queue == *letter.queue() {
+            Err("the group is ordered, and the dead letter does not name its queue; replay it")
+        } else {
+            Ok(letter)
+        }
     }
 
     /// Delivers the replays that this member has read, one at a time.

@@ -9,9 +9,11 @@ use tokio::sync::watch;
 use super::context::GroupContext;
 use super::direct::DirectDeliveries;
 use super::handle::GroupHandle;
+use super::orders::look_for;
 use crate::client::{Inquiry, Question, epoch_millis};
 use crate::protocol::{
-    INTERESTS_PROPERTY, MemberOffsets, MemberStatus, QueueInfo, RunningInfo, STATUS_PROPERTY,
+    FATES_PROPERTY, INTERESTS_PROPERTY, MemberOffsets, MemberStatus, QueueInfo, RunningInfo,
+    STATUS_PROPERTY,
 };
 use crate::status::{GroupStatus, QueueStatus};
 
@@ -23,11 +25,18 @@ const AT_ONCE: usize = 16;
 pub async fn answer_inquiries(handle: &GroupHandle, warning: watch::Receiver<Option<String>>) {
     let mut inquiries = handle.context.client.inquiries(handle.name());
     let direct = DirectDeliveries::new(handle);
+    let info = async || {
+        let mut status = handle.health().await.status;
+        status.warnings.extend(warning.borrow().clone());
+        running_info(&handle.context, &status)
+    };
     let answer = async |Inquiry { question, responder }| match question {
-        Question::RunningInfo => {
-            let mut status = handle.health().await.status;
-            status.warnings.extend(warning.borrow().clone());
-            responder.answer(&running_info(&handle.context, &status));
+        Question::RunningInfo => responder.answer(&info().await),
+        Question::Fates(query) => {
+            let (sightings, mut info) = (look_for(handle, &query).await, info().await);
+            let text = sightings.and_then(|it| serde_json::to_string(&it).ok());
+            info.properties.extend(text.map(|text| (FATES_PROPERTY.to_owned(), text.into())));
+            responder.answer(&info);
         }
         Question::Offsets(topic) => responder.answer(&offsets(handle, &topic).await),
         Question::Deliver { broker, stored } => direct.answer(&broker, stored, responder).await,

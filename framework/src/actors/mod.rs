@@ -31,6 +31,7 @@ pub(crate) mod faults;
 mod handle;
 mod inquiries;
 mod join;
+mod orders;
 mod peers;
 mod process_queue;
 mod rebalance;

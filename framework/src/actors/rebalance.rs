@@ -525,6 +525,12 @@ impl Handler<GroupCommand> for Rebalance {
                 (queue.clone(), stored)
             })),
             GroupCommand::ListQueues(replies) => replies.send(self.running().cloned()),
+            GroupCommand::LookFor(query, replies) => {
+                self.tell_all(|| Command::LookFor(query.clone(), replies.clone()));
+            }
+            GroupCommand::Obey(order, again, replies) => {
+                self.tell(&order.queue.clone(), Command::Obey(order, again, replies));
+            }
             GroupCommand::Report(replies) => {
                 self.report(&replies, Instant::now());
                 self.tell_all(|| Command::Report(replies.clone()));

@@ -3,6 +3,7 @@
 mod check;
 mod dev;
 mod dlq;
+mod find;
 mod lag;
 mod members;
 mod output;
@@ -10,6 +11,7 @@ mod pause;
 mod reading;
 mod reset;
 mod send;
+mod skip;
 mod status;
 mod tail;
 mod top;
@@ -71,6 +73,12 @@ enum Command {
     Top(top::Top),
     /// Asks a group's members why their queues are not moving
     Status(status::Status),
+    /// Shows a message, and what has become of it in each group
+    Find(find::Find),
+    /// Makes one message a dead letter, so that its key goes on
+    Skip(skip::Skip),
+    /// Makes the retry of one message due now
+    Retry(skip::Retry),
     /// Stops every member of a group from handling messages, until `resume`
     Pause(pause::Pause),
     /// Lets a paused group go on
@@ -146,6 +154,9 @@ impl Arguments {
             Command::Check(command) => command.run(&session().await?).await,
             Command::Lag(command) => command.run(&session().await?).await,
             Command::Status(command) => command.run(&session().await?).await,
+            Command::Find(command) => command.run(&session().await?).await,
+            Command::Skip(command) => command.run(&session().await?).await,
+            Command::Retry(command) => command.run(&session().await?).await,
             Command::Top(command) => command.run(&session().await?).await,
             Command::Pause(command) => command.run(&session().await?).await,
             Command::Resume(command) => command.run(&session().await?).await,

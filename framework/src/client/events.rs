@@ -37,6 +37,9 @@ impl Client {
     pub(super) fn serve(&self, frame: &Frame, responder: Responder) {
         let field = |name| frame.field(name).unwrap_or_default();
         let (group, question) = match frame.code {
+            request::RUNNING_INFO if !frame.body.is_empty() => {
+                (field("consumerGroup"), Question::Fates(frame.body.clone()))
+            }
             request::RUNNING_INFO => (field("consumerGroup"), Question::RunningInfo),
             request::CONSUMER_STATUS => (field("group"), Question::Offsets(field("topic").into())),
             request::CONSUME_DIRECTLY => {

@@ -47,6 +47,8 @@ pub(crate) struct HandBack<'a> {
     client: &'a Client,
     group: &'a str,
     message: &'a Message,
+    /// Why its call has failed. A retry carries that along.
+    pub error: Option<&'a str>,
     /// Copies that are stored, but not yet as safely as the broker is set to store them.
     unconfirmed: Vec<Unconfirmed>,
     extent: Extent,
@@ -56,7 +58,7 @@ pub(crate) struct HandBack<'a> {
 impl Client {
     pub fn hand_back<'a>(&'a self, group: &'a str, message: &'a Message) -> HandBack<'a> {
         let (unconfirmed, extent) = (Vec::new(), Extent::Whole);
-        HandBack { client: self, group, message, unconfirmed, extent, refusals: 0 }
+        HandBack { client: self, group, message, error: None, unconfirmed, extent, refusals: 0 }
     }
 
     /// Tries once to have the message delivered again after `delay`, as its next attempt.
@@ -67,6 +69,26 @@ impl Client {
         delay: Duration,
     ) -> Result<(), RequestError> {
         self.hand_back(group, message).offer(&Purpose::Retry(delay.min(LONGEST_DELAY))).await
+    }
+
+    /// When the retry or the message that waits in a broker's `delayed` copy is due.
+    #[cfg(feature = "cli")]
+    pub async fn due_time(&self, delayed: &Message) -> Option<std::time::SystemTime> {
+        use crate::protocol::{Frame, SCHEDULE_TOPIC, request};
+
+        let (start, delay) = if delayed.stored_topic() == SCHEDULE_TOPIC {
+            let (request, role) =
+                (Frame::request(request::BROKER_CONFIG), super::routes::Role::Any);
+            let reply = self.call_broker(delayed.queue().broker(), role, request).await.ok()?;
+            let delays = delay::Delays::new(&reply.frame, &self.plan().delay_levels);
+            (delayed.stored_at(), *delays.levels.get(delayed.queue().id() as usize)?)
+        } else {
+            let millis = delayed.property("TIMER_OUT_MS")?.parse().ok()?;
+            (std::time::UNIX_EPOCH, Duration::from_millis(millis))
+        };
+        let wait = delayed.property(Wait::PROPERTY);
+        let wait = wait.and_then(|text| Wait::parse(text, delayed.reconsume_times()));
+        start.checked_add(delay.checked_add(wait.unwrap_or_default().remaining)?)
     }
 
     /// Tries once to move the message to the group's dead-letter topic.
@@ -159,7 +181,9 @@ impl HandBack<'_> {
                 return outlet.send(client, target.queue, &letter).await;
             }
         };
-        let copy = copy::retry(group, message, count)?;
+        // A copy that spends no attempt keeps the error that it came with.
+        let error = self.error.or(message.last_error().filter(|_| count < attempt));
+        let copy = copy::retry(group, message, count, error)?;
         outlet.send_delayed(client, target.queue, copy, Wait { remaining: delay, forwards }).await
     }
 }

@@ -1,5 +1,7 @@
 //! Questions that a broker passes on to a member, from an operator or from another member.
 
+mod orders;
+
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -19,6 +21,8 @@ pub(crate) struct Inquiry {
 
 pub(crate) enum Question {
     RunningInfo,
+    /// The same, with the answer to this query about single messages.
+    Fates(bytes::Bytes),
     /// The member's offsets in this topic.
     Offsets(String),
     /// Hand this stored message to its handler, once.

@@ -1,5 +1,8 @@
 //! Questions about a queue's log, and about the clock that its store times come from.
 
+#[cfg(feature = "cli")]
+mod index;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;

@@ -52,6 +52,7 @@ pub(crate) use environment::Io;
 pub(crate) use environment::{Environment, epoch_millis};
 pub use error::{ConnectError, RequestError};
 pub(crate) use events::GroupEvent;
+pub(crate) use hand_back::copy::DEAD_LETTER_REDUCED;
 pub(crate) use inquiry::{Inquiry, Question, Responder};
 pub(crate) use liveness::LivenessFile;
 pub(crate) use lookup::{Lookup, bisect};
@@ -62,7 +63,7 @@ pub(crate) use trace::Tracer;
 pub(crate) use wire::read_frame;
 #[cfg(feature = "cli")]
 pub(crate) use {
-    hand_back::copy::{DEAD_LETTER_MEMBER, DEAD_LETTER_REASON, DEAD_LETTER_REDUCED},
+    hand_back::copy::{DEAD_LETTER_MEMBER, DEAD_LETTER_REASON},
     hand_back::targets::usable_queues as usable_retry_queues,
     tools::{QueueOffsets, REPLAY_OF},
 };

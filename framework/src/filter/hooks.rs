@@ -49,9 +49,13 @@ pub(super) struct Gate {
 }
 
 impl Gate {
+    pub fn is_open(&self) -> bool {
+        self.hooks.is_empty()
+    }
+
     /// A filter that panics has not decided, so the message is kept.
     pub fn admits(&self, group: &str, message: &Message) -> bool {
-        if self.hooks.is_empty() {
+        if self.is_open() {
             return true;
         }
         // A filter that reads the body inflates it in this clone, and not in the buffer's.

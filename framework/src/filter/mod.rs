@@ -162,6 +162,10 @@ impl Router {
         self.gates[handler].admits(&self.group, message)
     }
 
+    pub fn has_filters(&self, handler: usize) -> bool {
+        !self.gates[handler].is_open()
+    }
+
     /// The handlers that can get a message from `source`.
     pub fn handlers_of(&self, source: &TopicFilter) -> Vec<usize> {
         match source.is_retry() {
@@ -215,9 +219,13 @@ impl Router {
                  Set the property in the producer, or name another with `order_key`"
             );
         }
-        // Records of gaps store it, so it must be short, and the same in every release.
-        key.map_or(0, |key| XxHash64::oneshot(0, key.as_bytes()) >> (u64::BITS - LANE_BITS))
+        key.map_or(0, lane_of)
     }
+}
+
+/// Records of gaps store it, so it must be short, and the same in every release.
+pub(crate) fn lane_of(key: &str) -> LaneId {
+    XxHash64::oneshot(0, key.as_bytes()) >> (u64::BITS - LANE_BITS)
 }
 
 /// Why a message that waited for a handler is given up.

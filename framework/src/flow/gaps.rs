@@ -82,7 +82,13 @@ impl Gaps {
     /// The top of a record that stands beside `offset`, whatever its settings.
     #[cfg(feature = "cli")]
     pub fn top_of_record(bytes: &[u8], offset: u64) -> Option<u64> {
-        Self::read(bytes, |found| found.offset == offset).map(|(gaps, _)| gaps.top())
+        Self::beside(bytes, offset).map(|gaps| gaps.top())
+    }
+
+    /// The gaps of such a record.
+    #[cfg(feature = "cli")]
+    pub fn beside(bytes: &[u8], offset: u64) -> Option<Self> {
+        Self::read(bytes, |found| found.offset == offset).map(|(gaps, _)| gaps)
     }
 
     fn read(bytes: &[u8], fits: impl Fn(Binding) -> bool) -> Option<(Self, [u64; 2])> {

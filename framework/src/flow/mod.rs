@@ -10,6 +10,7 @@
 //! [`failure_log`] keeps their log short.
 //!
 //! [`control`] and [`resets`] hold what the user has asked for, and [`health`] judges the status.
+//! [`fate`] has what an operator can ask and order about one message.
 
 pub mod backlog;
 pub mod batcher;
@@ -19,6 +20,7 @@ pub mod control;
 pub mod departures;
 pub mod dispatch;
 pub mod failure_log;
+pub mod fate;
 pub mod gaps;
 pub mod handler_queue;
 pub mod handover;

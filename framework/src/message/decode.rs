@@ -120,6 +120,13 @@ pub(crate) fn unreadable(
     Reply::new(queue.clone(), Bytes::new(), vec![record]).into_messages()
 }
 
+/// Stands for a message of which only the topic and the properties are known.
+pub(crate) fn outline(topic: &str, properties: &str) -> Message {
+    let record =
+        Record { properties: Part::Owned(properties.to_owned().into()), ..Record::default() };
+    Reply::new(MessageQueue::new(topic, "", 0), Bytes::new(), vec![record]).into_message()
+}
+
 /// One past the last record, unless that is a damaged batch, whose length is unknown.
 ///
 /// Nothing checks the offset of a record that is left out, so going on there could skip some.

@@ -1,4 +1,4 @@
-//! What a copy in a retry topic remembers, in two properties that each begin with a version.
+//! What a copy in a retry topic remembers, in properties that each begin with a version.
 
 use std::fmt;
 use std::time::Duration;
@@ -52,7 +52,7 @@ pub(crate) struct Wait {
 impl Wait {
     pub const PROPERTY: &str = "RMQA_WAIT";
 
-    fn parse(text: &str, retry_count: i32) -> Option<Self> {
+    pub fn parse(text: &str, retry_count: i32) -> Option<Self> {
         let mut parts = text.strip_prefix("1 ")?.split(' ');
         let count: i32 = parts.next()?.parse().ok()?;
         let remaining = Duration::from_millis(parts.next()?.parse().ok()?).min(LONGEST_DELAY);
@@ -70,7 +70,30 @@ impl Wait {
     }
 }
 
+/// Why the attempt before a copy has failed: `1 <retry count> <text>`.
+///
+/// As with [`Wait`], the count no longer matches once a Java member has retried the copy.
+pub(crate) struct LastError;
+
+impl LastError {
+    pub const PROPERTY: &str = "RMQA_ERROR";
+
+    fn parse(text: &str, retry_count: i32) -> Option<&str> {
+        let (count, error) = text.strip_prefix("1 ")?.split_once(' ')?;
+        (count.parse() == Ok(retry_count)).then_some(error)
+    }
+
+    pub fn encode(error: &str, retry_count: i32) -> String {
+        format!("1 {retry_count} {}", error.replace(char::is_control, " "))
+    }
+}
+
 impl Message {
+    /// The failure that has made this copy a retry, if the copy tells it.
+    pub(crate) fn last_error(&self) -> Option<&str> {
+        LastError::parse(self.property(LastError::PROPERTY)?, self.reconsume_times())
+    }
+
     /// Where the reading group first met it. If only Java members have retried it, that is here.
     pub(crate) fn origin(&self) -> Origin {
         let carried = self.own_property(Origin::PROPERTY).and_then(Origin::parse);
@@ -100,6 +123,14 @@ mod tests {
         for text in ["2 70 3 orders a", "1 70 3 orders", "1 -1 3 orders a", ""] {
             assert_eq!(Origin::parse(text), None, "{text}");
         }
+    }
+
+    #[test]
+    fn an_error_holds_only_for_its_own_attempt_and_has_no_separator() {
+        let text = LastError::encode("no\u{1}such\u{2}row", 4);
+        assert_eq!(text, "1 4 no such row");
+        assert_eq!([4, 5].map(|count| LastError::parse(&text, count)), [Some("no such row"), None]);
+        assert_eq!(LastError::parse("2 4 later", 4), None);
     }
 
     #[test]

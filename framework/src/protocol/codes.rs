@@ -5,6 +5,7 @@ pub(crate) mod request {
     /// A send whose fields have long names.
     pub(crate) const SEND_V1: i32 = 10;
     pub(crate) const PULL: i32 = 11;
+    pub(crate) const QUERY_BY_KEY: i32 = 12;
     pub(crate) const QUERY_OFFSET: i32 = 14;
     pub(crate) const UPDATE_OFFSET: i32 = 15;
     pub(crate) const CREATE_TOPIC: i32 = 17;
@@ -39,6 +40,7 @@ pub(crate) mod request {
     /// Asks a broker to collect [`CONSUMER_STATUS`] from the members.
     pub(crate) const INVOKE_CONSUMER_STATUS: i32 = 223;
     pub(crate) const TOPIC_LIST: i32 = 206;
+    pub(crate) const TOPIC_READERS: i32 = 300;
     /// A send whose fields are named by letters.
     pub(crate) const SEND: i32 = 310;
     pub(crate) const SEND_BATCH: i32 = 320;

@@ -5,6 +5,10 @@ pub(crate) const DEAD_LETTER_PREFIX: &str = "%DLQ%";
 /// The topic whose route and settings a broker lends to a topic that it creates on first send.
 pub(crate) const DEFAULT_TOPIC: &str = "TBW102";
 
+/// Where a broker keeps the messages that wait for a delay level, and for a time of their own.
+pub(crate) const SCHEDULE_TOPIC: &str = "SCHEDULE_TOPIC_XXXX";
+pub(crate) const TIMER_TOPIC: &str = "rmq_sys_wheel_timer";
+
 pub(crate) const TRACE_TOPIC: &str = "RMQ_SYS_TRACE_TOPIC";
 /// Exists on every broker, for tools that read without consuming.
 pub(crate) const TOOLS_GROUP: &str = "TOOLS_CONSUMER";

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep_until};
 use super::{QueueContext, RETRY};
 use crate::Message;
 use crate::client::RequestError;
+use crate::error_text::shortened_to;
 use crate::filter::no_handler;
 use crate::flow::dispatch::{Dispatch, HandBack};
 use crate::flow::position::{Fingerprint, QueuePosition};
@@ -31,6 +32,8 @@ const UNFIT_PAUSE: Duration = Duration::from_secs(20);
 
 /// What a hand-back takes in memory while it is under way, beside its message and its reason.
 const SIZE: usize = 2048;
+/// The most bytes of its last error that a retry carries.
+const LONGEST_ERROR: usize = 512;
 /// For this long into a drain, a message that was refused is offered again.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -102,7 +105,9 @@ impl HandBacks {
                 dispatch.next_hand_back()
         {
             let charges = (charge, reason);
-            let ending = hand_back(context.clone(), self.offers.clone(), message, purpose);
+            let error = dispatch.window().get(ticket).and_then(|entry| entry.last_error());
+            let error = error.map(|error| shortened_to(LONGEST_ERROR, error));
+            let ending = hand_back(context.clone(), self.offers.clone(), message, purpose, error);
             self.under_way
                 .push(ending.map(move |ending| (drop(charges), (ticket, ending)).1).boxed_local());
             busy = true;
@@ -130,7 +135,7 @@ pub async fn send_all(
     purpose: Purpose,
 ) {
     let offers = Rc::<Offers>::default();
-    let send = |message| hand_back(context.clone(), offers.clone(), message, purpose.clone());
+    let send = |message| hand_back(context.clone(), offers.clone(), message, purpose.clone(), None);
     futures::future::join_all(messages.into_iter().map(send)).await;
 }
 
@@ -140,9 +145,11 @@ async fn hand_back(
     offers: Rc<Offers>,
     message: Message,
     mut purpose: Purpose,
+    last_error: Option<String>,
 ) -> Ending {
     let (QueueContext { group, queue, .. }, offset) = (&*context, message.offset());
     let mut hand_back = group.client.hand_back(group.name(), &message);
+    hand_back.error = last_error.as_deref();
     let began = Instant::now();
     let due = purpose.delay_mut().map(|delay| began + *delay);
     let weight = (1 + message.stored_len() / BODY_PART).min(AT_ONCE) as u32;

@@ -7,6 +7,7 @@ mod committer;
 mod context;
 mod epoch;
 mod hand_backs;
+mod orders;
 mod puller;
 mod reads;
 mod reread;
@@ -31,17 +32,18 @@ pub use self::context::TopicState;
 use self::epoch::QueueEpoch;
 use self::reread::{Rereads, Widening};
 use self::verifier::Verifier;
-use super::command::{Replies, Setup};
+use super::command::{Refusal, Replies, Setup};
 use super::drive::{Alarm, Driven, Driver, earliest};
-use crate::MessageQueue;
 use crate::backoff::Backoff;
 use crate::flow::backlog::Backlog;
 use crate::flow::control::Controls;
+use crate::flow::fate::{Fate, Order, Query, Sighting};
 use crate::flow::health::Report;
 use crate::flow::position::QueuePosition;
 use crate::flow::resets::PendingResets;
 use crate::flow::scheduler::Permit;
 use crate::telemetry::QueueMeters;
+use crate::{Message, MessageQueue};
 
 /// The pauses between tries of a request that must succeed in the end.
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(3));
@@ -60,6 +62,10 @@ pub enum Command {
     Commit(oneshot::Sender<()>),
     /// Answer with the status, and with what hangs.
     Report(Replies<Report>),
+    /// Answer an operator's question about single messages.
+    LookFor(Arc<Query>, Replies<Sighting>),
+    /// Carry out an operator's order, with the message's body if that had to be read again.
+    Obey(Box<Order>, Option<Message>, Replies<Result<Fate, Refusal>>),
 }
 
 impl actix::Message for Command {
@@ -415,6 +421,10 @@ impl Handler<Command> for ProcessQueue {
             Command::Report(replies) => {
                 let (status, hang) = self.report(now);
                 replies.send([Report::Queue(status)].into_iter().chain(hang.map(Report::Hang)));
+            }
+            Command::LookFor(query, replies) => replies.send(self.look_for(&query, now)),
+            Command::Obey(order, again, replies) => {
+                replies.send([self.obey(&order, again.as_ref(), now)]);
             }
             Command::Drain => self.drain(ctx, now),
         }

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use crate::Message;
 use crate::client::error::{Failure, RequestError};
 use crate::client::send::{BROKER_PROPERTIES, Payload};
-use crate::message::{Origin, Wait};
+use crate::message::{LastError, Origin, Wait};
 use crate::protocol::compression::{Codec, compress};
 use crate::protocol::{properties, sys_flag};
 
@@ -23,12 +23,13 @@ const KEPT_PROPERTIES: usize = 16 * 1024;
 
 /// Properties that a copy sets anew, or that would have it held back, misrouted or stored without
 /// the wait for disk and replica.
-const NOT_COPIED: [&str; 24] = [
+const NOT_COPIED: [&str; 25] = [
     properties::UNIQ_KEY,
     properties::ORIGIN_MESSAGE_ID,
     properties::RETRY_TOPIC,
     Origin::PROPERTY,
     Wait::PROPERTY,
+    LastError::PROPERTY,
     properties::WAIT,
     properties::DELAY,
     properties::REAL_TOPIC,
@@ -88,15 +89,23 @@ pub(super) struct Letter<'a> {
     pub extent: Extent,
 }
 
-/// A copy that has used up `count` attempts. It has no delay yet.
-pub(super) fn retry(group: &str, message: &Message, count: u32) -> Result<Payload, RequestError> {
+/// A copy that has used up `count` attempts. It has no delay yet, and the `error` if that fits.
+pub(super) fn retry(
+    group: &str,
+    message: &Message,
+    count: u32,
+    error: Option<&str>,
+) -> Result<Payload, RequestError> {
     if is_damaged(message) {
         // The broker would give the copy a valid checksum.
         return Err(RequestError::new(Failure::Unfit("it is damaged")));
     }
     let names = names(message, message.id(), message.whole_topic(), &message.origin());
-    let copy = assemble(message, names, copied_properties(message), (count, NO_LIMIT));
-    room(group, &copy).map(|_| copy)
+    let mut copy = assemble(message, names, copied_properties(message), (count, NO_LIMIT));
+    let (room, (count, _)) = (room(group, &copy)?, copy.reconsume.unwrap_or_default());
+    let error = error.map(|error| (LastError::PROPERTY, LastError::encode(error, count)));
+    copy.properties.extend(Some(properties::encode(error)).filter(|it| it.len() <= room));
+    Ok(copy)
 }
 
 pub(super) fn dead_letter(

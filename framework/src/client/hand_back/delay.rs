@@ -15,7 +15,7 @@ const IMPOSSIBLE_TIMER: &str = "9999999999";
 #[derive(Debug, Clone)]
 pub(super) struct Delays {
     /// In the broker's order, which need not be rising.
-    levels: Vec<Duration>,
+    pub levels: Vec<Duration>,
     /// The broker has named the levels itself.
     are_levels_certain: bool,
     /// `None` without a timer.

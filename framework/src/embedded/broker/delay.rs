@@ -10,10 +10,9 @@ use crate::embedded::clock::Now;
 use crate::embedded::request::{Refusal, success};
 use crate::embedded::state::QueueKey;
 use crate::embedded::state::message::Draft;
-use crate::embedded::state::topics::{SCHEDULE_TOPIC, TIMER_TOPIC};
-use crate::protocol::Frame;
 use crate::protocol::properties::{DELAY, REAL_QID, REAL_TOPIC, TIMER_DEL_UNIQKEY};
 use crate::protocol::response::SYSTEM_ERROR;
+use crate::protocol::{Frame, SCHEDULE_TOPIC, TIMER_TOPIC};
 
 const TIMER_DELAY_SEC: &str = "TIMER_DELAY_SEC";
 const TIMER_DELAY_MS: &str = "TIMER_DELAY_MS";

@@ -14,6 +14,7 @@ mod pull;
 mod relay;
 mod reset;
 mod retry;
+mod search;
 mod send;
 mod stats;
 
@@ -162,6 +163,8 @@ impl Broker {
             request::TOPIC_STATS => self.topic_stats(request),
             request::CONSUME_STATS => self.consume_stats(request),
             request::VIEW_BY_ID => self.view_message(request),
+            request::QUERY_BY_KEY => self.query_by_key(request),
+            request::TOPIC_READERS => self.topic_readers(request),
             request::CREATE_TOPIC => self.create_topic(request),
             request::CREATE_GROUP => self.create_group(request),
             codes::DELETE_TOPIC => self.delete_topic(request),

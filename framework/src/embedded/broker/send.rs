@@ -7,11 +7,13 @@ use crate::embedded::clock::Now;
 use crate::embedded::request::{Answer, Refusal, Request};
 use crate::embedded::state::message::Draft;
 use crate::embedded::state::store::tag_code_of;
-use crate::embedded::state::topics::{SCHEDULE_TOPIC, Topic};
+use crate::embedded::state::topics::Topic;
 use crate::protocol::response::{
     INVALID_PARAMETER, MESSAGE_ILLEGAL, NO_PERMISSION, SUCCESS, SYSTEM_ERROR,
 };
-use crate::protocol::{Frame, RETRY_PREFIX, batch, offset_id, properties, request, sys_flag};
+use crate::protocol::{
+    Frame, RETRY_PREFIX, SCHEDULE_TOPIC, batch, offset_id, properties, request, sys_flag,
+};
 
 const REGION: &str = "DefaultRegion";
 
@@ -80,7 +82,11 @@ impl Broker {
             }
             reply = reply.with("transactionId", unique);
             match draft.sys_flag & sys_flag::TRANSACTION {
-                sys_flag::ROLLED_BACK => vec![Receipt { offset: 0, log_offset: 0 }],
+                sys_flag::ROLLED_BACK => {
+                    let log_offset =
+                        self.store.log_only(draft, self.address, self.local(request.now));
+                    vec![Receipt { offset: 0, log_offset }]
+                }
                 _ => vec![self.put(draft, request.now)?],
             }
         };

@@ -18,6 +18,8 @@ const MAX_SCANNED: usize = 800;
 #[derive(Default)]
 pub struct Store {
     log: Vec<Stored>,
+    /// The records that belong to no queue, by their commit-log offsets.
+    rolled_back: BTreeMap<u64, Stored>,
     log_end: u64,
     queues: BTreeMap<QueueKey, Queue>,
 }
@@ -68,6 +70,17 @@ impl Store {
         &self.log[log_index]
     }
 
+    /// Logs a message without putting it in its queue, and gives its commit-log offset.
+    pub fn log_only(&mut self, draft: Draft, store_host: SocketAddr, time: Now) -> u64 {
+        let log_offset = self.log_end;
+        let stored = Stored { draft, offset: 0, log_offset, time, store_host, is_damaged: false };
+        let mut layout = BytesMut::new();
+        stored.encode(&mut layout);
+        self.log_end += layout.len() as u64;
+        self.rolled_back.insert(log_offset, stored);
+        log_offset
+    }
+
     pub fn delete_topic(&mut self, topic: &str) {
         self.queues.retain(|(name, _), _| name != topic);
     }
@@ -75,12 +88,12 @@ impl Store {
     /// The message that starts at this commit-log offset, if it can be read.
     pub fn at(&self, log_offset: i64) -> Option<&Stored> {
         let log_offset = u64::try_from(log_offset).ok()?;
-        let index = self.log.binary_search_by_key(&log_offset, |stored| stored.log_offset).ok()?;
-        Some(&self.log[index]).filter(|stored| !stored.is_damaged)
+        let index = self.log.binary_search_by_key(&log_offset, |stored| stored.log_offset);
+        let stored = index.ok().map(|index| &self.log[index]).or(self.rolled_back.get(&log_offset));
+        stored.filter(|stored| !stored.is_damaged)
     }
 
     /// The messages that their queues still have, in the order of the commit log.
-    #[cfg(feature = "testing")]
     pub fn messages(&self, wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = &Stored> {
         let queues = self.queues.iter().filter(|((topic, _), _)| wanted(topic));
         let entries = queues.flat_map(|(_, queue)| &queue.entries[queue.start..]);
@@ -169,6 +182,7 @@ impl Store {
         let kept = self.log.partition_point(|stored| stored.time.instant < since);
         self.log_end = self.log.get(kept).map_or(self.log_end, |first| first.log_offset);
         self.log.truncate(kept);
+        self.rolled_back.split_off(&self.log_end);
         for queue in self.queues.values_mut() {
             queue.entries.retain(|entry| entry.log_index < kept);
             queue.start = queue.start.min(queue.entries.len());

@@ -1,12 +1,6 @@
 //! A topic's settings, and the names that a broker keeps for itself.
 
-use crate::protocol::{DEFAULT_TOPIC, PERM_READ, PERM_WRITE};
-
-/// Where messages wait for their delay level.
-pub const SCHEDULE_TOPIC: &str = "SCHEDULE_TOPIC_XXXX";
-
-/// Where messages wait for a time of their own.
-pub const TIMER_TOPIC: &str = "rmq_sys_wheel_timer";
+use crate::protocol::{DEFAULT_TOPIC, PERM_READ, PERM_WRITE, SCHEDULE_TOPIC};
 
 /// Apache's broker has no such limit, but here a request's number must not size a reply unchecked.
 pub const MAX_QUEUES: u32 = 1024;

@@ -5,6 +5,7 @@
 //! The gaps that the last owner has left become cursors too.
 
 mod dropping;
+mod orders;
 mod progress;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -60,6 +61,8 @@ pub struct Backlog {
     account: Account,
     /// The classes that this topic's messages can have.
     classes: Vec<usize>,
+    /// What lies below was finished, or passed over, before this backlog began.
+    start: u64,
     /// The first read goes on here.
     frontier: u64,
     /// One past the last message that it has ever brought.
@@ -96,6 +99,7 @@ impl Backlog {
             dispatch: Dispatch::new(plan, epoch, account.clone()),
             order: plan.order,
             classes: handlers.into_iter().chain([plan.handlers.len()]).collect(),
+            start,
             frontier: start,
             received_until: start,
             cursors: BTreeMap::new(),

@@ -92,6 +92,11 @@ impl Lanes {
         })
     }
 
+    /// The lane waits for [`Lanes::resume`].
+    pub fn hold(&mut self, id: LaneId) {
+        self.update(id, |lane| lane.holds += 1);
+    }
+
     pub fn resume(&mut self, id: LaneId) -> Option<Ticket> {
         self.update(id, |lane| lane.holds -= 1)
     }

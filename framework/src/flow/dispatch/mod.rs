@@ -7,6 +7,7 @@
 mod entry;
 mod freeing;
 mod lanes;
+mod orders;
 mod probes;
 mod retries;
 mod window;
@@ -103,6 +104,7 @@ pub struct Dispatch {
     leaving: usize,
     /// Other members' messages that hold their lanes, or are on their way to a broker.
     for_others: BTreeSet<Ticket>,
+    skips: orders::Skips,
     /// Each call gets a copy of its message, so that a long one does not keep a whole reply.
     pub copies_for_calls: bool,
 }
@@ -135,6 +137,7 @@ impl Dispatch {
             unsent: VecDeque::new(),
             leaving: 0,
             for_others: BTreeSet::new(),
+            skips: orders::Skips::new(),
             copies_for_calls: false,
         }
     }
@@ -412,6 +415,7 @@ impl Dispatch {
         now: Instant,
         observe: impl FnOnce(usize, &Message, &Decision),
     ) {
+        let verdict = self.overrule(ticket, verdict);
         let Some(entry) = self.window.get(ticket) else { return };
         let Destination { handler: Some(handler), lane, .. } = entry.destination else { return };
         let mut decision = match verdict {
@@ -477,6 +481,7 @@ impl Dispatch {
     pub fn handed_back(&mut self, ticket: Ticket) {
         self.leaving -= 1;
         self.for_others.remove(&ticket);
+        self.end_skip(ticket);
         let next = self.finish(ticket).and_then(|lane| self.lanes.as_mut()?.resume(lane));
         self.list(next);
     }

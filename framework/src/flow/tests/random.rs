@@ -1,4 +1,4 @@
-//! Random traffic, verdicts, pauses, memory pressure and hand-overs, judged by a model of the log.
+//! Random traffic, verdicts, pauses, skips, memory pressure and hand-overs, judged by a model of the log.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,6 +9,7 @@ use super::*;
 use crate::config::Order;
 use crate::flow::backlog::Pressure;
 use crate::flow::dispatch::HandBack;
+use crate::flow::fate::{Action, State};
 use crate::flow::gaps::{Binding, Gaps};
 use crate::outcome::Purpose;
 
@@ -25,6 +26,8 @@ struct Model {
     leaving: BTreeSet<u64>,
     /// Open messages whose last call has failed, so that the breaker decides whether they leave.
     failed: BTreeSet<u64>,
+    /// Those that an operator has skipped during their call.
+    skipping: BTreeSet<u64>,
 }
 
 struct World {
@@ -115,6 +118,8 @@ impl World {
                 }
                 _ => (DONE, Some(false)),
             };
+            let leaves =
+                if model.skipping.remove(&offset) { Some(verdict != DONE) } else { leaves };
             match leaves.filter(|_| !ordered || !failed.contains(&lane)) {
                 Some(leaves) => {
                     model.open.remove(&offset);
@@ -146,6 +151,29 @@ impl World {
         let Model { open, leaving, end, .. } = &self.models[queue];
         let unfinished = open.iter().chain(leaving).min().unwrap_or(end);
         assert!(self.rig.queues[queue].1.lowest() <= *unfinished, "{unfinished} is skipped");
+    }
+
+    /// Checks what an operator is told of some message, and skips or retries it if that is allowed.
+    fn intervene(&mut self, queue: usize) {
+        self.step(queue);
+        let (model, Rig { queues, scheduler, now, .. }) = (&mut self.models[queue], &mut self.rig);
+        let backlog = &mut queues[queue].1;
+        let near = backlog.lowest().saturating_sub(1) + self.rng.u64(..8);
+        let Some((&offset, &(handler, lane))) = model.log.range(near..).next() else { return };
+        let fate =
+            backlog.fate(offset, &Destination { handler, lane, defect: None }, scheduler, *now);
+        let is_unfinished = model.open.contains(&offset) || model.leaving.contains(&offset);
+        assert_eq!(matches!(fate.state, State::Done | State::Dead), !is_unfinished, "{fate:?}");
+        if fate.allows(&Action::Retry) && self.rng.bool() {
+            backlog.dispatch.make_due(offset, *now);
+        } else if fate.allows(&Action::Skip(String::new())) {
+            backlog.dispatch.restore_body(&message(queue, offset));
+            backlog.skip(offset, String::new(), scheduler);
+            match fate.state {
+                State::Running => model.skipping.insert(offset),
+                _ => model.open.remove(&offset) && model.leaving.insert(offset),
+            };
+        }
     }
 
     /// Drains every queue, and has a new backlog take each over from its record.
@@ -194,6 +222,7 @@ impl World {
             130..170 => self.start(),
             170..200 => self.finish(true),
             200..210 => self.hand_back(queue),
+            210..216 => self.intervene(queue),
             _ => self.step(queue),
         }
     }

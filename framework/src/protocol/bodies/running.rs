@@ -11,6 +11,8 @@ use crate::MessageQueue;
 pub(crate) const STATUS_PROPERTY: &str = "RMQA_STATUS";
 /// The one in which it lists what each of its handlers takes, which a subscription may blur.
 pub(crate) const INTERESTS_PROPERTY: &str = "RMQA_INTERESTS";
+/// The one in which it answers a question about single messages, if the request has one as its body.
+pub(crate) const FATES_PROPERTY: &str = "RMQA_FATES";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
