@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::offset_file::OffsetFile;
 
+const QUERY_BY_KEY: i16 = 12;
 /// No retry comes by itself.
 const IN_ORDER: &str = "group.order = 'key'\nhandlers.record.retry.backoff = '1h'";
 const UNORDERED: &str = "handlers.record.retry.backoff = '1h'";
@@ -144,6 +145,31 @@ async fn a_message_is_skipped_whole_although_its_body_has_left_the_memory() {
 }
 
 #[tokio::test]
+async fn a_message_that_no_index_has_is_found_in_its_members_memory_and_skipped() {
+    let (fixture, seen) = (Fixture::new(1).await, failing(&Gate::default()));
+    let app = fixture.start(&seen, IN_ORDER).await;
+    let [bad, _] = publish(&fixture, [("bad", "7"), ("after", "7")]).await;
+    until_state(&fixture, &bad, "waiting").await;
+    let (relayed, relay) = fixture.relayed().await;
+    relay.refuse(&[QUERY_BY_KEY], 22, "can not find message");
+    let text = relayed.rmqa(&format!("skip GROUP --id {bad} --execute")).await.text();
+    assert!(text.contains("no broker's index has it") && text.contains("Skipped"), "{text}");
+    assert_eq!(bodies(&seen.done.count(1).await), ["after"]);
+    stop(app).await;
+}
+
+#[tokio::test]
+async fn a_message_that_its_producer_has_delayed_is_not_reached() {
+    let fixture = Fixture::new(1).await;
+    let app = fixture.start(&Recorder::default(), "").await;
+    let key = harness::unique("key");
+    fixture.rmqa(&format!("send TOPIC later --key {key} --delay-level 18")).await.text();
+    let find = async || words(&fixture.rmqa(&format!("find --key {key} --group GROUP")).await.out);
+    eventually("the message", find, |it| it.contains("its producer has asked for a delay")).await;
+    stop(app).await;
+}
+
+#[tokio::test]
 async fn a_running_call_ends_first_and_is_skipped_only_if_it_fails() {
     let (fixture, gate) = (Fixture::new(1).await, Gate::default());
     let held = gate.clone();
@@ -216,6 +242,20 @@ async fn a_retry_on_the_broker_shows_its_number_and_last_error_and_cannot_be_hur
     for app in apps {
         stop(app).await;
     }
+}
+
+#[tokio::test]
+async fn a_retry_whose_properties_have_no_room_for_its_error_goes_without() {
+    let fixture = Fixture::new(1).await;
+    let seen = Recorder::with(async |_| panic!("{}", "long ".repeat(1000)));
+    let app = fixture.start(&seen, UNORDERED).await;
+    let filled = |bytes| Draft::from("bad").property("filler", &"f".repeat(bytes));
+    fixture.publish([filled(1), filled(31_800)]).await;
+    for (stored, length) in fixture.until_stored(2).await.iter().zip([500..513, 0..1]) {
+        let fate = until_state(&fixture, &id(stored), "waiting_on_broker").await;
+        assert!(length.contains(&fate["error"].as_str().map_or(0, str::len)), "{fate}");
+    }
+    stop(app).await;
 }
 
 #[tokio::test]
@@ -306,7 +346,7 @@ async fn a_java_member_is_judged_by_its_offset_and_runs_no_listener_for_a_skip()
 }
 
 #[tokio::test]
-async fn a_message_that_only_reads_like_an_order_is_not_obeyed() {
+async fn only_an_order_that_took_sub_on_the_group_is_obeyed_and_only_once() {
     let (fixture, seen) = (Fixture::new(1).await, failing(&Gate::default()));
     let app = fixture.start(&seen, IN_ORDER).await;
     let [bad] = publish(&fixture, [("bad", "7")]).await;
@@ -327,7 +367,9 @@ async fn a_message_that_only_reads_like_an_order_is_not_obeyed() {
         deliver(&fixture, app.client_id(), &stored).await;
         assert_eq!(until_state(&fixture, &bad, "waiting").await["is_skipping"], false);
     }
-    deliver(&fixture, app.client_id(), &store(&fixture.retry_topic(), 12).await).await;
+    let genuine = store(&fixture.retry_topic(), 12).await;
+    deliver(&fixture, app.client_id(), &genuine).await;
+    assert!(deliver(&fixture, app.client_id(), &genuine).await.remark.contains("only once"));
     assert_eq!(until_state(&fixture, &bad, "dead").await["error"], "forged");
     stop(app).await;
 }

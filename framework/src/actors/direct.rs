@@ -4,7 +4,7 @@
 //! the reader of the retry topic has the broker deliver each replay to the owner.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
 use std::time::Duration;
 
@@ -49,14 +49,19 @@ pub struct DirectDeliveries<'a> {
     reserving: Mutex<()>,
     /// The replays whose result has not been fetched, by the broker's id. `None` while one runs.
     unfetched: RefCell<BTreeMap<String, Option<Delivered>>>,
+    /// The orders so far, by the broker's id. Under ACL 1, anyone can have one delivered again.
+    obeyed: RefCell<BTreeSet<String>>,
 }
 
 impl<'a> DirectDeliveries<'a> {
     pub fn new(handle: &'a GroupHandle) -> Self {
-        Self { handle, reserving: Mutex::default(), unfetched: RefCell::default() }
+        let (reserving, unfetched, obeyed) = Default::default();
+        Self { handle, reserving, unfetched, obeyed }
     }
 
     /// Runs the handler once. No offset moves here and nothing is retried, whatever it returns.
+    ///
+    /// An operator's order comes the same way, and runs no handler.
     pub async fn answer(&self, broker: &str, stored: Bytes, responder: Responder) {
         let (group, began) = (&self.handle.context, Instant::now());
         let options = group.client.decoding(group.name());
@@ -66,6 +71,9 @@ impl<'a> DirectDeliveries<'a> {
             return responder.refuse("the message is damaged, or is a whole batch");
         };
         if let Some(order) = group.client.read_order(group.name(), &message) {
+            if !self.obeyed.borrow_mut().insert(message.offset_id().to_owned()) {
+                return responder.refuse("an order counts only once");
+            }
             return responder.answer(&obey(self.handle, order).await);
         }
         let message = match self.unwrap_letter(message) {

@@ -33,7 +33,7 @@ pub async fn answer_inquiries(handle: &GroupHandle, warning: watch::Receiver<Opt
     let answer = async |Inquiry { question, responder }| match question {
         Question::RunningInfo => responder.answer(&info().await),
         Question::Fates(query) => {
-            let (sightings, mut info) = (look_for(handle, &query).await, info().await);
+            let (sightings, mut info) = tokio::join!(biased; look_for(handle, &query), info());
             let text = sightings.and_then(|it| serde_json::to_string(&it).ok());
             info.properties.extend(text.map(|text| (FATES_PROPERTY.to_owned(), text.into())));
             responder.answer(&info);

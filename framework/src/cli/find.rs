@@ -153,7 +153,7 @@ pub(super) fn render(
     format!("{stored}{}\n{about}{}{fates}", clean(id), note(" ", body))
 }
 
-pub(super) fn describe(GroupFate { fate, is_replay, .. }: &GroupFate) -> String {
+fn describe(GroupFate { fate, is_replay, .. }: &GroupFate) -> String {
     let Fate { state, retry, error, due_in_millis, behind, is_skipping, unless, cause } = fate;
     let call = if *retry == 0 { "its first attempt".to_owned() } else { format!("retry {retry}") };
     let mut text = match state {

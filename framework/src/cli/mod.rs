@@ -17,13 +17,13 @@ mod tail;
 mod top;
 mod topic;
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use self::output::{Output, clean};
+use self::output::{Output, clean, table};
 use crate::client::{Client, Environment};
 use crate::protocol::TOOLS_GROUP;
 use crate::pull::PullClient;
@@ -142,8 +142,12 @@ pub fn main() -> ExitCode {
     if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    let lines: Vec<_> = error.to_string().lines().map(clean).collect();
-    eprintln!("rmqa: {}", lines.join("\n"));
+    let lines: Vec<_> = format!("rmqa: {error}").lines().map(clean).collect();
+    match io::stderr().is_terminal() {
+        // A table breaks its lines between words.
+        true => eprint!("{}", table([""], lines.into_iter().map(|line| [line]))),
+        false => eprintln!("{}", lines.join("\n")),
+    }
     ExitCode::from(if error.is::<Usage>() || error.is::<ConfigError>() { 2 } else { 1 })
 }
 

@@ -6,7 +6,8 @@ use futures::future::join_all;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
-use super::find::{Found, Group, GroupFate, Report, Search, describe, name, render};
+use super::find::{Found, Group, GroupFate, Report, Search, name, render};
+use super::output::clean;
 use super::{Done, Session};
 use crate::error_text::shortened;
 use crate::flow::fate::{Action, Fate, Order, Place, State, VERSION, Wanted};
@@ -93,6 +94,9 @@ impl Retry {
             (Action::Retry, _) if open.is_empty() => "It is running already.",
             (Action::Skip(_), true) => "Skipped: its dead letter is stored.",
             (Action::Retry, true) => "It is due now.",
+            (Action::Skip(_), false) if open.iter().all(|it| it.fate.state == State::Running) => {
+                "This waits for its call, and makes it a dead letter unless that succeeds."
+            }
             (Action::Skip(_), false) if is_ordered => {
                 "This makes it a dead letter, and the messages behind it go on without it."
             }
@@ -109,7 +113,7 @@ impl Retry {
             Some(member) if it.is_broadcasting => format!("member {member:?}: {failure}"),
             _ => failure,
         });
-        let lines = Vec::from_iter(lines.map(super::output::clean));
+        let lines = Vec::from_iter(lines.map(clean));
         if lines.is_empty() { Ok(()) } else { Err(lines.join("\n").into()) }
     }
 }
@@ -140,7 +144,7 @@ async fn carry_out(
     } else if order.action == Action::Retry {
         return Ok(());
     }
-    let (began, mut last) = (Instant::now(), fate);
+    let (began, mut last) = (Instant::now(), fate.state);
     loop {
         let place = Place { queue: order.queue.clone(), offset, outline: None };
         let answers = group.ask(session, None, vec![place]).await;
@@ -148,7 +152,7 @@ async fn carry_out(
         {
             match answer.sighting(&order.queue, offset).map(|it| &it.fate) {
                 Some(Fate { state: State::Dead, .. }) => return Ok(()),
-                Some(fate) if fate.is_skipping => last = fate.clone(),
+                Some(fate) if fate.is_skipping => last = fate.state,
                 _ => {
                     return Err("it was not seen to be skipped: its call has succeeded, or its \
                                 queue has moved; see `rmqa find`"
@@ -157,8 +161,10 @@ async fn carry_out(
             }
         }
         if began.elapsed() >= wait {
-            let state = describe(&GroupFate { fate: last.state.into(), ..told.clone() });
-            let state = if last.state == State::Running { "still running" } else { &state };
+            let state = match last {
+                State::Running => "still running",
+                _ => "waiting for a broker to take it",
+            };
             return Err(format!(
                 "no dead letter is stored yet: it is {state}. The order stands while this member \
                  has the queue; see `rmqa status`, and run this again to wait on"

@@ -11,7 +11,7 @@ use super::group::Group;
 use crate::cli::Session;
 use crate::cli::output::count;
 use crate::client::{Client, REPLAY_OF};
-use crate::flow::fate::Wanted;
+use crate::flow::fate::{Sighting, Wanted};
 use crate::message::Origin;
 use crate::protocol::properties::{REAL_TOPIC, RETRY_TOPIC};
 use crate::protocol::{
@@ -132,19 +132,13 @@ impl<'a> Search<'a> {
         }
         sightings.sort_by_key(|(_, it)| (it.fate.behind.is_some(), it.offset));
         let mut has_more = sightings.len() > most;
-        for (group, sighting) in sightings.into_iter().take(most) {
-            let (id, queue) = (sighting.id, sighting.queue);
-            if found.iter().all(|it| it.id != id) {
-                let first =
-                    Some(queue.topic().to_owned()).filter(|it| !it.starts_with(RETRY_PREFIX));
-                let topics = first.map_or_else(|| self.topics.clone(), |topic| vec![topic]);
-                let hits = self.hits(&topics, &Wanted::Id(id.clone()), Client::MOST_INDEXED).await;
-                found.extend(hits.messages.into_iter().filter(is_original).map(Found::original));
-            }
-            if found.iter().all(|it| it.id != id) {
-                let (topic, offset) = (queue.topic().to_owned(), sighting.offset);
-                found.push(Found::new(id.clone(), topic, Some(Origin { queue, offset })));
-            }
+        sightings.truncate(most);
+        let missing = sightings.iter().filter(|(_, seen)| found.iter().all(|it| it.id != seen.id));
+        let missing = BTreeMap::from_iter(missing.map(|(_, seen)| (&seen.id, seen)));
+        found.extend(
+            join_all(missing.values().map(|it| self.sighted(it))).await.into_iter().flatten(),
+        );
+        for (group, Sighting { id, .. }) in sightings {
             for found in found.iter_mut().filter(|it| it.id == id) {
                 found.is_unfinished = true;
                 found.groups.insert(group.clone());
@@ -169,6 +163,20 @@ impl<'a> Search<'a> {
         self.warnings.extend(gap);
         self.warnings.extend(has_more.then(|| "there are more; raise --limit to see them".into()));
         Ok(found)
+    }
+
+    /// The message that a member has named. The member may be the last to have it.
+    async fn sighted(&self, Sighting { queue, offset, id, .. }: &Sighting) -> Vec<Found> {
+        let own = [queue.topic().to_owned()];
+        let topics = if queue.topic().starts_with(RETRY_PREFIX) { &self.topics[..] } else { &own };
+        let hits = self.hits(topics, &Wanted::Id(id.clone()), Client::MOST_INDEXED).await;
+        let mut found =
+            Vec::from_iter(hits.messages.into_iter().filter(is_original).map(Found::original));
+        if found.is_empty() {
+            let origin = Origin { queue: queue.clone(), offset: *offset };
+            found.push(Found::new(id.clone(), queue.topic().to_owned(), Some(origin)));
+        }
+        found
     }
 
     fn not_found(&self, wanted: &Wanted) -> String {

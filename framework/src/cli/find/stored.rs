@@ -59,7 +59,10 @@ pub(super) async fn stored_fate(
         (_, Some(true), _) => State::Done.into(),
         (.., Some(obstacle)) => return because(State::Unknown, obstacle),
         (Some(_), Some(false), None) => {
-            return because(State::NotReached, "no member runs its queue".to_owned());
+            return because(
+                State::NotReached,
+                "it is unfinished, and no member runs its queue".into(),
+            );
         }
         (Some(_), None, None) => {
             let cause = "it lies among gaps in the progress, and no member runs its queue";
