@@ -5,17 +5,14 @@ use harness::{
 };
 use rocketmq_actors::{Admin, MessageQueue, Outcome, Outgoing, Producer};
 
-/// `reader` may look at everything, and consume as no group. `operator` may also act for the group.
+/// `onlooker` may look at everything, and consume as no group. `operator` may consume as one.
 const ACCOUNTS: &str = "
 accounts:
   - { accessKey: admin-user, secretKey: admin-user-secret, admin: true }
-  - accessKey: app-user
-    secretKey: app-user-secret
-    defaultTopicPerm: DENY
+  - accessKey: onlooker
+    secretKey: onlooker-secret
+    defaultTopicPerm: SUB
     defaultGroupPerm: DENY
-    topicPerms: [orders=SUB]
-    groupPerms: [billing=SUB]
-  - { accessKey: reader, secretKey: reader-secret, defaultTopicPerm: SUB, defaultGroupPerm: DENY }
   - accessKey: operator
     secretKey: operator-secret
     defaultTopicPerm: DENY
@@ -50,8 +47,7 @@ fn guarded() -> OwnCluster {
         ),
     ]);
     for (user, grant) in [
-        ("app-user", "Topic:orders,Group:billing -a Sub"),
-        ("reader", "Topic:*,Group:* -a Get"),
+        ("onlooker", "Topic:*,Group:* -a Get"),
         ("operator", "Topic:orders,Group:billing -a Get,Sub"),
     ] {
         cluster.mqadmin(&format!("createUser -c DefaultCluster -u {user} -p {user}-secret"));
@@ -76,7 +72,7 @@ async fn a_read_only_account_finds_a_message_and_only_sub_on_the_group_skips_it(
         _ => Outcome::Done,
     });
     let app =
-        start(cluster.app(&seen, &(keys("app-user") + "groups.billing.order = 'queue'"))).await;
+        start(cluster.app(&seen, &(keys("operator") + "groups.billing.order = 'queue'"))).await;
     let producer = Producer::connect(&admin).await.unwrap();
     for body in ["bad", "after"] {
         let queue = MessageQueue::new("orders", BROKER_A, 0);
@@ -85,11 +81,11 @@ async fn a_read_only_account_finds_a_message_and_only_sub_on_the_group_skips_it(
     until_reason(&app, "next try in").await;
     let id = seen.failed.all().remove(0).id;
 
-    let found = run_as(&cluster, "reader", &format!("find --id {id} --json")).await.json();
+    let found = run_as(&cluster, "onlooker", &format!("find --id {id} --json")).await.json();
     assert_eq!(found[0]["fates"][0]["state"], "waiting", "{found:?}");
     for command in ["skip", "retry"] {
         let ran =
-            run_as(&cluster, "reader", &format!("{command} billing --id {id} --execute")).await;
+            run_as(&cluster, "onlooker", &format!("{command} billing --id {id} --execute")).await;
         assert!(
             ran.code == 1 && ran.errors.contains("needs Sub on the group \"billing\""),
             "{ran:?}"
@@ -107,6 +103,6 @@ async fn a_read_only_account_finds_a_message_and_only_sub_on_the_group_skips_it(
     let find = format!("find --id {} --group billing --json", after[0].id);
     let fate = run_as(&cluster, "operator", &find).await.json()[0]["fates"][0].clone();
     assert!(fate["state"] == "unknown" && fate["cause"].to_string().contains("%DLQ%"), "{fate}");
-    assert_eq!(run_as(&cluster, "reader", &find).await.json()[0]["fates"][0]["state"], "done");
+    assert_eq!(run_as(&cluster, "onlooker", &find).await.json()[0]["fates"][0]["state"], "done");
     stop(app).await;
 }
