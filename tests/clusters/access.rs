@@ -1,11 +1,11 @@
 //! ACL 1 on 4.9 and ACL 2 on 5.x, on a broker that also has its SQL filters off.
 
 use harness::{
-    BROKER_A, OwnCluster, Process, Recorder, Signal, bodies, eventually, is_version_4, start,
+    BROKER_A, OwnCluster, Process, Recorder, Signal, bodies, eventually, is_version_4, rmqa, start,
     stock_app, stop, until_status,
 };
 use rocketmq_actors::pull::PullClient;
-use rocketmq_actors::{Admin, Config, MessageQueue, Outcome, Outgoing, Producer};
+use rocketmq_actors::{Admin, Config, GroupState, MessageQueue, Outcome, Outgoing, Producer};
 
 const ACCOUNTS: &str = "
 accounts:
@@ -100,6 +100,65 @@ async fn an_account_that_may_only_subscribe_consumes_and_wrong_keys_stop_the_sta
 
     Admin::connect(&admin).await.unwrap().create_topic("shared", 2).await.unwrap();
     java_and_rust_retry_each_others_failures(&cluster, &producer).await;
+    a_pause_holds_an_account_that_may_only_subscribe(&cluster, &producer).await;
+    a_rotated_secret_is_taken_up_without_a_restart(&cluster, &producer).await;
+}
+
+async fn a_pause_holds_an_account_that_may_only_subscribe(
+    cluster: &OwnCluster,
+    producer: &Producer,
+) {
+    let run = async |command: &str, keys: String| {
+        let file = cluster.write("rmqa.toml", &keys);
+        rmqa(&cluster.name_server(), &format!("{command} billing --config {file}"), b"").await
+    };
+    let denied = run("pause", keys("app-user", "app-secret")).await;
+    let needed = if is_version_4() { "an administrator's" } else { "Get on the group \"billing\"" };
+    assert!(denied.code == 1 && denied.errors.contains(needed), "{denied:?}");
+
+    run("pause", keys("admin-user", "admin-secret")).await.text();
+    producer.send(Outgoing::new("orders", "held")).await.unwrap();
+    let seen = Recorder::default();
+    let app = start(cluster.app(&seen, &keys("app-user", "app-secret"))).await;
+    let status = until_status(&app, |it| it.groups[0].state == GroupState::Paused).await;
+    assert!(status.ready && seen.began.size() == 0, "{status:?}");
+    run("resume", keys("admin-user", "admin-secret")).await.text();
+    assert_eq!(bodies(&seen.done.count(1).await), ["held"]);
+    stop(app).await;
+}
+
+async fn a_rotated_secret_is_taken_up_without_a_restart(cluster: &OwnCluster, producer: &Producer) {
+    let rotate = |secret: &str| match is_version_4() {
+        true => drop(cluster.write("conf/plain_acl.yml", &ACCOUNTS.replace("app-secret", secret))),
+        false => cluster.mqadmin(&format!("updateUser -c DefaultCluster -u app-user -p {secret}")),
+    };
+    let (file, seen) = (cluster.write("secret", "app-secret\n"), Recorder::default());
+    let settings =
+        format!("client.credentials = {{ access_key = 'app-user', secret_key_file = {file:?} }}");
+    let app = start(cluster.app(&seen, &settings)).await;
+    let send = async |body| producer.send(Outgoing::new("orders", body)).await.unwrap();
+
+    // The broker is first.
+    rotate("second-secret");
+    let status = until_status(&app, |it| it.problems.iter().any(|it| it.contains("denied"))).await;
+    assert!(status.live && status.problems[0].contains("check `client.credentials`"), "{status:?}");
+    assert!(!status.ready && !format!("{status:?}").contains("-secret"), "{status:?}");
+    send("one").await;
+    cluster.write("secret", "\u{feff}second-secret\r\n");
+    seen.done.count(1).await;
+    until_status(&app, |it| it.ready).await;
+
+    // The file is first.
+    cluster.write("secret", "third-secret");
+    let is_early = |warning: &String| warning.contains("refuses the new");
+    until_status(&app, |it| it.groups[0].warnings.iter().any(is_early)).await;
+    send("two").await;
+    seen.done.count(2).await;
+    rotate("third-secret");
+    until_status(&app, |it| it.ready && it.groups[0].warnings.is_empty()).await;
+    send("three").await;
+    assert_eq!(bodies(&seen.done.count(3).await), ["one", "three", "two"]);
+    stop(app).await;
 }
 
 /// The member whose id sorts first has queue 0 and the retry queue, and the other has queue 1.

@@ -5,5 +5,4 @@ mod crash;
 mod permissions;
 mod replica;
 mod retries;
-mod rotation;
 mod tls;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use harness::{
     BROKER_A, BROKER_B, Call, Fixture, Journal, Recorder, Relay, code, eventually, mqadmin,
-    numbers, start, stock_app, stop, unique,
+    numbers, start, stock_app, stop, unique, until_status,
 };
 use rocketmq_actors::{Admin, Outcome, Outgoing, Producer, Request, RequestHook, Response};
 
@@ -84,13 +84,89 @@ async fn a_hook_sees_and_changes_each_request_and_secrets_show_nowhere() {
     }
 }
 
+/// Has the brokers take only these pairs of an access key and a token.
+fn admit(relay: &Relay, pairs: &'static [(&str, &str)]) {
+    relay.intercept(async move |call: Call| {
+        let given = (call.frame.field("AccessKey"), call.frame.field("SecurityToken"));
+        let is_signed = call.server != harness::NAME_SERVER && !given.0.is_empty();
+        match is_signed && !pairs.contains(&given) {
+            true => call.answer(16, "check signature failed."),
+            false => call.forward().await,
+        }
+    });
+}
+
+#[tokio::test]
+async fn keys_follow_their_files_and_the_last_good_ones_outlast_a_bad_file() {
+    let (fixture, relay) = Fixture::new(1).await.relayed().await;
+    let (folder, seen) = (tempfile::tempdir().unwrap(), Recorder::default());
+    let (user, token) = (folder.path().join("user"), folder.path().join("token"));
+    let write = |path, text: &str| std::fs::write(path, text).unwrap();
+    write(&user, "app\n");
+    write(&token, "hunter-1\n");
+    admit(&relay, &[("app", "hunter-1")]);
+    let settings = format!(
+        "client.credentials = {{ access_key_file = {user:?}, secret_key = 'hunter', \
+         security_token_file = {token:?} }}"
+    );
+    let app = fixture.start(&seen, &settings).await;
+    let goes_on = async |words: Option<&str>| {
+        let total = seen.done.size() as u64 + 1;
+        fixture.publish([0]).await;
+        fixture.until_committed(total).await;
+        let status = until_status(&app, |it| match words {
+            Some(words) => it.groups[0].warnings.iter().any(|it| it.contains(words)),
+            None => it.groups[0].warnings.is_empty(),
+        })
+        .await;
+        assert!(status.ready && !format!("{status:?}").contains("hunter"), "{status:?}");
+    };
+    goes_on(None).await;
+
+    std::fs::remove_file(&token).unwrap();
+    goes_on(Some("security_token_file: cannot read")).await;
+    write(&token, "");
+    goes_on(Some("must hold the secret alone")).await;
+    write(&token, "hunter-");
+    goes_on(Some("refuses the new")).await;
+
+    write(&user, "\u{feff}next\r\n");
+    write(&token, "hunter-2");
+    admit(&relay, &[("next", "hunter-2")]);
+    goes_on(None).await;
+    stop(app).await;
+    assert!(!format!("{:?}", (harness::logs("").all(), fixture.logs().all())).contains("hunter"));
+    assert!(!fixture.logs().all().iter().any(|it| it.warns_of("signature")));
+}
+
+#[tokio::test]
+async fn a_reload_changes_the_keys() {
+    let (fixture, relay) = Fixture::new(1).await.relayed().await;
+    let keys = |token| {
+        format!(
+            "client.credentials = {{ access_key = 'app', secret_key = 's', \
+             security_token = '{token}' }}"
+        )
+    };
+    let app = fixture.start(&Recorder::default(), &keys("old")).await;
+    let reloaded = app.reconfigure(fixture.stock_config(&keys("new"))).await.unwrap();
+    assert_eq!(
+        (reloaded.applied, reloaded.need_restart),
+        (vec!["client.credentials".into()], vec![])
+    );
+    admit(&relay, &[("app", "new")]);
+    fixture.publish([0]).await;
+    fixture.until_committed(1).await;
+    stop(app).await;
+}
+
 #[tokio::test]
 async fn a_denied_retry_keeps_the_message_and_names_the_permission() {
     let (fixture, relay) = Fixture::new(1).await.relayed().await;
     relay.refuse(&[code::SEND], 16, "User:app has no permission to access Group:billing");
     let app = fixture.start(&Recorder::with(async |_| Outcome::Retry), "").await;
     fixture.publish([0]).await;
-    let stuck = harness::until_reason(&app, "a dead letter Sub on the group").await;
+    let stuck = harness::until_reason(&app, &fixture.fill_in("Sub on the group \"GROUP\"")).await;
     assert_eq!((stuck.position, fixture.committed().await), (Some(0), vec![Some(0)]));
     relay.intercept(Call::forward);
     fixture.until_committed(1).await;
@@ -166,7 +242,7 @@ async fn fifty_groups_follow_a_broker_to_another_address_while_the_other_broker_
     let app = fixture.start(&seen, &settings).await;
     fixture.publish(0..2).await;
     seen.done.count(100).await;
-    harness::until_status(&app, |status| {
+    until_status(&app, |status| {
         status.queues().all(|it| it.committed == it.end && it.end.is_some())
     })
     .await;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use harness::{Fixture, Gate, Recorder, code, start, stock_app, stop, until_status};
-use rocketmq_actors::{AppHandle, Config};
+use rocketmq_actors::{AppHandle, Config, GroupState};
 use tempfile::TempDir;
 
 /// An app's file, laid out as Kubernetes lays out a mounted ConfigMap.
@@ -90,6 +90,29 @@ async fn a_watched_file_applies_when_its_link_is_swapped_and_a_bad_one_changes_n
     file.set("app.watch = '20ms'\ngroup.concurrency = 9");
     until_status(&app, |status| status.groups[0].concurrency == 9 && status.warnings.is_empty())
         .await;
+    stop(app).await;
+}
+
+#[tokio::test]
+async fn paused_in_a_watched_file_takes_the_group_out_and_brings_it_back() {
+    let (fixture, seen) = (Fixture::new(1).await, Recorder::default());
+    let settings = |paused: bool| format!("app.watch = '20ms'\ngroup.paused = {paused}");
+    let file = Mounted::new(&fixture, &settings(true));
+    let app = file.start(&seen).await;
+    for round in 0..2 {
+        fixture.publish([round]).await;
+        assert_eq!((fixture.members().await.len(), seen.began.size()), (0, round));
+        file.set(&settings(false));
+        seen.done.count(round + 1).await;
+        file.set(&settings(true));
+        let status = until_status(&app, |it| it.groups[0].state == GroupState::Out).await;
+        assert!(status.ready && status.warnings.is_empty(), "{status:?}");
+    }
+
+    // A reload that leaves the key alone does not undo what the code has asked for.
+    app.resume(&fixture.group).await.unwrap();
+    app.reload().await.unwrap();
+    until_status(&app, |it| it.groups[0].state == GroupState::Running).await;
     stop(app).await;
 }
 

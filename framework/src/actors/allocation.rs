@@ -11,7 +11,7 @@ use crate::allocate::{GroupView, share};
 use crate::client::is_own_kind;
 use crate::config::{GroupPlan, Model, Reader};
 use crate::filter::Members;
-use crate::protocol::RETRY_PREFIX;
+use crate::protocol::{DEAD_LETTER_PREFIX, PERM_READ, QueueData, RETRY_PREFIX};
 use crate::queue::java_order;
 use crate::trouble::Trouble;
 
@@ -31,6 +31,8 @@ pub struct Allocation {
 struct TopicShare {
     mine: BTreeSet<MessageQueue>,
     trouble: Trouble,
+    /// Some of its queues can hold messages that nobody can read.
+    unreadable: Trouble,
 }
 
 impl Allocation {
@@ -86,7 +88,15 @@ impl Allocation {
         let (group, mut common) = (self.group.clone(), BTreeMap::new());
         for (index, topic) in group.router.topics().iter().enumerate() {
             let decided = self.share_of(topic.name(), plan, known, &mut common);
-            let TopicShare { mine, trouble } = &mut self.topics[index];
+            let TopicShare { mine, trouble, unreadable } = &mut self.topics[index];
+            let route = group.client.route(topic.name()).unwrap_or_default();
+            let causes = Vec::from_iter(route.queue_datas.iter().filter_map(why_unreadable));
+            if causes.is_empty() {
+                unreadable.clear(now);
+            } else if let Some(reason) = unreadable.fail(causes.join("; "), now) {
+                let (group, topic) = (group.name(), topic.name());
+                tracing::warn!(group, topic, reason, "some of the topic's queues cannot be read");
+            }
             match decided {
                 Ok(share) => {
                     *mine = share.unwrap_or_else(|| std::mem::take(mine));
@@ -129,6 +139,8 @@ impl Allocation {
             Some(_) => {}
             // It appears with the first heartbeat.
             None if topic.starts_with(RETRY_PREFIX) => return Ok(None),
+            // It appears with the first dead letter.
+            None if topic.starts_with(DEAD_LETTER_PREFIX) => return Ok(None),
             None => {
                 return Err(
                     "the topic does not exist; create it, and it is picked up within seconds"
@@ -186,8 +198,9 @@ impl Allocation {
 
     pub fn warnings(&self, now: Instant) -> impl Iterator<Item = String> {
         let topics = self.group.router.topics().iter().zip(&self.topics);
-        let troubles = topics.filter_map(move |(topic, share)| {
-            Some(format!("topic {:?}: {}", topic.name(), share.trouble.summary(now)?))
+        let troubles = topics.flat_map(move |(topic, share)| {
+            let texts = [&share.trouble, &share.unreadable].map(|trouble| trouble.summary(now));
+            texts.into_iter().flatten().map(|text| format!("topic {:?}: {text}", topic.name()))
         });
         troubles.chain(self.duplicate.summary(now))
     }
@@ -220,4 +233,22 @@ impl Allocation {
         }
         self.idle = idle;
     }
+}
+
+fn why_unreadable(data: &QueueData) -> Option<String> {
+    let QueueData {
+        broker_name: broker, read_queue_nums: read, write_queue_nums: write, perm, ..
+    } = data;
+    if perm & PERM_READ == 0 {
+        return Some(format!(
+            "it may not be read on broker {broker:?}, so its messages wait there; its perm is \
+             {perm}, so see `mqadmin updateTopicPerm` and the broker's `brokerPermission`"
+        ));
+    }
+    (write > read).then(|| {
+        format!(
+            "it has {write} write queues and {read} read queues on broker {broker:?}, so some \
+             messages are never read; raise the read queues with `mqadmin updateTopic`"
+        )
+    })
 }

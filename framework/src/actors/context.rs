@@ -10,6 +10,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
+use super::failure_log::FailureLog;
 use crate::allocate::AllocationStrategy;
 use crate::client::{Client, LivenessFile, RequestError, epoch_millis};
 use crate::config::{GroupPlan, HandlerPlan, Model, Order, Reader, StartFrom};
@@ -19,7 +20,9 @@ use crate::flow::handover::Locking;
 use crate::flow::memory::GroupBudget;
 use crate::handler::{Callbacks, Pool};
 use crate::offsets::{Offsets, StartPositions};
-use crate::protocol::{ConsumeType, ConsumerData, FromWhere, MessageModel, retry_topic};
+use crate::protocol::{
+    ConsumeType, ConsumerData, DEAD_LETTER_PREFIX, FromWhere, MessageModel, retry_topic,
+};
 use crate::status::rough;
 use crate::telemetry::GroupMeters;
 
@@ -48,6 +51,7 @@ pub(crate) struct GroupContext {
     /// Wakes the task that reports failures.
     pub(super) call_failed: Notify,
     pub(super) started_millis: i64,
+    pub(super) failure_log: RefCell<FailureLog>,
     liveness: Option<Arc<LivenessFile>>,
     /// It leads to the supervisor.
     shortfalls: UnboundedSender<String>,
@@ -88,6 +92,7 @@ impl GroupContext {
             offsets,
             callbacks,
             started_millis,
+            failure_log: RefCell::default(),
             shortfalls,
             #[cfg(all(test, feature = "testing"))]
             faults: Default::default(),
@@ -108,6 +113,10 @@ impl GroupContext {
 
     pub fn reads(&self, topic: &str) -> bool {
         self.router.topics().iter().any(|filter| filter.name() == topic)
+    }
+
+    pub(super) fn reads_dead_letters(&self) -> bool {
+        self.router.topics().iter().any(|filter| filter.name().starts_with(DEAD_LETTER_PREFIX))
     }
 
     pub(super) fn is_ordered(&self) -> bool {
@@ -164,6 +173,12 @@ impl GroupContext {
         let name_servers = || self.client.name_servers_lost().map(|since| self.since(since));
         (outages?.into_iter().reduce(|all, next| format!("{all}; {next}")))
             .or_else(|| Some(format!("no name server has answered {}", name_servers()?)))
+    }
+
+    /// Says so if a broker keeps denying a request that the group cannot do without.
+    pub(super) fn denial(&self) -> Option<String> {
+        let (since, error) = self.client.lasting_denial(self.name())?;
+        Some(format!("it has been denied {}: {error}", self.since(since)))
     }
 
     fn since(&self, instant: Instant) -> String {

@@ -107,13 +107,16 @@ impl GroupHandle {
 
     pub async fn health(&self) -> Health {
         let (group, reports) = (&self.context, self.command(GroupCommand::Report).await);
-        let mut health = Health::judge(reports, group.total_outage());
+        let mut health = Health::judge(reports, group.denial().or_else(|| group.total_outage()));
         let status = &mut health.status;
         status.name = group.name().to_owned();
         status.concurrency = group.pool.with(|scheduler| scheduler.concurrency());
         let breakers = (0..group.handler_count()).map(|it| group.open_breaker(it, Instant::now()));
         status.open_breakers = breakers.flatten().collect();
-        let waiting = status.queues.iter().filter(|queue| queue.end.is_none()).count();
+        let is_paused =
+            |queue: &MessageQueue| group.client.is_paused(self.name(), Some(queue.broker()));
+        let waiting =
+            status.queues.iter().filter(|it| it.end.is_none() && !is_paused(&it.queue)).count();
         group.meters.concurrency.set(status.concurrency as f64);
         group.meters.warnings.set(status.warnings.len() as f64);
         group.meters.waiting_queues.set(waiting as f64);

@@ -24,11 +24,16 @@ pub type Started = oneshot::Sender<Result<(), RequestError>>;
 #[derive(Default)]
 pub struct Join {
     is_done: Cell<bool>,
+    /// Fixing the start takes pulls, which a broker refuses while it has paused the group.
+    awaits_resume: Cell<bool>,
     trouble: RefCell<Trouble>,
 }
 
 impl Join {
     pub fn report(&self, now: Instant) -> Option<Report> {
+        if self.awaits_resume.get() {
+            return Some(Report::Joined);
+        }
         let failure = self.trouble.borrow().summary(now);
         let warning = failure.map(|it| Report::Warning(format!("cannot join: {it}")));
         warning.or(self.is_done.get().then_some(Report::Joined))
@@ -78,18 +83,25 @@ impl Join {
         };
         let mut backoff = RETRY;
         while let Err(error) = result {
-            if let Some(reason) = self.trouble.borrow_mut().fail(error, Instant::now()) {
+            self.awaits_resume.set(group.client.is_paused(name, None));
+            if !self.awaits_resume.get()
+                && let Some(reason) = self.trouble.borrow_mut().fail(error, Instant::now())
+            {
                 tracing::warn!(group = name, reason, "cannot join the group yet; trying again");
             }
             sleep(backoff.fail()).await;
             result = work().await;
         }
         self.trouble.take();
+        self.awaits_resume.set(false);
     }
 }
 
 async fn try_to_join(group: &GroupContext) -> Result<(), BoxError> {
     let brokers = group.brokers();
+    if brokers.is_empty() && group.is_shared() && group.reads_dead_letters() {
+        make_retry_topic(group).await;
+    }
     let heartbeats = join_all(brokers.iter().map(|broker| group.client.heartbeat(broker))).await;
     let starts = group.starts.settle().await;
     // One broker that is down holds up only its own queues.
@@ -98,5 +110,13 @@ async fn try_to_join(group: &GroupContext) -> Result<(), BoxError> {
     match failures.find(|error| !is_heard || error.is_denied()) {
         Some(error) => Err(error.into()),
         None => starts,
+    }
+}
+
+/// A reader of dead letters has no topic until the first one, and so no broker to be a member on.
+/// Its retry topic gives it one. Without that it only joins later.
+async fn make_retry_topic(group: &GroupContext) {
+    if let Some(broker) = group.client.fetch_masters().await.unwrap_or_default().first() {
+        let _ = group.client.create_retry_topic(group.name(), broker).await;
     }
 }

@@ -26,6 +26,7 @@ mod context;
 mod direct;
 mod drive;
 mod failures;
+mod failure_log;
 #[cfg(all(test, feature = "testing"))]
 pub(crate) mod faults;
 mod handle;

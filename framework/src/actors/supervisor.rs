@@ -1,6 +1,7 @@
 //! The top of a group's tree. It owns what must outlive a restart or a drain, and keeps a
 //! [`Consumer`] running whenever the group should be a member.
 
+use std::collections::BTreeSet;
 use std::future::pending;
 use std::pin::pin;
 use std::rc::Rc;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::child::{Child, Exit, Restarts, spawn};
@@ -15,6 +17,7 @@ use super::command::{GroupCommand, Replies, Setup};
 use super::consumer::Consumer;
 use super::join::{Join, Started};
 use crate::MessageQueue;
+use crate::client::paused_on_broker;
 use crate::config::GroupPlan;
 use crate::flow::control::{Controls, DesiredState, Membership, Scope};
 use crate::flow::dispatch::LaneId;
@@ -49,6 +52,8 @@ pub struct Supervisor {
     restarts: Restarts,
     /// Of a group that begins paused, until it is resumed.
     first_join: Option<Rc<Join>>,
+    /// The brokers that have paused the group.
+    paused_on: watch::Receiver<BTreeSet<String>>,
 }
 
 impl Supervisor {
@@ -57,9 +62,9 @@ impl Supervisor {
         requests: UnboundedReceiver<Request>,
         reported_shortfalls: UnboundedReceiver<String>,
     ) -> Self {
-        let is_paused = setup.controls.plan.paused;
-        let desired = if is_paused { DesiredState::Out } else { DesiredState::Member };
+        let desired = desired_by(&setup.controls.plan);
         Self {
+            paused_on: setup.group.client.watch_pauses(setup.group.name()),
             setup,
             requests,
             reported_shortfalls,
@@ -68,7 +73,7 @@ impl Supervisor {
             membership: Membership { desired, ..Membership::default() },
             consumer: None,
             restarts: Restarts::new(),
-            first_join: is_paused.then(Rc::default),
+            first_join: (desired == DesiredState::Out).then(Rc::default),
         }
     }
 
@@ -136,11 +141,25 @@ impl Supervisor {
                     self.desire(DesiredState::ShutDown);
                     group.fall_short(reason);
                 }
+                Ok(()) = self.paused_on.changed() => self.follow_brokers(),
                 result = &mut work => return result,
                 Some(request) = self.requests.recv() => self.handle(request),
             }
         }
         None
+    }
+
+    fn follow_brokers(&mut self) {
+        let (brokers, group) =
+            (self.paused_on.borrow_and_update().clone(), self.setup.group.name());
+        match (self.setup.controls.pauses.brokers.is_empty(), brokers.first()) {
+            (true, Some(broker)) => {
+                tracing::warn!(group, broker, "the group is {}", paused_on_broker(group));
+            }
+            (false, None) => tracing::info!(group, "the group has been resumed on the broker"),
+            _ => {}
+        }
+        self.apply(Replies::ignored(), |controls| controls.pauses.brokers = brokers);
     }
 
     fn handle(&mut self, request: Request) {
@@ -161,6 +180,9 @@ impl Supervisor {
             Request::Reload(plan, done) => {
                 group.pool.feed(Instant::now(), |scheduler| scheduler.tune(&plan));
                 group.callbacks.tune(&plan);
+                if plan.paused != self.setup.controls.plan.paused {
+                    self.desire(desired_by(&plan));
+                }
                 self.apply(done, |controls| controls.plan = plan.into());
             }
             Request::Drain(replies) => {
@@ -183,11 +205,12 @@ impl Supervisor {
         let (Setup { group, controls, peers, .. }, now) = (&self.setup, Instant::now());
         replies.send([Report::Membership(self.membership)]);
         replies.send(controls.pauses.covers_group().then_some(Report::Paused));
+        replies.send([Report::PausedOn(controls.pauses.brokers.clone())]);
         replies.send(self.first_join.as_ref().and_then(|join| join.report(now)));
         replies.send(group.pool.hang(now).map(Report::Hang));
         replies.send(self.restarts.report(&controls.plan));
         let warnings = peers.warnings().into_iter().chain(group.router.warnings());
-        replies.send(warnings.map(Report::Warning));
+        replies.send(warnings.chain(group.client.secrets().warnings(now)).map(Report::Warning));
     }
 
     fn desire(&mut self, state: DesiredState) {
@@ -206,4 +229,8 @@ impl Supervisor {
             consumer.address.do_send(command);
         }
     }
+}
+
+fn desired_by(plan: &GroupPlan) -> DesiredState {
+    if plan.paused { DesiredState::Out } else { DesiredState::Member }
 }

@@ -64,6 +64,7 @@ impl Running {
             })?;
 
         self.budget.set_limit(self.body_memory.take_share_of(new.plan.client.memory));
+        self.client.secrets().set_keys(new.plan.client.credentials.clone());
         let groups = self.groups.iter().zip(&new.plan.groups);
         join_all(
             groups

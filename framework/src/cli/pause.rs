@@ -1,21 +1,109 @@
 //! `rmqa pause` and `rmqa resume`.
 
+use futures::future::join_all;
+use serde::Serialize;
+
+use super::output::{clean, table};
 use super::{Done, Session};
 
 #[derive(clap::Args)]
-pub(super) struct Pause {}
+pub(super) struct Pause {
+    /// The consumer group
+    group: String,
+}
 
 impl Pause {
-    pub async fn run(&self, _: &Session) -> Done {
-        Err("this command is not built yet".into())
+    pub async fn run(&self, session: &Session) -> Done {
+        set_state(session, &self.group, State::Paused).await
     }
 }
 
 #[derive(clap::Args)]
-pub(super) struct Resume {}
+pub(super) struct Resume {
+    /// The consumer group
+    group: String,
+}
 
 impl Resume {
-    pub async fn run(&self, _: &Session) -> Done {
-        Err("this command is not built yet".into())
+    pub async fn run(&self, session: &Session) -> Done {
+        set_state(session, &self.group, State::Running).await
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    group: String,
+    brokers: Vec<OnBroker>,
+}
+
+#[derive(Serialize)]
+struct OnBroker {
+    broker: String,
+    state: State,
+    changed: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum State {
+    Paused,
+    Running,
+    /// The broker does not have the group.
+    Absent,
+    /// A request has failed.
+    Unknown,
+}
+
+/// A broker that fails does not keep the others from changing.
+async fn set_state(session: &Session, name: &str, wanted: State) -> Done {
+    let (group, enable) = (session.group(name)?, wanted == State::Running);
+    let brokers = session.client.fetch_brokers().await?;
+    if brokers.is_empty() {
+        return Err("the name server knows no broker; start one, or check the address".into());
+    }
+    let changes = brokers.into_iter().map(async |(broker, _)| {
+        let (state, changed, error) =
+            match session.client.set_consume_enable(&group, &broker, enable).await {
+                Ok(Some(was_enabled)) => (wanted, was_enabled != enable, None),
+                Ok(None) => (State::Absent, false, None),
+                Err(error) => (State::Unknown, false, Some(error.to_string())),
+            };
+        OnBroker { broker, state, changed, error }
+    });
+    let brokers = join_all(changes).await;
+    if brokers.iter().all(|it| it.state == State::Absent) {
+        return Err(format!("no broker has the group {group:?}; check its name").into());
+    }
+    let done = if enable { "resumed" } else { "paused" };
+    let failures = Vec::from_iter(brokers.iter().filter_map(|it| {
+        Some(format!("{group} is not {done} on {}: {}", clean(&it.broker), it.error.as_ref()?))
+    }));
+    let ending = match (failures.is_empty(), enable) {
+        (false, _) => String::new(),
+        (true, true) => "Its members go on within a few seconds.".to_owned(),
+        (true, false) => {
+            format!(
+                "Its members start no more calls in a few seconds.\nTo go on: rmqa resume {name}"
+            )
+        }
+    };
+    session.out.print(&Report { group, brokers }, |report| {
+        let rows = report.brokers.iter().map(|it| {
+            let state = match it.state {
+                State::Absent => "the group is not on this broker",
+                State::Unknown => "failed",
+                _ if it.changed => done,
+                State::Paused => "was paused already",
+                State::Running => "was not paused",
+            };
+            [it.broker.clone(), state.to_owned()]
+        });
+        format!("{}\n{ending}", table(["BROKER", "RESULT"], rows))
+    })?;
+    match failures.is_empty() {
+        true => Ok(()),
+        false => Err(format!("{}\nIt is safe to run this again.", failures.join("\n")).into()),
     }
 }

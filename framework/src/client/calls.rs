@@ -1,6 +1,7 @@
 //! How a request finds its server and comes back: connections, the one way out, and replies.
 
 use std::fmt::Display;
+use std::io::ErrorKind;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +14,10 @@ use super::connection::Connection;
 use super::environment::Io;
 use super::error::{Cause, Failure, RequestError};
 use super::inquiry::Responder;
+use super::refusal::Refusal;
 use super::routes::Role;
 use super::traffic::Load;
-use crate::config::Secret;
+use crate::config::{Credentials, Secret};
 use crate::hook::{Request, Response};
 use crate::protocol::{Frame, json, response, signature};
 
@@ -28,39 +30,85 @@ impl Client {
         load: Load,
         patience: Duration,
     ) -> Result<Reply, RequestError> {
-        let (server, code) = (connection.address.clone(), request.code);
-        let hooks = &self.plan().hooks;
-        let reply = if hooks.is_empty() {
-            connection.exchange(self.signed(request), load, patience).await
-        } else {
-            let mut request = Request { server: &server, frame: request };
-            hooks.each(|hook| hook.before(&mut request));
-            let sent = Instant::now();
-            let reply =
-                connection.exchange(self.signed(request.frame.clone()), load, patience).await;
+        let (server, sent, hooks) =
+            (connection.address.clone(), Instant::now(), &self.plan().hooks);
+        let mut request = Request { server: &server, frame: request };
+        hooks.each(|hook| hook.before(&mut request));
+        let reply = self.exchange_signed(connection, &request.frame, load, patience).await;
+        if !hooks.is_empty() {
             let seen = reply.as_ref().map_err(ToString::to_string);
             let response = Response { reply: seen, took: sent.elapsed() };
             hooks.each(|hook| hook.after(&request, &response));
-            reply
-        };
+        }
+        let request = request.frame;
         match reply {
-            Ok(frame) => Ok(Reply { frame, server, request: code }),
-            Err(cause) => Err(RequestError::new(Failure::Request { server, code, cause })),
+            Ok(frame) => {
+                let reply = Reply { frame, server, request };
+                let denial = Refusal::of(&reply.frame).is_denial().then(|| reply.refusal());
+                self.state().denials.note(&reply.server, &reply.request, sent, denial);
+                Ok(reply)
+            }
+            Err(cause) => {
+                let is_denial = matches!(cause, Cause::Tls(_));
+                let error =
+                    RequestError::new(Failure::Request { server, code: request.code, cause });
+                if is_denial {
+                    let denial = Some(error.clone());
+                    self.state().denials.note(&connection.address, &request, sent, denial);
+                }
+                Err(error)
+            }
         }
     }
 
-    fn signed(&self, request: Frame) -> Frame {
-        let Some(keys) = &self.plan().credentials else { return request };
-        let token = keys.security_token.as_ref().map(Secret::expose);
-        signature::sign(request, keys.access_key.expose(), keys.secret_key.expose(), token)
+    /// A server has not acted on a request whose keys it refused, so others can be tried.
+    async fn exchange_signed(
+        &self,
+        connection: &Connection,
+        request: &Frame,
+        load: Load,
+        patience: Duration,
+    ) -> Result<Frame, Cause> {
+        let (secrets, address) = (self.secrets(), &connection.address);
+        let (mut keys, mut is_second_try) = (secrets.keys_for(address), false);
+        loop {
+            let reply =
+                connection.exchange(signed(request, keys.as_deref()), load, patience).await?;
+            let Some(used) = keys else { return Ok(reply) };
+            if reply.code == response::SUCCESS {
+                secrets.note_accepted(address, used);
+                return Ok(reply);
+            }
+            if is_second_try || Refusal::of(&reply) != Refusal::Keys {
+                return Ok(reply);
+            }
+            (keys, is_second_try) = (Box::pin(secrets.note_refused(address, used)).await, true);
+            if keys.is_none() {
+                return Ok(reply);
+            }
+        }
     }
 
-    async fn open(&self, address: &str) -> std::io::Result<Box<dyn Io>> {
-        let stream = self.environment().connect(address).await?;
-        match &self.plan().tls {
-            Some(tls) => Ok(Box::new(tls.secure(address, stream).await?)),
-            None => Ok(stream),
-        }
+    async fn open(&self, address: &str, patience: Duration) -> Result<Box<dyn Io>, Cause> {
+        let tls = self.secrets().tls().await;
+        let open = async {
+            let stream = self.environment().connect(address).await;
+            let stream = stream.map_err(|error| Cause::Unreachable(error.to_string()))?;
+            let Some(tls) = tls else { return Ok(stream) };
+            match tls.secure(address, stream).await {
+                Ok(stream) => Ok(Box::new(stream) as Box<dyn Io>),
+                // That is how rustls reports what either side has refused.
+                Err(error) if error.kind() == ErrorKind::InvalidData => {
+                    Err(Cause::Tls(error.to_string()))
+                }
+                Err(error) => Err(Cause::Unreachable(format!(
+                    "the TLS handshake failed, so see `client.tls` and the server's \
+                     `tls.server.mode`: {error}"
+                ))),
+            }
+        };
+        let late = |_| Cause::Unreachable(format!("no answer within {patience:?}"));
+        timeout(patience, open).await.map_err(late)?
     }
 
     /// Makes a request that carries no messages either way, with the usual deadline.
@@ -99,6 +147,12 @@ impl Client {
     }
 }
 
+fn signed(request: &Frame, keys: Option<&Credentials>) -> Frame {
+    let Some(keys) = keys else { return request.clone() };
+    let token = keys.security_token.as_ref().map(Secret::expose);
+    signature::sign(request.clone(), keys.access_key.expose(), keys.secret_key.expose(), token)
+}
+
 /// Runs a connection. Dropping it, however that comes about, ends the connection.
 struct Driver {
     client: Client,
@@ -109,15 +163,20 @@ struct Driver {
 impl Driver {
     async fn run(&mut self) {
         let Self { client, connection, .. } = &*self;
-        let patience = client.plan().request_timeout;
-        self.end = match timeout(patience, client.open(&connection.address)).await {
-            Ok(Ok(stream)) => {
+        self.end = match client.open(&connection.address, client.plan().request_timeout).await {
+            Ok(stream) => {
                 client.state().connection_opened(&connection.address);
                 let responder = |request: &Frame| Responder::new(connection.clone(), request);
-                connection.run(stream, |request| client.serve(request, responder(request))).await
+                let serve = |request: &Frame| client.serve(request, responder(request));
+                match connection.run(stream, serve).await {
+                    // Under TLS 1.3 a server refuses a client's certificate after the handshake.
+                    Cause::Lost(text) if text.starts_with("received fatal alert") => {
+                        Cause::Tls(text)
+                    }
+                    cause => cause,
+                }
             }
-            Ok(Err(error)) => Cause::Unreachable(error.to_string()),
-            Err(_) => Cause::Unreachable(format!("no answer within {patience:?}")),
+            Err(cause) => cause,
         };
         tracing::debug!(server = ?self.connection.address, cause = %self.end, "connection ended");
     }
@@ -139,7 +198,7 @@ impl Drop for Driver {
 pub(super) struct Reply {
     pub frame: Frame,
     server: Arc<str>,
-    request: i32,
+    request: Frame,
 }
 
 impl Reply {
@@ -157,7 +216,7 @@ impl Reply {
     }
 
     pub fn refusal(&self) -> RequestError {
-        self.error(Cause::refusal(&self.frame))
+        self.error(Cause::refusal(&self.request, &self.frame))
     }
 
     pub fn field<T: FromStr>(&self, name: &str) -> Result<T, RequestError> {
@@ -174,6 +233,6 @@ impl Reply {
 
     fn error(&self, cause: Cause) -> RequestError {
         let server = self.server.clone();
-        RequestError::new(Failure::Request { server, code: self.request, cause })
+        RequestError::new(Failure::Request { server, code: self.request.code, cause })
     }
 }

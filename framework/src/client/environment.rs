@@ -41,6 +41,8 @@ pub(crate) struct Idling {
     pub offset_check: Duration,
     pub health_check: Duration,
     pub lock_renewal: Duration,
+    /// How long a group goes without a pull that would show whether a broker has paused it.
+    pub pause_check: Duration,
 }
 
 impl Idling {
@@ -49,6 +51,7 @@ impl Idling {
         offset_check: Duration::from_secs(15),
         health_check: Duration::from_secs(10),
         lock_renewal: Duration::from_secs(10),
+        pause_check: Duration::from_secs(2),
     };
 }
 

@@ -1,11 +1,11 @@
 //! Why a request failed.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::refusal::{Refusal, describe};
 use crate::ConfigError;
-use crate::protocol::{Frame, request, response};
+use crate::protocol::{Frame, response};
 
 /// A broker's remark may hold a whole Java stack trace.
 const LONGEST_REMARK: usize = 400;
@@ -32,12 +32,7 @@ pub enum ConnectError {
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Failure {
-    #[error(
-        "{} to {} failed: {cause}{}",
-        Described(*.code),
-        .server.escape_debug(),
-        .cause.permission(*.code)
-    )]
+    #[error("{} to {} failed: {cause}", describe(*.code), .server.escape_debug())]
     Request { server: Arc<str>, code: i32, cause: Cause },
     #[error(
         "no name server answered; check `client.name_servers` or NAMESRV_ADDR: {}",
@@ -95,8 +90,10 @@ pub(super) enum Cause {
         "no reply within {0:?}; the server is stalled or `client.request_timeout` is too short"
     )]
     TimedOut(Duration),
-    #[error("the server answered with code {code}, {remark:?}{}", advice(*.code))]
-    Refused { code: i32, remark: String },
+    #[error("the server answered with code {code}, {remark:?}{advice}")]
+    Refused { code: i32, remark: String, refusal: Refusal, advice: String },
+    #[error("TLS failed, so see `client.tls` and the server's `tls.server.mode`: {0}")]
+    Tls(String),
     #[error("the reply is malformed: {0}")]
     Malformed(String),
     #[error("it takes {0} bytes, and RocketMQ allows 16 MiB")]
@@ -106,41 +103,14 @@ pub(super) enum Cause {
 }
 
 impl Cause {
-    /// ACL 1 refuses with the code of any exception.
-    fn is_denial(&self) -> bool {
-        matches!(self, Self::Refused { code, remark }
-            if *code == response::NO_PERMISSION || remark.contains("AclException"))
-    }
-
-    /// What a request that was denied would have needed.
-    fn permission(&self, code: i32) -> String {
-        let needed = match code {
-            _ if !self.is_denial() => return String::new(),
-            request::SEND_BACK => "Sub on the group, and write permission on its retry topic",
-            request::SEND | request::SEND_BATCH => {
-                "Pub on the topic, or for a retry or a dead letter Sub on the group"
-            }
-            request::MIN_OFFSET | request::MAX_OFFSET | request::SEARCH_OFFSET => {
-                "Get on the topic"
-            }
-            request::HEARTBEAT
-            | request::PULL
-            | request::QUERY_OFFSET
-            | request::UPDATE_OFFSET
-            | request::LOCK
-            | request::UNLOCK
-            | request::CONSUMER_LIST => "Sub on the group and its topics, which must be readable",
-            request::CREATE_TOPIC | request::INVOKE_RESET_OFFSET => "an administrator's account",
-            _ => "Get on the topic or group",
-        };
-        format!(
-            "; it needs valid `client.credentials` where the broker asks for them, and {needed}"
-        )
-    }
-
-    pub fn refusal(reply: &Frame) -> Self {
-        let remark = reply.remark.as_deref().unwrap_or_default();
-        Self::Refused { code: reply.code, remark: remark.chars().take(LONGEST_REMARK).collect() }
+    pub fn refusal(request: &Frame, reply: &Frame) -> Self {
+        let (remark, refusal) = (reply.remark.as_deref().unwrap_or_default(), Refusal::of(reply));
+        Self::Refused {
+            code: reply.code,
+            remark: remark.chars().take(LONGEST_REMARK).collect(),
+            refusal,
+            advice: refusal.advice(request, reply).map(|it| format!("; {it}")).unwrap_or_default(),
+        }
     }
 }
 
@@ -155,7 +125,12 @@ impl RequestError {
 
     /// Whether the server refused it for want of valid keys or of a permission.
     pub fn is_denied(&self) -> bool {
-        self.cause().is_some_and(Cause::is_denial)
+        matches!(self.cause(), Some(Cause::Refused { refusal, .. }) if refusal.is_denial())
+    }
+
+    /// Whether the broker has the group's `consumeEnable` off.
+    pub(crate) fn is_paused(&self) -> bool {
+        matches!(self.cause(), Some(Cause::Refused { refusal: Refusal::Paused, .. }))
     }
 
     /// Whether the server denies the request or does not know it, so that asking again is useless.
@@ -201,48 +176,5 @@ impl RequestError {
 
     pub(super) fn new(failure: Failure) -> Self {
         Self(Arc::new(failure))
-    }
-}
-
-fn advice(code: i32) -> &'static str {
-    match code {
-        response::SYSTEM_BUSY => "; it is overloaded",
-        response::MESSAGE_ILLEGAL => "; by default a broker takes bodies of up to 4 MiB",
-        response::TOPIC_NOT_EXIST => "; create the topic with `mqadmin updateTopic`",
-        response::SUBSCRIPTION_GROUP_NOT_EXIST => {
-            "; create the group with `mqadmin updateSubGroup`"
-        }
-        _ => "",
-    }
-}
-
-/// A request code in words.
-struct Described(i32);
-
-impl fmt::Display for Described {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = match self.0 {
-            request::ROUTE => "route",
-            request::CLUSTER_INFO => "cluster info",
-            request::HEARTBEAT => "heartbeat",
-            request::UNREGISTER => "unregister",
-            request::CONSUMER_LIST | request::CONSUMER_CONNECTIONS => "member list",
-            request::PULL => "pull",
-            request::QUERY_OFFSET | request::ALL_OFFSETS => "stored offset",
-            request::UPDATE_OFFSET => "commit",
-            request::MIN_OFFSET | request::MAX_OFFSET | request::SEARCH_OFFSET => "queue offset",
-            request::LOCK => "lock",
-            request::UNLOCK => "unlock",
-            request::SEND | request::SEND_BATCH => "send",
-            request::SEND_BACK => "send-back",
-            request::GROUP_CONFIG | request::ALL_GROUP_CONFIGS => "group settings",
-            request::BROKER_CONFIG => "broker settings",
-            request::CREATE_TOPIC => "create topic",
-            request::CHECK_CONFIG => "filter check",
-            request::RUNNING_INFO => "member status",
-            request::INVOKE_RESET_OFFSET => "reset",
-            code => return write!(f, "request {code}"),
-        };
-        write!(f, "the {name} request")
     }
 }

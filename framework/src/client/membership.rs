@@ -2,9 +2,9 @@
 //! a keeper of its own, and a dead broker delays no other.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{iter, mem};
 
 use futures::future::{OptionFuture, join, join_all};
 use tokio::sync::{mpsc, oneshot};
@@ -18,6 +18,7 @@ use super::routes::Role;
 use super::{Client, State};
 use crate::backoff::Backoff;
 use crate::protocol::{ConsumerData, Frame, Heartbeat, MessageModel, json, request, retry_topic};
+use crate::trouble::Trouble;
 
 /// A connection that breaks sooner than this after its first heartbeat counts as one more failure.
 const STABLE: Duration = Duration::from_secs(2);
@@ -145,7 +146,7 @@ impl State {
         self.keepers.get(address)?.unreachable_since
     }
 
-    fn addresses_of(&self, group: &Group) -> impl Iterator<Item = &Arc<str>> {
+    pub(super) fn addresses_of(&self, group: &Group) -> impl Iterator<Item = &Arc<str>> {
         let names = group.topics.iter().flat_map(|topic| self.brokers_of(topic));
         names.filter_map(|name| self.brokers.get(name)).flat_map(|broker| broker.addresses())
     }
@@ -166,7 +167,7 @@ struct Keeper {
     backoff: Backoff,
     /// `None` while heartbeats fail.
     healthy_since: Option<Instant>,
-    has_warned: bool,
+    trouble: Trouble,
 }
 
 impl Keeper {
@@ -185,7 +186,7 @@ impl Keeper {
             joined: BTreeSet::new(),
             backoff: RECOVERY,
             healthy_since: None,
-            has_warned: false,
+            trouble: Trouble::default(),
         }
     }
 
@@ -286,13 +287,13 @@ impl Keeper {
         match heartbeat {
             Ok(()) => {
                 self.healthy_since.get_or_insert_with(Instant::now);
-                if mem::take(&mut self.has_warned) {
+                if self.trouble.clear(Instant::now()).is_some() {
                     tracing::info!(server = ?self.address, "heartbeats get through again");
                 }
             }
             Err(error) => {
                 self.note_failure();
-                if !mem::replace(&mut self.has_warned, true) {
+                if self.trouble.fail(error, Instant::now()).is_some() {
                     tracing::warn!(%error, "cannot heartbeat; trying until it gets through");
                 }
             }

@@ -4,26 +4,33 @@
 //! on the one [`connection`] to it, when that connection's [`traffic`] has room.
 //! In the background [`membership`] keeps each group registered
 //! on every broker of its routes, and [`polling`] keeps those routes fresh. [`events`] tells the
-//! groups what changed.
+//! groups what changed. [`secrets`] follows the files of keys and certificates, and [`refusal`]
+//! says why a server has refused a request.
 
 mod admin;
 mod calls;
 mod connection;
+mod denials;
 #[cfg(feature = "discovery")]
 mod discovery;
 mod environment;
 mod error;
 mod events;
+#[cfg(feature = "cli")]
+mod group_settings;
 mod hand_back;
 mod inquiry;
 mod liveness;
 mod lookup;
 mod membership;
 mod name_servers;
+mod pauses;
 mod polling;
 mod producer;
+mod refusal;
 mod requests;
 mod routes;
+mod secrets;
 mod send;
 #[cfg(test)]
 mod tests;
@@ -57,6 +64,7 @@ pub(crate) use inquiry::{Inquiry, Question, Responder};
 pub(crate) use liveness::LivenessFile;
 pub(crate) use lookup::{Lookup, bisect};
 pub use producer::{Compression, Outgoing, Producer, Receipt, SendError};
+pub(crate) use refusal::paused_on_broker;
 pub(crate) use requests::{PullReply, PullRequest, PullStatus};
 pub(crate) use trace::Tracer;
 #[cfg(any(feature = "embedded", test, fuzzing))]
@@ -90,6 +98,7 @@ pub(crate) struct Client {
 struct Shared {
     id: String,
     plan: ClientPlan,
+    secrets: secrets::Secrets,
     environment: Environment,
     runtime: Handle,
     closed: CancellationToken,
@@ -121,6 +130,9 @@ struct State {
     /// By address.
     keepers: BTreeMap<Arc<str>, membership::KeeperHandle>,
     outlets: hand_back::Outlets,
+    denials: denials::Denials,
+    /// By group.
+    pauses: BTreeMap<String, pauses::GroupPauses>,
 }
 
 impl Client {
@@ -132,6 +144,7 @@ impl Client {
             _keep_open: Some(Arc::new(closed.clone().drop_guard())),
             shared: Arc::new(Shared {
                 id: plan.id.clone().unwrap_or_else(|| generate_id(&plan, &environment)),
+                secrets: secrets::Secrets::new(&plan),
                 plan,
                 environment,
                 runtime: Handle::current(),
@@ -140,6 +153,8 @@ impl Client {
                 state: Mutex::new(state),
             }),
         };
+        let weak = client.weak();
+        client.spawn(async move { weak.secrets().follow_files().await });
         #[cfg(feature = "discovery")]
         client.start_discovery().await?;
         client.fetch_masters().await?;
@@ -154,6 +169,11 @@ impl Client {
 
     pub fn plan(&self) -> &ClientPlan {
         &self.shared.plan
+    }
+
+    /// The keys and certificates in force. The plan has those of the start.
+    pub fn secrets(&self) -> &secrets::Secrets {
+        &self.shared.secrets
     }
 
     pub fn name_servers(&self) -> Arc<[String]> {

@@ -133,7 +133,15 @@ impl Client {
                 None => (None, pull.count, load(source)),
             };
             let request = PullRequest { hold, count, ..pull };
-            let reply = self.pull_on(&connection, target.is_master, request, load).await?;
+            let reply = match self.pull_on(&connection, target.is_master, request, load).await {
+                // A look at the log consumes nothing, and commits and starts wait for it.
+                Err(paused) if paused.is_paused() && matches!(load, Load::UrgentPull(_)) => {
+                    let request = PullRequest { group: TOOLS_GROUP, ..request };
+                    let look = self.pull_on(&connection, target.is_master, request, load);
+                    Box::pin(look).await.map_err(|_| paused)?
+                }
+                reply => reply?,
+            };
             let messages = reply.next.saturating_sub(pull.offset).min(count.into()) as usize;
             let message_size = reply.body.len().checked_div(messages).filter(|size| *size > 0);
             let behind = reply.max.saturating_sub(reply.next);
@@ -146,7 +154,7 @@ impl Client {
         }
     }
 
-    async fn pull_on(
+    pub(super) async fn pull_on(
         &self,
         connection: &Connection,
         from_master: bool,
@@ -166,8 +174,13 @@ impl Client {
             .with("expressionType", pull.subscription.kind)
             .with("subVersion", pull.subscription.version);
         let held = pull.hold.map_or(Duration::ZERO, |hold| hold + HOLD_SLACK);
+        let sent = Instant::now();
         let reply =
             self.call(connection, request, load, held + self.plan().request_timeout).await?;
+        // A replica learns of a pause late, so it counts only where it stands in for the master.
+        if from_master || pull.broker_id == 0 {
+            self.note_pull(&pull, sent, &reply.frame);
+        }
 
         let status = match reply.frame.code {
             response::SUCCESS => PullStatus::Found,

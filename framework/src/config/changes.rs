@@ -33,8 +33,13 @@ impl Plan {
             max_body_size "max_body_size", request_timeout "request_timeout",
             heartbeat_interval "heartbeat_interval", route_interval "route_interval",
             delay_levels "delay_levels", namespace "namespace", discovery "discovery",
-            credentials "credentials", trace_topic "trace"
+            trace_topic "trace"
         ]);
+        let [old_keys, new_keys] = [&self.client, &new.client].map(|it| it.credentials.as_ref());
+        if old_keys.map(|it| &it.settings) != new_keys.map(|it| &it.settings) {
+            changes.applied.push(key_path("client", "credentials"));
+        }
+        self.client.credentials = new_keys.cloned();
         let clients = (&started_with.settings.client, &now.settings.client);
         merge!(changes, "client", clients.0, clients.1, live [], fixed [tls "tls"]);
         merge!(changes, "app", self.operation, new.operation, live [], fixed [
@@ -63,11 +68,11 @@ impl Changes {
         merge!(self, table, old, new, live [
             concurrency "concurrency", pull "pull", queue_limits "queue_limits",
             topic_limits "topic_limits", drain_timeout "drain_timeout",
-            commit_interval "commit_interval", rebalance_interval "rebalance_interval"
+            commit_interval "commit_interval", rebalance_interval "rebalance_interval",
+            paused "paused"
         ], fixed [
             start_from "start_from", model "model", order "order", order_key "order_key",
-            strategy "strategy", offset_file "offset_file", import_offsets "import_offsets",
-            paused "paused"
+            strategy "strategy", offset_file "offset_file", import_offsets "import_offsets"
         ]);
         if !old.handlers.iter().map(|it| &it.name).eq(new.handlers.iter().map(|it| &it.name)) {
             self.need_restart.push(key_path(table, "handlers"));

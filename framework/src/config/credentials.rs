@@ -32,17 +32,32 @@ pub(crate) struct Credentials {
     pub access_key: Secret,
     pub secret_key: Secret,
     pub security_token: Option<Secret>,
+    pub(super) settings: CredentialSettings,
+}
+
+impl Credentials {
+    pub fn has_files(&self) -> bool {
+        let CredentialSettings { access_key, secret_key, security_token } = &self.settings;
+        [access_key, secret_key, security_token]
+            .iter()
+            .any(|it| matches!(it, Some(Source::File { .. })))
+    }
+
+    /// What the files hold now, unless that is the same. It may block.
+    pub fn read_again(&self) -> Result<Option<Self>, Problem> {
+        Ok(Some(self.settings.load()?).filter(|new| new != self))
+    }
 }
 
 /// The credentials before their files are read.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct CredentialSettings {
-    access_key: Secret,
+    access_key: Option<Source>,
     secret_key: Option<Source>,
     security_token: Option<Source>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 enum Source {
     Given(Secret),
     File { key: &'static str, path: PathBuf },
@@ -50,16 +65,21 @@ enum Source {
 
 impl CredentialSettings {
     pub fn new(access_key: Secret, secret_key: Secret) -> Self {
-        Self { access_key, secret_key: Some(Source::Given(secret_key)), security_token: None }
+        let [access_key, secret_key] = [access_key, secret_key].map(|it| Some(Source::Given(it)));
+        Self { access_key, secret_key, security_token: None }
     }
 
     pub fn read(table: &mut Table<'_>) -> Self {
-        let access_key = table.required(
-            "access_key",
-            secret(),
+        let access_key = source(
+            table,
+            ["access_key", "access_key_file"],
             "The account, in a table that turns [signing](connecting.md#access-keys) on. Under \
              ACL 2 it is the user's name.",
         );
+        if access_key.is_none() && table.is_sound("access_key") && table.is_sound("access_key_file")
+        {
+            table.refuse("access_key", "is missing; give the account, or `access_key_file`");
+        }
         let secret_key = source(
             table,
             ["secret_key", "secret_key_file"],
@@ -81,9 +101,10 @@ impl CredentialSettings {
     pub fn load(&self) -> Result<Credentials, Problem> {
         let load = |source: &Option<Source>| source.as_ref().map(Source::load).transpose();
         Ok(Credentials {
-            access_key: self.access_key.clone(),
+            access_key: load(&self.access_key)?.unwrap_or_default(),
             secret_key: load(&self.secret_key)?.unwrap_or_default(),
             security_token: load(&self.security_token)?,
+            settings: self.clone(),
         })
     }
 }
@@ -94,7 +115,12 @@ fn source(
     doc: &'static str,
 ) -> Option<Source> {
     let given = table.optional(name, secret(), "none", doc);
-    let file = table.optional(key, path(), "none", "A file that holds it instead, read at start.");
+    let file = table.optional(
+        key,
+        path(),
+        "none",
+        "A file that holds it instead. It is read again when it changes.",
+    );
     if given.is_some() && file.is_some() {
         table.refuse(key, format!("has no effect, since `{name}` is set; remove one of the two"));
     }

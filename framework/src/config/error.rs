@@ -35,6 +35,12 @@ impl Problem {
     }
 }
 
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", Printable(&self.key), Printable(&self.text))
+    }
+}
+
 /// Where the settings came from, so that an error points at what has to be edited.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Origins {
@@ -70,9 +76,7 @@ impl fmt::Display for ConfigError {
             1 => f.write_str(" has a mistake:")?,
             count => write!(f, " has {count} mistakes:")?,
         }
-        self.problems.iter().try_for_each(|Problem { key, text }| {
-            write!(f, "\n  {}: {}", Printable(key), Printable(text))
-        })
+        self.problems.iter().try_for_each(|problem| write!(f, "\n  {problem}"))
     }
 }
 

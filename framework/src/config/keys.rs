@@ -124,8 +124,8 @@ fn group(name: &str, table: &mut Table<'_>) -> GroupSettings {
             "paused",
             boolean(),
             "false",
-            "`true` keeps the group out until the code [resumes](operations.md#control) it. If \
-             nothing does, it never runs.",
+            "`true` keeps the group out until the code [resumes](operations.md#control) it, or a \
+             reload sets `false`. If nothing does, it never runs.",
         ),
         reader: Reader::Handlers,
         ..membership(name, table)

@@ -80,6 +80,14 @@ impl Tls {
         Err(super::Problem::new("client.tls", super::needs_feature("tls")))
     }
 
+    pub fn has_files(&self) -> bool {
+        match *self {}
+    }
+
+    pub fn read_again(&self) -> Result<Option<Self>, super::Problem> {
+        match *self {}
+    }
+
     pub async fn secure<S>(&self, _: &str, _: S) -> std::io::Result<S> {
         match *self {}
     }

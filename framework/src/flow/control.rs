@@ -30,6 +30,8 @@ pub enum Scope {
 #[derive(Clone, Default)]
 pub struct Pauses {
     scopes: BTreeSet<Scope>,
+    /// The brokers that have paused the group. Nothing in this process can end that.
+    pub brokers: BTreeSet<String>,
 }
 
 impl Pauses {
@@ -48,13 +50,14 @@ impl Pauses {
 
     /// The retry topic holds messages of every topic, so it is paused when any topic is.
     pub fn covers(&self, queue: &MessageQueue) -> bool {
-        self.scopes.iter().any(|scope| match scope {
-            Scope::Group => true,
-            Scope::Topic(topic) => {
-                topic == queue.topic() || queue.topic().starts_with(RETRY_PREFIX)
-            }
-            Scope::Queue(paused) => paused == queue,
-        })
+        self.brokers.contains(queue.broker())
+            || self.scopes.iter().any(|scope| match scope {
+                Scope::Group => true,
+                Scope::Topic(topic) => {
+                    topic == queue.topic() || queue.topic().starts_with(RETRY_PREFIX)
+                }
+                Scope::Queue(paused) => paused == queue,
+            })
     }
 }
 

@@ -1,5 +1,6 @@
 //! Judges a group's health from what its actors report.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::control::{DesiredState, Membership};
@@ -13,6 +14,8 @@ pub enum Report {
     Membership(Membership),
     Joined,
     Paused,
+    /// The brokers that have paused the group.
+    PausedOn(BTreeSet<String>),
     Queue(QueueStatus),
     Warning(String),
     /// Something hangs that a restart would fix.
@@ -34,21 +37,24 @@ pub struct Health {
 }
 
 impl Health {
-    /// `outage` says why the group reaches no server, if that is so.
+    /// `outage` says why the group reaches no server or is denied by one, if that is so.
     pub fn judge(reports: impl IntoIterator<Item = Report>, outage: Option<String>) -> Self {
         let (mut status, mut membership) = (GroupStatus::default(), Membership::default());
-        let (mut has_joined, mut is_paused) = (false, false);
+        let (mut has_joined, mut is_paused, mut paused_on) = (false, false, BTreeSet::new());
         for report in reports {
             match report {
                 Report::Membership(reported) => membership = reported,
                 Report::Joined => has_joined = true,
                 Report::Paused => is_paused = true,
+                Report::PausedOn(brokers) => paused_on = brokers,
                 Report::Queue(queue) => status.queues.push(queue),
                 Report::Warning(text) => status.warnings.push(text),
                 Report::Hang(text) => status.problems.push(text),
             }
         }
         status.queues.sort_by(|left, right| left.queue.cmp(&right.queue));
+        is_paused |= !status.queues.is_empty()
+            && status.queues.iter().all(|it| paused_on.contains(it.queue.broker()));
         status.state = match membership.desired {
             _ if membership.is_draining => GroupState::Draining,
             DesiredState::Out | DesiredState::ShutDown => GroupState::Out,

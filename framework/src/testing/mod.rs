@@ -297,6 +297,7 @@ impl TestKit {
             let idling = &mut environment.idling;
             (idling.hold, idling.offset_check, idling.health_check, idling.lock_renewal) =
                 (DOZE, DOZE, DOZE, DOZE);
+            idling.pause_check = DOZE;
         }
         environment
     }

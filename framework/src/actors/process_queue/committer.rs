@@ -88,16 +88,13 @@ impl Committer {
             (_, Err(error)) => {
                 position.store_failed(now);
                 group.meters.failed_commits.increment(1);
-                if let Some(reason) = self.trouble.fail(error, now) {
-                    queue_event!(warn, group, queue, offset, reason, "cannot commit; trying again");
-                }
+                self.trouble.fail(&error, now);
+                context.log_failure("commit", Some(offset), &error.to_string(), now);
                 return Poll::Ready(None);
             }
         }
-        if !position.is_committing()
-            && let Some(lasted) = self.trouble.clear(now)
-        {
-            queue_event!(info, group, queue, offset, ?lasted, "commits succeed again");
+        if !position.is_committing() && self.trouble.clear(now).is_some() {
+            context.log_success("commit", now);
         }
         Poll::Ready(foreign)
     }

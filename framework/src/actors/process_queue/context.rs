@@ -14,7 +14,7 @@ use super::RETRY;
 use crate::actors::command::Setup;
 use crate::actors::context::GroupContext;
 use crate::actors::peers::Peers;
-use crate::client::Idling;
+use crate::client::{Idling, paused_on_broker};
 use crate::config::{GroupPlan, Order};
 use crate::filter::{Coverage, Interest, TopicFilter};
 use crate::flow::control::Controls;
@@ -221,6 +221,45 @@ impl QueueContext {
         &self.group.router.topics()[self.topic]
     }
 
+    /// While this holds, the broker refuses every pull, and the group has logged why.
+    pub fn is_paused_on_broker(&self) -> bool {
+        self.group.client.is_paused(self.group.name(), Some(self.queue.broker()))
+    }
+
+    /// What the status says of this queue while it is paused.
+    pub fn pause_reason(&self) -> String {
+        match self.is_paused_on_broker() {
+            true => paused_on_broker(self.group.name()),
+            false => "paused".to_owned(),
+        }
+    }
+
+    /// Logs a failure, unless one of the group's queues on this broker has lately logged its like.
+    pub fn log_failure(&self, what: &str, offset: Option<u64>, reason: &str, now: Instant) {
+        let Self { group, queue, .. } = self;
+        let failures = group.failure_log.borrow_mut().fail(what, queue, now);
+        if let Some(failures) = failures {
+            queue_event!(
+                warn,
+                group,
+                queue,
+                offset,
+                failures,
+                reason,
+                "cannot {what}; trying again"
+            );
+        }
+    }
+
+    /// Logs the end of the failures to do `what`, if this queue was the last to have them.
+    pub fn log_success(&self, what: &str, now: Instant) {
+        let Self { group, queue, .. } = self;
+        let lasted = group.failure_log.borrow_mut().clear(what, queue, now);
+        if let Some(lasted) = lasted {
+            queue_event!(info, group, queue, ?lasted, "{what}s succeed again");
+        }
+    }
+
     /// Makes `attempt` until it succeeds.
     pub async fn persist<T, E: std::fmt::Display>(
         &self,
@@ -236,21 +275,21 @@ impl QueueContext {
                     return value;
                 }
                 Err(error) => {
-                    self.group.meters.failed_others.increment(1);
-                    let cause = format_args!("cannot {what}: {error}");
-                    if let Some(reason) = self.trouble.borrow_mut().fail(cause, Instant::now()) {
-                        queue_event!(
-                            warn,
-                            self.group,
-                            self.queue,
-                            offset,
-                            reason,
-                            "cannot {what}; trying again"
-                        );
+                    let (reason, now) = (format!("cannot {what}: {error}"), Instant::now());
+                    self.trouble.borrow_mut().fail(&reason, now);
+                    if !self.is_paused_on_broker() {
+                        self.group.meters.failed_others.increment(1);
+                        self.log_failure(what, offset, &reason, now);
                     }
                 }
             }
             sleep(backoff.fail()).await;
         }
+    }
+}
+
+impl Drop for QueueContext {
+    fn drop(&mut self) {
+        self.group.failure_log.borrow_mut().forget(&self.queue);
     }
 }

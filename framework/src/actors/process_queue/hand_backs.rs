@@ -234,8 +234,9 @@ fn report(context: &QueueContext, purpose: &Purpose, offset: u64, error: &Reques
         Purpose::DeadLetter(_) => ("move a message to the dead-letter topic", "trying again"),
     };
     group.meters.failed_others.increment(1);
-    let cause = format_args!("cannot {what}: {error}");
-    if let Some(reason) = trouble.borrow_mut().fail(cause, Instant::now()) {
-        queue_event!(warn, group, queue, offset, reason, "cannot {what}; {meanwhile}");
+    let (reason, now) = (format!("cannot {what}: {error}"), Instant::now());
+    trouble.borrow_mut().fail(&reason, now);
+    if let Some(failures) = group.failure_log.borrow_mut().fail(what, queue, now) {
+        queue_event!(warn, group, queue, offset, failures, reason, "cannot {what}; {meanwhile}");
     }
 }

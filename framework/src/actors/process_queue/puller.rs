@@ -292,7 +292,12 @@ impl Puller {
                 Landing::Pull { pull, reply: Err(error), .. } => {
                     self.planner.landed(pull, None);
                     self.broker_id = 0;
-                    self.fail(pull.offset, &error, now);
+                    if error.is_paused() {
+                        self.trouble.clear(now);
+                        self.pause(now);
+                    } else {
+                        self.fail(pull.offset, &error, now);
+                    }
                     if needs_heartbeat(&error) {
                         self.paused_until =
                             self.paused_until.min(Some(now + PAUSE_AFTER_HEARTBEAT));
@@ -481,28 +486,13 @@ impl Puller {
     fn fail(&mut self, offset: u64, cause: impl std::fmt::Display, now: Instant) {
         self.pause(now);
         self.context.group.meters.failed_pulls.increment(1);
-        if let Some(reason) = self.trouble.fail(cause, now) {
-            queue_event!(
-                warn,
-                self.context.group,
-                self.context.queue,
-                offset,
-                reason,
-                "cannot pull; trying again"
-            );
-        }
+        self.trouble.fail(&cause, now);
+        self.context.log_failure("pull", Some(offset), &cause.to_string(), now);
     }
 
     fn recover(&mut self, now: Instant) {
-        if let Some(lasted) = self.trouble.clear(now) {
-            queue_event!(
-                info,
-                self.context.group,
-                self.context.queue,
-                ?lasted,
-                "pulls succeed again"
-            );
-        }
+        self.trouble.clear(now);
+        self.context.log_success("pull", now);
     }
 }
 

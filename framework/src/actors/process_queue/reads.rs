@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::task::Context;
+use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
 use tokio::time::Instant;
 
 use super::context::QueueContext;
@@ -46,11 +48,16 @@ pub struct Reads {
     pub end: u64,
     /// When the last message received was stored.
     pub last_stored: Option<SystemTime>,
+    /// A pull that only shows whether the broker has paused the group. It may find a reset.
+    pause_check: Option<LocalBoxFuture<'static, Option<u64>>>,
+    pause_check_at: Instant,
 }
 
 impl Reads {
     pub fn new(context: Rc<QueueContext>, end: u64) -> Self {
         Self {
+            pause_check: None,
+            pause_check_at: Instant::now() + context.idling().pause_check,
             context,
             first: None,
             second: None,
@@ -88,7 +95,29 @@ impl Reads {
 
     pub fn next_due(&self) -> Option<Instant> {
         let second = self.second.iter().filter(|_| self.second_until.is_some());
-        self.first.iter().chain(second).filter_map(|puller| puller.next_due()).min()
+        let pulls = self.first.iter().chain(second).filter_map(|puller| puller.next_due());
+        pulls.chain(self.pause_check.is_none().then_some(self.pause_check_at)).min()
+    }
+
+    /// Without this, a queue that has its messages would go on calling through a pause, and a
+    /// paused one would never hear of the resume.
+    fn check_pause(&mut self, offset: u64, cx: &mut Context<'_>, now: Instant) -> Result<(), u64> {
+        if self.pause_check.is_none() && now >= self.pause_check_at {
+            let (context, QueueContext { group, queue, .. }) =
+                (self.context.clone(), &*self.context);
+            let (is_ours, next) = group.client.claim_pause_check(group.name(), queue.broker(), now);
+            self.pause_check_at = next;
+            let check = async move {
+                let QueueContext { group, queue, .. } = &*context;
+                group.client.check_pause(group.name(), queue, offset).await
+            };
+            self.pause_check = is_ours.then(|| check.boxed_local());
+        }
+        let Some(Poll::Ready(reset)) = self.pause_check.as_mut().map(|it| it.poll_unpin(cx)) else {
+            return Ok(());
+        };
+        self.pause_check = None;
+        reset.map_or(Ok(()), Err)
     }
 
     /// True if anything happened. It fails with the offset of a reset that a pull has run into.
@@ -100,6 +129,7 @@ impl Reads {
         cx: &mut Context<'_>,
         now: Instant,
     ) -> Result<bool, u64> {
+        self.check_pause(position.received(), cx, now)?;
         // Replies that were not taken in before a doubt arose may belong to either log.
         if !position.may_pull() {
             self.restart();
@@ -141,6 +171,7 @@ impl Reads {
             || Box::new(Puller::new(self.context.clone(), frontier..self.end.max(frontier), now));
         let mut puller = puller.filter(|it| it.next() == frontier).unwrap_or_else(new);
         let QueueContext { account, topic_state, .. } = &*self.context;
+        let is_refused = scope.paused && self.context.is_paused_on_broker();
         let obstacle = |offset: u64| {
             let held = Holdings {
                 messages: backlog.dispatch.window().len() as u64 + (offset - frontier),
@@ -148,6 +179,7 @@ impl Reads {
                 span: offset - backlog.lowest(),
             };
             match () {
+                () if is_refused => Some("paused"),
                 () if scope.paused && (scope.knows_oldest || offset > frontier) => Some("paused"),
                 () if !backlog.may_read_ahead() => Some("order"),
                 // The second read has the first claim on the memory.

@@ -22,7 +22,7 @@ impl ProcessQueue {
         let (mut reasons, mut hang) = (Vec::new(), None);
         let outage = group.outage(queue.broker());
         if self.paused {
-            reasons.push("paused".to_owned());
+            reasons.push(self.context.pause_reason());
         } else if !self.permit.allows(now) {
             reasons.push("waiting for the broker to confirm its lock".to_owned());
         }

@@ -84,15 +84,10 @@ impl Verifier {
         }
         match failure {
             Some(cause) => {
-                group.meters.failed_others.increment(1);
-                if let Some(reason) = self.trouble.fail(cause, now) {
-                    queue_event!(
-                        warn,
-                        group,
-                        queue,
-                        reason,
-                        "cannot verify the offset; trying again"
-                    );
+                self.trouble.fail(&cause, now);
+                if !context.is_paused_on_broker() {
+                    group.meters.failed_others.increment(1);
+                    context.log_failure("verify the offset", None, &cause, now);
                 }
             }
             None => drop(self.trouble.clear(now)),

@@ -1,6 +1,6 @@
 //! Certificates from files, as rustls takes them.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -24,6 +24,53 @@ use crate::config::Problem;
 pub(crate) struct Tls {
     connector: TlsConnector,
     server_name: Option<ServerName<'static>>,
+    /// What it was made from.
+    origin: Arc<(TlsSettings, Files)>,
+}
+
+/// The files are read once for each connector, so that it is known what that holds.
+#[derive(PartialEq)]
+struct Files {
+    authorities: Option<Pem>,
+    /// The client's certificate chain and its key.
+    identity: Option<(Pem, Pem)>,
+}
+
+#[derive(PartialEq)]
+struct Pem {
+    key: &'static str,
+    path: PathBuf,
+    text: Vec<u8>,
+}
+
+impl Files {
+    fn read(TlsSettings { ca_file, identity, .. }: &TlsSettings) -> Result<Self, Problem> {
+        let authorities = ca_file.as_ref().map(|path| Pem::read("ca_file", path)).transpose()?;
+        let identity = match identity {
+            Some((chain, key)) => {
+                Some((Pem::read("cert_file", chain)?, Pem::read("key_file", key)?))
+            }
+            None => None,
+        };
+        Ok(Self { authorities, identity })
+    }
+}
+
+impl Pem {
+    fn read(key: &'static str, path: &Path) -> Result<Self, Problem> {
+        let text = std::fs::read_to_string(path).map_err(|error| {
+            problem(key, format_args!("cannot read {path:?} as PEM text: {error}"))
+        })?;
+        Ok(Self { key, path: path.to_owned(), text: text.trim_start_matches('\u{feff}').into() })
+    }
+
+    fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Problem> {
+        let Self { key, path, text } = self;
+        let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text).collect();
+        found.ok().filter(|found| !found.is_empty()).ok_or_else(|| {
+            problem(key, format_args!("{path:?} holds no certificate in PEM form, or is cut short"))
+        })
+    }
 }
 
 fn problem(key: &str, text: impl fmt::Display) -> Problem {
@@ -32,20 +79,39 @@ fn problem(key: &str, text: impl fmt::Display) -> Problem {
 
 impl Tls {
     pub(in crate::config) fn load(settings: &TlsSettings) -> Result<Self, Problem> {
+        Self::new(settings, Files::read(settings)?)
+    }
+
+    pub fn has_files(&self) -> bool {
+        let Files { authorities, identity } = &self.origin.1;
+        authorities.is_some() || identity.is_some()
+    }
+
+    /// A connector from the files as they are now, unless they are the same. It may block.
+    pub fn read_again(&self) -> Result<Option<Self>, Problem> {
+        let (settings, old) = &*self.origin;
+        let new = Some(Files::read(settings)?).filter(|new| new != old);
+        new.map(|files| Self::new(settings, files)).transpose()
+    }
+
+    fn new(settings: &TlsSettings, files: Files) -> Result<Self, Problem> {
         let builder = ClientConfig::builder_with_provider(Self::provider())
             .with_safe_default_protocol_versions()
             .map_err(|error| Problem::new("client.tls", error.to_string()))?;
         let builder = if settings.verify {
-            builder.with_root_certificates(roots(settings.ca_file.as_deref())?)
+            builder.with_root_certificates(roots(files.authorities.as_ref())?)
         } else {
             builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate))
         };
-        let config = match &settings.identity {
+        let config = match &files.identity {
             None => builder.with_no_client_auth(),
-            Some((chain, key)) => {
-                let chain = certificates("cert_file", chain)?;
-                let key = PrivateKeyDer::from_pem_slice(&pem("key_file", key)?).map_err(|_| {
-                    problem("key_file", format_args!("{key:?} holds no PEM key without a password"))
+            Some((chain, Pem { path, text, .. })) => {
+                let chain = chain.certificates()?;
+                let key = PrivateKeyDer::from_pem_slice(text).map_err(|_| {
+                    problem(
+                        "key_file",
+                        format_args!("{path:?} holds no PEM key without a password"),
+                    )
                 })?;
                 builder.with_client_auth_cert(chain, key).map_err(|error| {
                     problem("key_file", format_args!("does not fit `cert_file`: {error}"))
@@ -56,7 +122,8 @@ impl Tls {
             .map_err(|_| {
                 problem("server_name", "is not a host's name; give one, without a port")
             })?;
-        Ok(Self { connector: Arc::new(config).into(), server_name })
+        let origin = Arc::new((settings.clone(), files));
+        Ok(Self { connector: Arc::new(config).into(), server_name, origin })
     }
 
     /// The one that the program has installed, or else ring.
@@ -74,37 +141,20 @@ impl Tls {
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
         let own_name = || ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
         let name = self.server_name.clone().map_or_else(own_name, Ok).map_err(io::Error::other)?;
-        self.connector.connect(name, stream).await.map_err(|error| {
-            io::Error::other(format!(
-                "the TLS handshake failed, so see `client.tls` and the server's `tls.server.mode`: {error}"
-            ))
-        })
+        self.connector.connect(name, stream).await
     }
 }
 
-fn roots(file: Option<&Path>) -> Result<RootCertStore, Problem> {
+fn roots(file: Option<&Pem>) -> Result<RootCertStore, Problem> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match file {
-        Some(file) => certificates("ca_file", file)?,
+        Some(file) => file.certificates()?,
         None => rustls_native_certs::load_native_certs().certs,
     });
     if roots.is_empty() {
         return Err(problem("ca_file", "there is no usable certificate to trust; give the CA's"));
     }
     Ok(roots)
-}
-
-fn certificates(key: &str, file: &Path) -> Result<Vec<CertificateDer<'static>>, Problem> {
-    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&pem(key, file)?).collect();
-    found.ok().filter(|found| !found.is_empty()).ok_or_else(|| {
-        problem(key, format_args!("{file:?} holds no certificate in PEM form; convert it"))
-    })
-}
-
-fn pem(key: &str, file: &Path) -> Result<Vec<u8>, Problem> {
-    let text = std::fs::read_to_string(file)
-        .map_err(|error| problem(key, format_args!("cannot read {file:?} as PEM text: {error}")))?;
-    Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 impl fmt::Debug for Tls {

@@ -96,14 +96,15 @@ impl Broker {
             .then(|| request.required("suspendTimeoutMillis").map(Duration::from_millis));
 
         if !self.config.is_readable() {
-            return Err(Refusal::new(NO_PERMISSION, "this broker may not be read"));
+            let ip = self.address.ip();
+            return Err(forbid(format_args!("the broker[{ip}] pulling message is forbidden")));
         }
         if !self.ensure_group(&group)?.consume_enable {
-            return Err(Refusal::new(NO_PERMISSION, format_args!("{group:?} may not consume")));
+            return Err(forbid(format_args!("subscription group no permission, {group}")));
         }
         let topic = self.topic(&name)?;
         if !topic.is_readable() {
-            return Err(Refusal::new(NO_PERMISSION, format_args!("{name:?} may not be read")));
+            return Err(forbid(format_args!("the topic[{name}] pulling message is forbidden")));
         }
         let Some(id) = u32::try_from(id).ok().filter(|id| *id < topic.read_queues) else {
             return Err(Refusal::new(
@@ -123,7 +124,9 @@ impl Broker {
         let members = self.members(group, SUBSCRIPTION_NOT_EXIST)?;
         let may_broadcast = self.groups.get(group).is_some_and(|it| it.consume_broadcast_enable);
         if members.is_broadcasting() && !may_broadcast {
-            return Err(Refusal::new(NO_PERMISSION, format_args!("{group:?} may not broadcast")));
+            return Err(forbid(format_args!(
+                "the consumer group[{group}] can not consume by broadcast way"
+            )));
         }
         match members.subscriptions.get(topic) {
             None => Err(Refusal::new(
@@ -171,4 +174,9 @@ impl Broker {
             .with("topicSysFlag", 0)
             .with("groupSysFlag", 0)
     }
+}
+
+/// Clients tell these refusals from each other, and from those of access control, by Apache's wording.
+fn forbid(remark: impl std::fmt::Display) -> Refusal {
+    Refusal::new(NO_PERMISSION, remark)
 }

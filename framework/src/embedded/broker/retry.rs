@@ -29,7 +29,8 @@ impl Broker {
         }
         let topic = retry_topic(&group);
         if !self.ensure_topic(&topic, queues).is_writable() {
-            return Err(Refusal::new(NO_PERMISSION, format_args!("{topic:?} may not be written")));
+            let remark = format_args!("the topic[{topic}] sending message is forbidden");
+            return Err(Refusal::new(NO_PERMISSION, remark));
         }
 
         let stored = self.stored_message(request)?;

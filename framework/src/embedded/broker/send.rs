@@ -137,7 +137,8 @@ impl Broker {
     ) -> Result<Topic, Refusal> {
         check_topic(name).map_err(|cause| Refusal::new(INVALID_PARAMETER, cause))?;
         if name == SCHEDULE_TOPIC {
-            return Err(Refusal::new(NO_PERMISSION, format_args!("{name:?} takes no sends")));
+            let remark = format_args!("Sending message to topic[{name}] is forbidden.");
+            return Err(Refusal::new(NO_PERMISSION, remark));
         }
         let inherited = self.topics.get(template).and_then(|it| it.inherited(queues));
         let new = inherited.or(name.starts_with(RETRY_PREFIX).then_some(Topic::open(1)));

@@ -1,1 +1,0 @@
-//! Access keys and certificates that change while an app runs.
