@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use harness::{
-    BROKER_A, BROKER_B, Call, Fixture, Frame, Gate, Log, Recorder, Signal, bodies, code, numbers,
-    stop, until_reason, until_status,
+    BROKER_A, BROKER_B, Call, Fixture, Frame, Gate, Log, Recorder, Relay, Signal, bodies, code,
+    numbers, stop, until_reason, until_status,
 };
 use rocketmq_actors::{AppHandle, GroupState, Outcome, Outgoing, Status};
 use serde_json::{Value, json};
@@ -30,6 +30,19 @@ async fn set_group(fixture: &Fixture, broker: &str, mut settings: Value) {
 async fn group_settings(fixture: &Fixture, broker: &str) -> Value {
     let all = fixture.referee.demand(broker, Frame::new(code::ALL_GROUP_CONFIGS)).await.json();
     all["subscriptionGroupTable"][&fixture.group].clone()
+}
+
+/// Denies what ACL 2 denies to an account that has only Sub on the group and its topic.
+fn allow_only_sub(fixture: &Fixture, relay: &Relay) {
+    let group = fixture.group.clone();
+    relay.intercept(async move |call: Call| {
+        let is_foreign =
+            call.frame.code == code::PULL && call.frame.field("consumerGroup") != group;
+        match is_foreign || (code::SEARCH_OFFSET..=32).contains(&call.frame.code) {
+            true => call.answer(16, "User:app has no permission to access that"),
+            false => call.forward().await,
+        }
+    });
 }
 
 #[tokio::test]
@@ -82,13 +95,7 @@ async fn a_pause_stops_a_full_buffer_and_holds_a_new_member_and_a_resume_loses_n
 async fn a_new_group_that_may_not_even_look_at_its_topic_starts_paused_and_misses_nothing() {
     let (fixture, relay) = Fixture::new(2).await.relayed().await;
     set_group(&fixture, BROKER_A, json!({ "consumeEnable": false })).await;
-    let group = fixture.group.clone();
-    relay.intercept(async move |call: Call| {
-        match call.frame.code == code::PULL && call.frame.field("consumerGroup") != group {
-            true => call.answer(16, "User:app has no permission to access Group:TOOLS_CONSUMER"),
-            false => call.forward().await,
-        }
-    });
+    allow_only_sub(&fixture, &relay);
     let seen = Recorder::default();
     let app = fixture.start(&seen, "").await;
     assert!(until_state(&app, GroupState::Paused).await.ready);
@@ -100,6 +107,28 @@ async fn a_new_group_that_may_not_even_look_at_its_topic_starts_paused_and_misse
     fixture.rmqa("resume GROUP").await.text();
     assert_eq!(numbers(&seen.done.count(4).await), [0, 1, 2, 3]);
     stop(app).await;
+}
+
+#[tokio::test]
+async fn a_commit_that_cannot_be_checked_during_a_pause_is_made_after_the_resume() {
+    let ((fixture, relay), gate) = (Fixture::new(1).await.relayed().await, Gate::default());
+    allow_only_sub(&fixture, &relay);
+    let seen = Recorder::holding("1", &gate);
+    let app = fixture.start(&seen, "").await;
+    fixture.publish([0]).await;
+    fixture.until_committed(1).await;
+    fixture.publish([1]).await;
+    seen.began.count(2).await;
+    fixture.rmqa("pause GROUP").await.text();
+    until_state(&app, GroupState::Paused).await;
+    gate.open();
+    until_reason(&app, "cannot verify").await;
+    assert!(app.status().await.ready && warnings(&fixture).len() == 1);
+
+    fixture.rmqa("resume GROUP").await.text();
+    fixture.until_committed(2).await;
+    stop(app).await;
+    assert_eq!(numbers(&seen.done.all()), [0, 1]);
 }
 
 #[tokio::test]
@@ -195,7 +224,10 @@ async fn pause_names_a_broker_that_fails_and_still_pauses_the_others() {
         false => call.forward().await,
     });
     let ran = fixture.rmqa("pause GROUP").await;
-    assert!(ran.code == 1 && ran.errors.contains("not paused on broker-a:"), "{ran:?}");
+    assert!(
+        ran.code == 1 && ran.errors.contains(&fixture.fill_in("cannot pause GROUP on broker-a:")),
+        "{ran:?}"
+    );
     assert_eq!(group_settings(&fixture, BROKER_B).await["consumeEnable"], false);
 
     cutter.refuse(&[code::CREATE_GROUP], 1, "AclException: Need admin permission");

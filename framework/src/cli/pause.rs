@@ -76,9 +76,9 @@ async fn set_state(session: &Session, name: &str, wanted: State) -> Done {
     if brokers.iter().all(|it| it.state == State::Absent) {
         return Err(format!("no broker has the group {group:?}; check its name").into());
     }
-    let done = if enable { "resumed" } else { "paused" };
+    let (verb, done) = if enable { ("resume", "resumed") } else { ("pause", "paused") };
     let failures = Vec::from_iter(brokers.iter().filter_map(|it| {
-        Some(format!("{group} is not {done} on {}: {}", clean(&it.broker), it.error.as_ref()?))
+        Some(format!("cannot {verb} {group} on {}: {}", clean(&it.broker), it.error.as_ref()?))
     }));
     let ending = match (failures.is_empty(), enable) {
         (false, _) => String::new(),
