@@ -11,8 +11,8 @@ use crate::protocol::{Frame, request};
 
 /// A rotation may take this long before anyone needs to know.
 const LASTING: Duration = Duration::from_secs(5);
-/// A denied request is made again sooner than this, unless it is no longer needed.
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(15);
+/// A denied request is denied again sooner than this, unless it is no longer needed or is now held.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(8);
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Asked {

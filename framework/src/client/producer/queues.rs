@@ -199,8 +199,8 @@ impl Queues {
 
 fn no_writable_queue(topic: &str) -> SendError {
     SendError::NoQueue(format!(
-        "topic {topic:?} has no writable queue; check its permission, and that its brokers' \
-         masters are running"
+        "topic {topic:?} has no writable queue; check its permission and its brokers' \
+         `brokerPermission`, and that their masters are running"
     ))
 }
 
