@@ -10,7 +10,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
-use super::failure_log::FailureLog;
+use super::request_failures::RequestFailures;
 use crate::allocate::AllocationStrategy;
 use crate::client::{Client, LivenessFile, RequestError, epoch_millis};
 use crate::config::{GroupPlan, HandlerPlan, Model, Order, Reader, StartFrom};
@@ -51,7 +51,7 @@ pub(crate) struct GroupContext {
     /// Wakes the task that reports failures.
     pub(super) call_failed: Notify,
     pub(super) started_millis: i64,
-    pub(super) failure_log: RefCell<FailureLog>,
+    pub(super) request_failures: RefCell<RequestFailures>,
     liveness: Option<Arc<LivenessFile>>,
     /// It leads to the supervisor.
     shortfalls: UnboundedSender<String>,
@@ -92,7 +92,7 @@ impl GroupContext {
             offsets,
             callbacks,
             started_millis,
-            failure_log: RefCell::default(),
+            request_failures: RefCell::default(),
             shortfalls,
             #[cfg(all(test, feature = "testing"))]
             faults: Default::default(),

@@ -26,7 +26,6 @@ mod context;
 mod direct;
 mod drive;
 mod failures;
-mod failure_log;
 #[cfg(all(test, feature = "testing"))]
 pub(crate) mod faults;
 mod handle;
@@ -36,6 +35,7 @@ mod orders;
 mod peers;
 mod process_queue;
 mod rebalance;
+mod request_failures;
 mod supervisor;
 
 pub(crate) use context::GroupParts;

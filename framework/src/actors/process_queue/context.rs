@@ -237,7 +237,7 @@ impl QueueContext {
     /// Logs a failure, unless one of the group's queues on this broker has lately logged its like.
     pub fn log_failure(&self, what: &str, offset: Option<u64>, reason: &str, now: Instant) {
         let Self { group, queue, .. } = self;
-        let failures = group.failure_log.borrow_mut().fail(what, queue, now);
+        let failures = group.request_failures.borrow_mut().fail(what, queue, now);
         if let Some(failures) = failures {
             queue_event!(
                 warn,
@@ -254,7 +254,7 @@ impl QueueContext {
     /// Logs the end of the failures to do `what`, if this queue was the last to have them.
     pub fn log_success(&self, what: &str, now: Instant) {
         let Self { group, queue, .. } = self;
-        let lasted = group.failure_log.borrow_mut().clear(what, queue, now);
+        let lasted = group.request_failures.borrow_mut().clear(what, queue, now);
         if let Some(lasted) = lasted {
             queue_event!(info, group, queue, ?lasted, "{what}s succeed again");
         }
@@ -290,6 +290,6 @@ impl QueueContext {
 
 impl Drop for QueueContext {
     fn drop(&mut self) {
-        self.group.failure_log.borrow_mut().forget(&self.queue);
+        self.group.request_failures.borrow_mut().forget(&self.queue);
     }
 }

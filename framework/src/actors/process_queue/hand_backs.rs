@@ -236,7 +236,7 @@ fn report(context: &QueueContext, purpose: &Purpose, offset: u64, error: &Reques
     group.meters.failed_others.increment(1);
     let (reason, now) = (format!("cannot {what}: {error}"), Instant::now());
     trouble.borrow_mut().fail(&reason, now);
-    if let Some(failures) = group.failure_log.borrow_mut().fail(what, queue, now) {
+    if let Some(failures) = group.request_failures.borrow_mut().fail(what, queue, now) {
         queue_event!(warn, group, queue, offset, failures, reason, "cannot {what}; {meanwhile}");
     }
 }

@@ -11,10 +11,10 @@ use crate::MessageQueue;
 const REPEAT_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub struct FailureLog(Vec<Spell>);
+pub struct RequestFailures(Vec<Failure>);
 
 /// One kind of request that keeps failing on one broker.
-struct Spell {
+struct Failure {
     what: String,
     /// Never empty.
     failing: BTreeSet<MessageQueue>,
@@ -23,40 +23,40 @@ struct Spell {
     unlogged: u64,
 }
 
-impl Spell {
+impl Failure {
     fn is_of(&self, what: &str, queue: &MessageQueue) -> bool {
         self.what == what && self.failing.first().is_some_and(|it| it.broker() == queue.broker())
     }
 }
 
-impl FailureLog {
+impl RequestFailures {
     /// Notes a failure. If it is time to log it, this gives the number of them since the last time.
     pub fn fail(&mut self, what: &str, queue: &MessageQueue, now: Instant) -> Option<u64> {
-        let Some(spell) = self.0.iter_mut().find(|spell| spell.is_of(what, queue)) else {
+        let Some(failure) = self.0.iter_mut().find(|failure| failure.is_of(what, queue)) else {
             let (what, failing) = (what.to_owned(), BTreeSet::from([queue.clone()]));
-            self.0.push(Spell { what, failing, since: now, logged: now, unlogged: 0 });
+            self.0.push(Failure { what, failing, since: now, logged: now, unlogged: 0 });
             return Some(1);
         };
-        spell.failing.insert(queue.clone());
-        spell.unlogged += 1;
-        (now - spell.logged >= REPEAT_AFTER).then(|| {
-            spell.logged = now;
-            mem::take(&mut spell.unlogged)
+        failure.failing.insert(queue.clone());
+        failure.unlogged += 1;
+        (now - failure.logged >= REPEAT_AFTER).then(|| {
+            failure.logged = now;
+            mem::take(&mut failure.unlogged)
         })
     }
 
     /// Notes a success. If this was the last queue to fail, it gives how long the failures lasted.
     pub fn clear(&mut self, what: &str, queue: &MessageQueue, now: Instant) -> Option<Duration> {
-        let index = self.0.iter().position(|spell| spell.is_of(what, queue))?;
+        let index = self.0.iter().position(|failure| failure.is_of(what, queue))?;
         self.0[index].failing.remove(queue);
         self.0[index].failing.is_empty().then(|| now - self.0.swap_remove(index).since)
     }
 
     /// The queue no longer runs here.
     pub fn forget(&mut self, queue: &MessageQueue) {
-        self.0.retain_mut(|spell| {
-            spell.failing.remove(queue);
-            !spell.failing.is_empty()
+        self.0.retain_mut(|failure| {
+            failure.failing.remove(queue);
+            !failure.failing.is_empty()
         });
     }
 }
@@ -67,7 +67,7 @@ mod tests {
 
     #[test]
     fn queues_that_fail_together_share_their_lines() {
-        let (mut log, start) = (FailureLog::default(), Instant::now());
+        let (mut log, start) = (RequestFailures::default(), Instant::now());
         let [first, second, elsewhere] =
             [("a", 0), ("a", 1), ("b", 0)].map(|(broker, id)| MessageQueue::new("t", broker, id));
         let lines = [&first, &second, &elsewhere].map(|queue| log.fail("pull", queue, start));
