@@ -1,8 +1,10 @@
 //! The `rmqa` command.
 
+use std::time::{Duration, Instant};
+
 use harness::{
     BROKER_A, BROKER_B, Call, Draft, Fixture, Gate, Recorder, Signal, code, eventually, numbers,
-    rmqa, spawn_rmqa, stop, unique,
+    rmqa, spawn_rmqa, stop, unique, until_reason,
 };
 use rocketmq_actors::Outcome;
 use serde_json::json;
@@ -10,6 +12,7 @@ use serde_json::json;
 use crate::reload::Mounted;
 
 const HOSTILE: &str = "a\u{1b}[2J\u{9b}\u{202e}\u{7}b";
+const NO_STOCK: &str = "shelf 4 \u{202e}is empty";
 
 #[track_caller]
 fn assert_harmless(text: &str) {
@@ -61,10 +64,19 @@ async fn exit_codes_tell_a_mistake_from_a_failure() {
         ("reset GROUP --topic TOPIC --to yesterday", 2, "a time ago"),
         ("reset GROUP --topic TOPIC --to 0", 2, "write `first`"),
         ("dlq replay GROUP", 2, "--all"),
+        ("dlq replay GROUP --all --rate 0", 2, "--rate"),
+        ("lag GROUP", 1, "no broker knows the group"),
+        ("dlq list GROUP", 1, "no broker knows the group"),
+        ("dlq replay GROUP --all", 1, "no broker knows the group"),
+        ("reset GROUP --topic TOPIC --to last --execute", 1, "no broker knows the group"),
+        ("reset GROUP --topic TOPIC --queue a --to last", 2, "broker-a/0"),
+        ("reset GROUP --topic TOPIC --offset 0", 2, "--queue"),
+        ("top GROUP", 2, "needs a terminal"),
     ] {
         let ran = fixture.rmqa(arguments).await;
         assert!(ran.code == code && ran.errors.contains(words), "{arguments}: {ran:?}");
     }
+    assert_eq!(fixture.committed().await, [None]);
     assert!(fixture.rmqa("completions bash").await.text().contains("replay"));
 }
 
@@ -92,11 +104,10 @@ async fn lag_names_each_queues_owner_and_keeps_watching() {
     let app = fixture.start(&Recorder::holding("1", &gate), "").await;
     fixture.publish(0..10).await;
     fixture.until_committed(5).await;
+    until_reason(&app, "it is inside").await;
     let text = fixture.rmqa("lag GROUP --interval 100ms").await.text();
-    assert!(
-        text.contains("1 member, 5 messages behind") && text.contains("stalled  ██████████"),
-        "{text}"
-    );
+    let line = Vec::from_iter(text.lines().nth(1).unwrap().split_whitespace().take(3));
+    assert!(line == [&fixture.group, "1", "5"] && text.contains("stalled  ██████████"), "{text}");
 
     let watch = spawn_rmqa(
         &fixture.name_server,
@@ -203,5 +214,75 @@ async fn a_letter_that_cannot_be_replayed_is_named_and_holds_up_no_other() {
     let ran = fixture.rmqa("dlq replay GROUP --all").await;
     assert!(ran.code == 1 && ran.out.contains("does not name the topic"), "{ran:?}");
     assert_eq!(seen.done.count(1).await[0].body, "good");
+    stop(app).await;
+}
+
+#[tokio::test]
+async fn tail_shows_each_messages_id_and_keys() {
+    let fixture = Fixture::new(1).await;
+    fixture.rmqa("send TOPIC paid --key order-7 --key invoice-9").await.text();
+    let stored = fixture.until_stored(1).await.remove(0);
+    let text = fixture.rmqa("tail TOPIC --from first --count 1").await.text();
+    assert!(text.contains(stored.property("UNIQ_KEY")), "{text}");
+    assert!(text.contains("keys order-7 invoice-9"), "{text}");
+}
+
+/// Six dead letters with the keys `k0` to `k5`, of which the last two have another cause.
+///
+/// The group is running, and handles each of them once it is replayed.
+async fn six_dead_letters(fixture: &Fixture) -> (rocketmq_actors::AppHandle, Recorder) {
+    let mended = Gate::default();
+    let is_mended = mended.clone();
+    let seen = Recorder::with(async move |it| match it.number() {
+        _ if is_mended.is_open() => Outcome::Done,
+        n @ ..4 => Outcome::dead_letter(format!("order {n} ({}) has no account", it.id)),
+        _ => Outcome::dead_letter(NO_STOCK),
+    });
+    let app = fixture.start(&seen, "").await;
+    let keyed = |n| match Draft::from(n) {
+        draft if n == 5 => draft.order_key("k5"),
+        draft => draft.property("KEYS", &format!("other k{n}")),
+    };
+    fixture.publish((0..6_usize).map(keyed)).await;
+    fixture.dead_letters(6).await;
+    mended.open();
+    (app, seen)
+}
+
+#[tokio::test]
+async fn a_summary_groups_dead_letters_whose_reasons_differ_only_in_numbers_and_ids() {
+    let fixture = Fixture::new(1).await;
+    let (app, _) = six_dead_letters(&fixture).await;
+    let kinds = fixture.rmqa("dlq list GROUP --summary --json").await.json();
+    assert_eq!(
+        Vec::from_iter(kinds.iter().map(|it| json!([it["count"], it["reason"]]))),
+        [json!([4, "order # (#) has no account"]), json!([2, NO_STOCK])]
+    );
+    let text = fixture.rmqa("dlq list GROUP --summary").await.text();
+    assert!(text.matches("no account").count() == 1 && text.contains("6 dead letters"), "{text}");
+    assert_harmless(&text);
+    assert_eq!(fixture.rmqa("dlq list GROUP --reason (#) --json").await.json().len(), 4);
+    stop(app).await;
+}
+
+#[tokio::test]
+async fn a_replay_selects_by_key_or_reason_keeps_to_its_rate_and_can_be_tried_first() {
+    let (fixture, relay) = Fixture::new(1).await.relayed().await;
+    let (app, seen) = six_dead_letters(&fixture).await;
+    let (id, sent) = (seen.began.all().remove(0).id, relay.sent(code::SEND).len());
+    for wrong in [format!("--id {id} --id absent"), "--key k1 --key absent".to_owned()] {
+        let ran = fixture.rmqa(&format!("dlq replay GROUP {wrong}")).await;
+        assert!(ran.code == 1 && ran.errors.contains("\"absent\""), "{ran:?}");
+    }
+    let text = fixture.rmqa("dlq replay GROUP --reason account --dry-run").await.text();
+    assert!(text.contains("would replay 4 dead letters"), "{text}");
+    assert_eq!(relay.sent(code::SEND).len(), sent);
+
+    fixture.rmqa("dlq replay GROUP --key k4 --key k5").await.text();
+    assert_eq!(numbers(&seen.done.count(2).await), [4, 5]);
+    let began = Instant::now();
+    fixture.rmqa("dlq replay GROUP --reason account --rate 5").await.text();
+    assert!(began.elapsed() >= Duration::from_millis(600), "{:?}", began.elapsed());
+    assert_eq!(numbers(&seen.done.count(6).await), Vec::from_iter(0..6));
     stop(app).await;
 }

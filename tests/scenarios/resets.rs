@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use harness::{
-    BROKER_A, Fixture, Frame, Gate, Recorder, code, eventually, mqadmin, numbers, stop,
-    until_reason,
+    BROKER_A, Call, Fixture, Frame, Gate, Recorder, Relay, code, eventually, mqadmin, numbers,
+    stop, until_reason,
 };
 use rocketmq_actors::embedded::Cluster;
 
@@ -38,6 +38,15 @@ impl Scene {
     async fn in_both_forms(test: impl AsyncFn(Self)) {
         join_all([false, true].map(async |server_side| test(Self::new(server_side).await).await))
             .await;
+    }
+
+    /// The same with two queues, behind a relay that tells `rmqa` the form as a real broker does.
+    async fn for_rmqa(&self) -> (Fixture, Relay) {
+        let (fixture, relay) = self.fixture.other_topic(&[BROKER_A], 2).await.relayed().await;
+        if self._embedded.is_some() {
+            relay.show_setting("useServerSideResetOffset", self.server_side);
+        }
+        (fixture, relay)
     }
 
     async fn ask_for_reset(&self, timestamp: i64) -> Frame {
@@ -208,4 +217,108 @@ async fn that_reset_holds_even_if_the_member_stops_before_it_gets_the_lock() {
     referee.demand(BROKER_A, ask).await;
     stop(app).await;
     assert_eq!(fixture.committed().await, [Some(0)]);
+}
+
+#[tokio::test]
+async fn rmqa_moves_one_queue_of_a_running_group_and_leaves_the_other_alone() {
+    Scene::in_both_forms(async |scene| {
+        let ((fixture, _relay), gate) = (scene.for_rmqa().await, Gate::default());
+        let seen = Recorder::holding("5", &gate);
+        let app = fixture.start(&seen, "").await;
+        fixture.publish(0..10).await;
+        fixture.until_committed(7).await;
+        let reset = "reset GROUP --topic TOPIC --queue broker-a/0 --offset 3";
+        let text = fixture.rmqa(reset).await.text();
+        assert!(text.contains("repeats 2 messages") && !text.contains("broker-a/1"), "{text}");
+        assert_eq!(fixture.committed().await, [Some(5), Some(2)]);
+
+        fixture.rmqa(&format!("{reset} --execute")).await.text();
+        fixture.publish([10]).await;
+        seen.done
+            .until("the repeat", |all| all.iter().filter(|it| it.body == "8").count() == 2)
+            .await;
+        gate.open();
+        fixture.until_committed(11).await;
+        stop(app).await;
+        let below_ten = seen.began.matching(|it| it.number() < 10);
+        assert_eq!(numbers(&below_ten), [0, 1, 2, 3, 4, 5, 6, 6, 7, 8, 8, 9]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn rmqa_moves_one_queue_of_a_stopped_group_and_refuses_a_place_that_does_not_exist() {
+    Scene::in_both_forms(async |scene| {
+        let (fixture, _relay) = scene.for_rmqa().await;
+        let app = fixture.start(&Recorder::default(), "").await;
+        fixture.publish(0..10).await;
+        fixture.until_committed(10).await;
+        stop(app).await;
+        let reset = async |place| {
+            fixture.rmqa(&format!("reset GROUP --topic TOPIC --execute --queue {place}")).await
+        };
+        for (place, words) in [
+            ("broker-a/2 --to first", "has no queue broker-a/2"),
+            ("broker-z/0 --to first", "has no queue broker-z/0"),
+            ("broker-a/1 --offset 6", "has no offset 6; give 0 to 5"),
+        ] {
+            let ran = reset(place).await;
+            assert!(ran.code == 1 && ran.errors.contains(words), "{ran:?}");
+        }
+        assert_eq!(fixture.committed().await, [Some(5), Some(5)]);
+        reset("broker-a/1 --offset 2").await.text();
+        assert_eq!(fixture.committed().await, [Some(5), Some(2)]);
+
+        // Until a pull has reported its own reset, such a broker ignores commits.
+        if scene.server_side {
+            let request = Frame::new(code::RESET).with("topic", &fixture.topic);
+            let request = request.with("group", &fixture.group).with("isForce", true);
+            fixture.referee.demand(BROKER_A, request.with("timestamp", END)).await;
+        }
+        reset("broker-a/0 --to first").await.text();
+        assert_eq!(fixture.committed().await[0], Some(0));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn rmqa_stores_a_queues_offset_again_if_its_owners_commit_has_overwritten_it() {
+    let scene = Scene::new(false).await;
+    let (fixture, seen) = (&scene.fixture, Recorder::default());
+    let app = fixture.start(&seen, "").await;
+    fixture.publish(0..3).await;
+    fixture.until_committed(3).await;
+    let ((relayed, relay), lost) = (fixture.relayed().await, Gate::default());
+    relay.intercept(async move |call: Call| {
+        if call.frame.code == code::COMMIT && call.frame.names_a_real_queue() && !lost.is_open() {
+            lost.open();
+            return call.answer(0, "");
+        }
+        call.forward().await
+    });
+    relayed.rmqa("reset GROUP --topic TOPIC --queue broker-a/0 --offset 2 --execute").await.text();
+    fixture.publish([3]).await;
+    seen.done.until("the repeat", |all| all.iter().filter(|it| it.body == "2").count() == 2).await;
+    stop(app).await;
+}
+
+#[tokio::test]
+async fn rmqa_does_not_claim_to_move_one_queue_of_a_member_that_would_not_notice() {
+    let scene = Scene::new(false).await;
+    let app = scene.fixture.start(&Recorder::default(), "").await;
+    scene.fixture.publish(0..3).await;
+    scene.fixture.until_committed(3).await;
+    let (fixture, relay) = scene.fixture.relayed().await;
+    // Without this property, the member looks like Java's.
+    relay.intercept(async |call: Call| {
+        let is_status = call.frame.code == code::RUNNING_INFO;
+        let reply = call.forward().await?;
+        let body = is_status.then(|| reply.text().replace("RMQA_STATUS", "OTHER"));
+        Some(if let Some(body) = body { reply.with_body(body) } else { reply })
+    });
+    let ran =
+        fixture.rmqa("reset GROUP --topic TOPIC --queue broker-a/0 --to first --execute").await;
+    assert!(ran.code == 1 && ran.errors.contains("stop the group"), "{ran:?}");
+    assert!(relay.sent(code::COMMIT).is_empty() && relay.sent(code::RESET).is_empty());
+    stop(app).await;
 }

@@ -7,7 +7,9 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use crate::process::own_program;
-use crate::{Fixture, Process, within};
+use crate::{Call, Fixture, Process, Relay, within};
+
+const BROKER_CONFIG: i16 = 26;
 
 /// What a run of `rmqa` gave.
 #[derive(Debug)]
@@ -76,5 +78,21 @@ impl Fixture {
     /// Puts this fixture's names in place of `GROUP` and `TOPIC`.
     pub fn fill_in(&self, text: &str) -> String {
         text.replace("GROUP", &self.group).replace("TOPIC", &self.topic)
+    }
+}
+
+impl Relay {
+    /// Has the brokers list this value among their settings. It does not change what they do.
+    pub fn show_setting(&self, name: &'static str, value: bool) {
+        self.intercept(async move |call: Call| {
+            let is_settings = call.frame.code == BROKER_CONFIG;
+            let reply = call.forward().await?;
+            if !is_settings {
+                return Some(reply);
+            }
+            let text = reply.text();
+            let others = Vec::from_iter(text.lines().filter(|line| !line.starts_with(name)));
+            Some(reply.with_body(format!("{name}={value}\n{}", others.join("\n"))))
+        });
     }
 }

@@ -6,11 +6,14 @@ use rocketmq_actors_syntax::Condition;
 use serde::Serialize;
 
 use super::output::{count, table};
+use super::topic::hidden_queues;
 use super::{Done, Session};
 use crate::RequestError;
 use crate::client::usable_retry_queues;
 use crate::config::{Model, Outline};
-use crate::protocol::{RETRY_PREFIX, Subscription, SubscriptionGroup, retry_topic};
+use crate::protocol::{
+    DEAD_LETTER_PREFIX, RETRY_PREFIX, Subscription, SubscriptionGroup, retry_topic,
+};
 
 #[derive(clap::Args)]
 pub(super) struct Check {
@@ -109,15 +112,17 @@ impl Checker<'_> {
         for (broker, settings) in
             self.groups.iter().filter_map(|(at, all)| Some((at, all.as_ref()?.get(name)?)))
         {
-            let fault = match group.model {
-                _ if !settings.consume_enable => "may not consume",
-                Model::Broadcasting if !settings.consume_broadcast_enable => "may not broadcast",
+            let (fault, fix) = match group.model {
+                _ if !settings.consume_enable => ("may not consume", "rmqa resume"),
+                Model::Broadcasting if !settings.consume_broadcast_enable => {
+                    ("may not broadcast", "mqadmin updateSubGroup")
+                }
                 _ => continue,
             };
-            refusals
-                .push(format!("it {fault} on {broker}; mend that with `mqadmin updateSubGroup`"));
+            refusals.push(format!("it {fault} on {broker}; mend that with `{fix}`"));
         }
         refusals.into_iter().for_each(|text| self.note(ERROR, name, text));
+        self.existence(group).await?;
         if group.model == Model::Clustering {
             self.retry_queues(name).await?;
         }
@@ -130,6 +135,42 @@ impl Checker<'_> {
             self.topic(name, topic, &Vec::from_iter(conditions)).await?;
         }
         Ok(())
+    }
+
+    /// Each broker of the group's topics must have the group, or create it when a member joins.
+    async fn existence(&mut self, group: &Outline) -> Result<(), RequestError> {
+        let (client, name) = (&self.session.client, &group.name);
+        let mut used = BTreeSet::new();
+        for (topic, _) in &group.topics {
+            let route = client.fetch_route(topic).await?.unwrap_or_default();
+            used.extend(route.queue_datas.iter().map(|data| data.broker_name.clone()));
+        }
+        let mut findings = Vec::new();
+        for (broker, groups) in &self.groups {
+            let is_used = used.is_empty() || used.contains(broker);
+            if !is_used || groups.as_ref().is_none_or(|all| all.contains_key(name)) {
+                continue;
+            }
+            let (level, cause) = match client.is_set(broker, "autoCreateSubscriptionGroup").await {
+                Ok(Some(true) | None) => continue,
+                // Without a topic, it is not known whether the group needs this broker.
+                Ok(Some(false)) if used.is_empty() && self.has_somewhere(name) => {
+                    (WARNING, "which creates no groups".to_owned())
+                }
+                Ok(Some(false)) => {
+                    (ERROR, "which has `autoCreateSubscriptionGroup` off".to_owned())
+                }
+                Err(error) => (WARNING, format!("which may not create groups ({error})")),
+            };
+            let fix = format!("create it with `mqadmin updateSubGroup -g {name}`");
+            findings.push((level, format!("it does not exist on {broker}, {cause}; {fix}")));
+        }
+        findings.into_iter().for_each(|(level, text)| self.note(level, name, text));
+        Ok(())
+    }
+
+    fn has_somewhere(&self, group: &str) -> bool {
+        self.groups.values().flatten().any(|all| all.contains_key(group))
     }
 
     async fn retry_queues(&mut self, group: &str) -> Result<(), RequestError> {
@@ -173,32 +214,22 @@ impl Checker<'_> {
     ) -> Result<(), RequestError> {
         let client = &self.session.client;
         let Some(route) = client.fetch_route(topic).await? else {
-            self.note(
-                ERROR,
-                group,
-                format!("topic {topic} does not exist; see `rmqa topic create`"),
-            );
+            let (level, text) = match topic.starts_with(DEAD_LETTER_PREFIX) {
+                true => (OK, "will appear with its first dead letter"),
+                false => (ERROR, "does not exist; see `rmqa topic create`"),
+            };
+            self.note(level, group, format!("topic {topic} {text}"));
             return Ok(());
         };
         let queues = route.readable_queues(topic);
         let before = self.findings.len();
-        if route.is_static() || queues.is_empty() {
-            let fault = if route.is_static() {
-                "is static, which is not supported"
-            } else {
-                "may not be read"
-            };
-            self.note(ERROR, group, format!("topic {topic} {fault}"));
+        let mut faults = Vec::from_iter(route.queue_datas.iter().filter_map(hidden_queues));
+        if route.is_static() {
+            faults.push("is static, which is not supported".to_owned());
+        } else if queues.is_empty() && faults.is_empty() {
+            faults.push("has no queue".to_owned());
         }
-        for data in
-            route.queue_datas.iter().filter(|data| data.write_queue_nums > data.read_queue_nums)
-        {
-            let text = format!(
-                "topic {topic} has queues on {} that are written but not read",
-                data.broker_name
-            );
-            self.note(ERROR, group, text);
-        }
+        faults.iter().for_each(|fault| self.note(ERROR, group, format!("topic {topic} {fault}")));
         for queue in queues.iter().filter(|queue| queue.id() == 0) {
             // Access control guards this request as it guards a pull.
             if let Err(error) = client.query_offset(group, queue).await {

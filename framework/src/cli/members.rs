@@ -6,8 +6,10 @@ use futures::future::join_all;
 use futures::{StreamExt, stream};
 
 use super::Session;
-use crate::protocol::{MessageModel, RunningInfo, response};
-use crate::{BoxError, RequestError};
+use crate::protocol::{
+    MessageModel, RunningInfo, STATUS_PROPERTY, dead_letter_topic, response, retry_topic,
+};
+use crate::{BoxError, GroupState, GroupStatus, QueueStatus, RequestError};
 
 /// Each question holds one of a broker's few threads for such requests.
 const AT_ONCE: usize = 4;
@@ -16,6 +18,7 @@ const AT_ONCE: usize = 4;
 pub(super) struct Roll {
     /// Those that answered.
     pub brokers: Vec<String>,
+    /// Each begins with its broker's name and a colon.
     pub failures: Vec<String>,
     pub members: Vec<Member>,
     /// What the members subscribe to.
@@ -46,7 +49,7 @@ impl Session {
                 }
                 Err(error) if error.code() == Some(response::CONSUMER_NOT_ONLINE) => {}
                 Err(error) => {
-                    roll.failures.push(error.to_string());
+                    roll.failures.push(format!("{broker}: {error}"));
                     continue;
                 }
             }
@@ -63,10 +66,71 @@ impl Session {
         roll.members = stream::iter(listed).map(ask).buffered(AT_ONCE).collect().await;
         Ok(roll)
     }
+
+    /// Like [`Self::group`], but it fails for a name that neither the file nor a broker knows.
+    pub(super) async fn existing_group(&self, name: &str) -> Result<String, BoxError> {
+        let (group, outlines) = (self.group(name)?, self.config.outlines());
+        if outlines.iter().any(|outline| outline.name == group)
+            || self.client.fetch_route(&retry_topic(&group)).await?.is_some()
+            || self.client.fetch_route(&dead_letter_topic(&group)).await?.is_some()
+        {
+            return Ok(group);
+        }
+        let roll = self.roll(&group).await?;
+        if !roll.members.is_empty() {
+            return Ok(group);
+        }
+        let mut others = Vec::from_iter(outlines.into_iter().map(|outline| outline.name));
+        for broker in &roll.brokers {
+            let settings = self.client.all_group_settings(broker).await.unwrap_or_default();
+            // A 4.x broker stores offsets even for a group that it has not created.
+            if settings.contains_key(&group)
+                || !self.client.progress(&group, broker, None).await?.is_empty()
+            {
+                return Ok(group);
+            }
+            others.extend(settings.into_keys());
+        }
+        let similar = rocketmq_actors_syntax::suggest(&group, others.iter().map(String::as_str));
+        let advice = match (roll.failures.first(), similar) {
+            (Some(failure), _) => format!("but one has not answered, {failure}"),
+            (None, Some(similar)) => format!("did you mean {similar:?}?"),
+            (None, None) => "check its name".to_owned(),
+        };
+        Err(format!("no broker knows the group {group:?}; {advice}").into())
+    }
 }
 
 impl Member {
     pub fn property(&self, name: &str) -> Option<&str> {
         self.info.as_ref().ok()?.properties.get(name)?.as_str()
+    }
+
+    /// Whether it has answered as a member of this framework.
+    pub fn is_ours(&self) -> bool {
+        self.property(STATUS_PROPERTY).is_some()
+    }
+
+    /// `None` if it did not answer.
+    pub fn status(&self) -> Option<GroupStatus> {
+        let own = self.property(STATUS_PROPERTY).and_then(|text| serde_json::from_str(text).ok());
+        own.or_else(|| {
+            // Another kind of client tells only its offsets and buffers.
+            let held = self.info.as_ref().ok()?.queues.iter().filter(|(_, it)| !it.dropped);
+            let queues = held.map(|(queue, it)| QueueStatus {
+                position: it.commit_offset.try_into().ok(),
+                buffered_messages: it.cached_msg_count.try_into().unwrap_or_default(),
+                ..QueueStatus::new(queue.clone(), None)
+            });
+            Some(GroupStatus { queues: queues.collect(), ..GroupStatus::default() })
+        })
+    }
+
+    /// What its `status` says it is doing, or else its language.
+    pub fn state(&self, status: Option<&GroupStatus>) -> String {
+        match status.map(|status| status.state) {
+            None | Some(GroupState::Unknown) => self.language.to_lowercase(),
+            Some(state) => format!("{state:?}").to_lowercase(),
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! Tables for people and JSON for scripts. No text from a server reaches either of them raw.
 
+mod pattern;
+
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::SystemTime;
@@ -7,6 +9,8 @@ use std::time::SystemTime;
 use comfy_table::{CellAlignment, ContentArrangement, presets};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
+
+pub(super) use self::pattern::pattern;
 
 #[derive(Clone, Copy)]
 pub(super) struct Output {
@@ -69,29 +73,77 @@ fn escape(text: &str, spell: impl Fn(char) -> String) -> String {
     escaped
 }
 
-/// Columns that wrap to fit the terminal. A title that begins with `>` aligns its column right.
+/// The width that text has to fit, if any.
+#[derive(Clone, Copy)]
+pub(super) struct Page(Option<u16>);
+
+impl Page {
+    pub fn stdout() -> Self {
+        Self(comfy_table::Table::new().width().filter(|width| *width > 0))
+    }
+
+    pub fn of_width(width: u16) -> Self {
+        Self(Some(width))
+    }
+
+    pub fn width(self) -> usize {
+        self.0.map_or(usize::MAX, usize::from)
+    }
+
+    /// Columns that wrap to fit. A title that begins with `>` aligns its column right.
+    pub fn table<const N: usize>(
+        self,
+        titles: [&str; N],
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) -> String {
+        let mut table = comfy_table::Table::new();
+        table.load_style(presets::NOTHING);
+        if let Some(width) = self.0 {
+            table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
+        }
+        if titles.iter().any(|title| !title.is_empty()) {
+            table.set_header(titles.map(|title| title.trim_start_matches('>')));
+        }
+        table.add_rows(rows.into_iter().map(|row| row.map(clean)));
+        for (column, title) in table.column_iter_mut().zip(titles) {
+            column.set_padding((0, if column.index + 1 == N { 0 } else { 2 }));
+            if title.starts_with('>') {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
+        }
+        table.trim_fmt() + "\n"
+    }
+
+    /// A table whose rows are cut off rather than wrapped, so that each is one line.
+    pub fn lines<const N: usize>(
+        self,
+        titles: [&str; N],
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) -> Vec<String> {
+        let fit = |line: &str| match line.chars().count() > self.width() {
+            true => line.chars().take(self.width().saturating_sub(1)).chain(['…']).collect(),
+            false => line.to_owned(),
+        };
+        Self(None).table(titles, rows).lines().map(fit).collect()
+    }
+
+    /// Text that wraps to fit, beside a label.
+    pub fn note(self, label: &str, text: impl Display) -> String {
+        self.table(["", ""], [[label.to_owned(), text.to_string()]])
+    }
+}
+
+/// [`Page::table`] for the terminal.
 pub(super) fn table<const N: usize>(
     titles: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    let mut table = comfy_table::Table::new();
-    table.load_style(presets::NOTHING).set_content_arrangement(ContentArrangement::Dynamic);
-    if titles.iter().any(|title| !title.is_empty()) {
-        table.set_header(titles.map(|title| title.trim_start_matches('>')));
-    }
-    table.add_rows(rows.into_iter().map(|row| row.map(clean)));
-    for (column, title) in table.column_iter_mut().zip(titles) {
-        column.set_padding((0, 2));
-        if title.starts_with('>') {
-            column.set_cell_alignment(CellAlignment::Right);
-        }
-    }
-    table.trim_fmt() + "\n"
+    Page::stdout().table(titles, rows)
 }
 
-/// Text that wraps to fit the terminal, beside a label.
+/// [`Page::note`] for the terminal.
 pub(super) fn note(label: &str, text: impl Display) -> String {
-    table(["", ""], [[label.to_owned(), text.to_string()]])
+    Page::stdout().note(label, text)
 }
 
 pub(super) fn warnings(texts: &[String]) -> String {

@@ -1,5 +1,7 @@
 //! `rmqa reset`.
 
+mod one_queue;
+
 use serde::Serialize;
 
 use super::output::{count, or_dash, place, table};
@@ -17,9 +19,15 @@ pub(super) struct Reset {
     /// The topic
     #[arg(long)]
     topic: String,
+    /// Only this queue, such as broker-a/0
+    #[arg(long, value_parser = queue_name, value_name = "BROKER/ID")]
+    queue: Option<String>,
     /// first, last, a time such as 2025-03-01T08:00:00Z, or a time ago such as 15m
-    #[arg(long, value_parser = position, value_name = "WHEN")]
-    to: Position,
+    #[arg(long, value_parser = position, value_name = "WHEN", required_unless_present = "offset")]
+    to: Option<Position>,
+    /// The offset of the next message to handle in that queue
+    #[arg(long, requires = "queue", conflicts_with = "to")]
+    offset: Option<u64>,
     /// Makes the change. Without it, the change is only shown
     #[arg(long)]
     execute: bool,
@@ -41,9 +49,14 @@ struct Move {
     finished_until: Option<u64>,
 }
 
+fn queue_name(text: &str) -> Result<String, &'static str> {
+    let id = text.rsplit_once('/').and_then(|(_, id)| id.parse::<u32>().ok());
+    id.map(|_| text.to_owned()).ok_or("write the broker and the queue's id, such as broker-a/0")
+}
+
 impl Reset {
     pub async fn run(&self, session: &Session) -> Done {
-        let group = session.group(&self.group)?;
+        let group = session.existing_group(&self.group).await?;
         let roll = session.roll(&group).await?;
         if roll.is_broadcasting {
             return Err(
@@ -52,15 +65,17 @@ impl Reset {
             );
         }
         let (store, mut moves) = (BrokerStore::new(session.client.clone()), Vec::new());
-        for queue in session.puller.queues(&self.topic).await? {
+        for queue in self.queues(session).await? {
             let from = session.puller.committed(&group, &queue).await?;
             let load = |slot| store.load_gaps(&group, &queue, slot);
             let records = [load(0).await?, load(1).await?];
             let finished_until = records.iter().find_map(|it| Gaps::top_of_record(it, from?));
-            let to = self.to.find(&session.client, &queue).await?;
+            let to = self.target().find(&session.client, &queue).await?;
             moves.push(Move { queue, from, to, finished_until });
         }
-        if self.execute {
+        if self.execute && self.queue.is_some() {
+            one_queue::reset(session, &group, &roll.members, &moves[0]).await?;
+        } else if self.execute {
             let infos = roll.members.iter().filter_map(|member| member.info.as_ref().ok());
             let running =
                 infos.flat_map(|info| &info.queues).filter(|(_, it)| it.commit_offset >= 0);
@@ -76,6 +91,27 @@ impl Reset {
             }
         }
         Ok(session.out.print(&Report { executed: self.execute, queues: moves }, render)?)
+    }
+
+    fn target(&self) -> Position {
+        self.to.or(self.offset.map(Position::Offset)).expect("clap requires one of the two")
+    }
+
+    /// There is at least one.
+    async fn queues(&self, session: &Session) -> Result<Vec<MessageQueue>, BoxError> {
+        let (topic, all) = (&self.topic, session.puller.queues(&self.topic).await?);
+        if all.is_empty() {
+            return Err(format!("topic {topic:?} has no queue that may be read").into());
+        }
+        let Some(name) = &self.queue else { return Ok(all) };
+        // `rmqa status` writes the topic in front.
+        if let Some(queue) = all.iter().find(|it| place(it) == *name || it.to_string() == *name) {
+            return Ok(vec![queue.clone()]);
+        }
+        let brokers = all.chunk_by(|left, right| left.broker() == right.broker());
+        let ranges = brokers.map(|queues| format!("{} to {}", place(&queues[0]), queues.len() - 1));
+        let ranges = Vec::from_iter(ranges).join(", ");
+        Err(format!("topic {topic:?} has no queue {name} that may be read; it has {ranges}").into())
     }
 
     /// `moves` are those of one broker. They end as what the broker has made of them.
@@ -96,10 +132,13 @@ impl Reset {
             store.void_gaps(group, &planned.queue).await?;
         }
         for planned in moves.iter().filter(|planned| !is_run(planned) || planned.from.is_none()) {
-            session.puller.commit(group, &planned.queue, planned.to).await?;
+            match running {
+                Some(_) => session.puller.commit(group, &planned.queue, planned.to).await?,
+                None => one_queue::store_while_stopped(session, group, planned).await?,
+            }
         }
         if running.is_some() {
-            let millis = match self.to {
+            let millis = match self.target() {
                 Position::Time(time) if time <= std::time::SystemTime::now() => {
                     Some(epoch_millis(time))
                 }

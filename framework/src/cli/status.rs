@@ -1,13 +1,16 @@
 //! `rmqa status`.
 
+pub(super) mod reasons;
+
 use std::time::Duration;
 
 use serde::Serialize;
 
+use self::reasons::{Kind, Reason, Reasons};
 use super::members::{Member, Roll};
-use super::output::{clean, count, note, or_dash, place, table, warnings};
+use super::output::{Page, clean, count, or_dash, place, table, warnings};
 use super::{Done, Session};
-use crate::protocol::{RETRY_PREFIX, STATUS_PROPERTY};
+use crate::protocol::RETRY_PREFIX;
 use crate::status::rough;
 use crate::{GroupStatus, MessageQueue, QueueStatus};
 
@@ -23,6 +26,8 @@ struct Report {
     members: Vec<MemberReport>,
     /// Queues of the group's topics that no member has.
     unowned: Vec<MessageQueue>,
+    /// Each cause once, the worst first.
+    reasons: Reasons,
     warnings: Vec<String>,
 }
 
@@ -33,6 +38,8 @@ struct MemberReport {
     /// `None` if it did not answer.
     status: Option<GroupStatus>,
     error: Option<String>,
+    #[serde(skip)]
+    state: String,
 }
 
 impl Status {
@@ -51,62 +58,50 @@ impl Status {
             unowned
                 .retain(|queue| all.iter().flat_map(|it| &it.queues).all(|it| it.queue != *queue));
         }
-        Ok(session.out.print(&Report { group, members, unowned, warnings: failures }, render)?)
+        let statuses = members.iter().filter_map(|it| Some((&*it.id, it.status.as_ref()?)));
+        let mut reasons = Reasons::of_members(statuses);
+        for MemberReport { id, error, .. } in &members {
+            error.iter().for_each(|error| reasons.add_silent(id, error));
+        }
+        unowned.iter().for_each(|queue| reasons.add_unowned(queue));
+        let report = Report { group, members, unowned, reasons, warnings: failures };
+        Ok(session.out.print(&report, render)?)
     }
 }
 
 fn describe(member: Member) -> MemberReport {
-    let own = member.property(STATUS_PROPERTY).and_then(|text| serde_json::from_str(text).ok());
+    let status = member.status();
+    let state = member.state(status.as_ref());
     let Member { id, language, info } = member;
-    // Another kind of client tells only its offsets and buffers.
-    let foreign = info.as_ref().ok().map(|info| {
-        let queues =
-            info.queues.iter().filter(|(_, it)| !it.dropped).map(|(queue, it)| QueueStatus {
-                position: it.commit_offset.try_into().ok(),
-                buffered_messages: it.cached_msg_count.try_into().unwrap_or_default(),
-                ..QueueStatus::new(queue.clone(), None)
-            });
-        GroupStatus { queues: queues.collect(), ..GroupStatus::default() }
-    });
-    MemberReport {
-        id,
-        language,
-        status: own.or(foreign),
-        error: info.err().map(|it| it.to_string()),
-    }
+    MemberReport { id, language, status, error: info.err().map(|it| it.to_string()), state }
 }
 
 fn render(report: &Report) -> String {
     let mut text = format!("Group {}, {}\n", report.group, count(report.members.len(), "member"));
-    let mut stuck = Vec::new();
-    for MemberReport { id, language, status, error } in &report.members {
-        let state = match status.as_ref().map(|status| status.state) {
-            None | Some(crate::GroupState::Unknown) => language.to_lowercase(),
-            Some(state) => format!("{state:?}").to_lowercase(),
-        };
+    for MemberReport { id, state, status, .. } in &report.members {
         text += &format!("\n{}\n", clean(format_args!("{id} ({state})")));
-        text.extend(status.iter().map(|status| warnings(&status.warnings)));
         let queues = status.as_ref().map_or(&[][..], |status| &status.queues);
         let titles = ["TOPIC", "QUEUE", ">OFFSET", ">LAG", ">AGE", ">BUFFERED", ">RUNNING"];
         if !queues.is_empty() {
             text += &table(titles, queues.iter().map(row));
         }
-        let problems = error.iter().chain(status.iter().flat_map(|status| &status.problems));
-        stuck.extend(problems.map(|problem| (id.clone(), problem.as_str())));
-        stuck.extend(
-            queues.iter().filter_map(|it| Some((it.queue.to_string(), it.reason.as_deref()?))),
-        );
     }
-    stuck.extend(report.unowned.iter().map(|queue| (queue.to_string(), "no member has it")));
-    text += if stuck.is_empty() {
-        "\nNo member reports a queue that is stuck.\n"
-    } else {
-        "\nNot moving:\n"
-    };
-    for (subject, reason) in stuck {
-        text += &format!("{}\n{}", clean(subject), note(" ", reason));
+    let all = report.reasons.all();
+    let (stuck, others) = all.split_at(all.partition_point(|it| it.kind < Kind::Warning));
+    let (breakers, stuck) =
+        stuck.split_at(stuck.partition_point(|it| it.kind == Kind::OpenBreaker));
+    text += &section("Warnings", others);
+    text += &section("Open breakers", breakers);
+    text += &section("Not moving", stuck);
+    if breakers.is_empty() && stuck.is_empty() {
+        text += "\nNo member reports a queue that is stuck.\n";
     }
     text + &warnings(&report.warnings)
+}
+
+fn section(title: &str, reasons: &[Reason]) -> String {
+    let texts: String = reasons.iter().map(|reason| reason.render(Page::stdout())).collect();
+    if reasons.is_empty() { texts } else { format!("\n{title}:\n{texts}") }
 }
 
 fn row(status: &QueueStatus) -> [String; 7] {

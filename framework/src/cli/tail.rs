@@ -69,7 +69,9 @@ impl Tail {
 fn render(message: &Message) -> String {
     let (stored, queue, size) =
         (time(message.stored_at()), place(message.queue()), message.body().len());
-    let heading = clean(format_args!("{stored}  {queue} @{}{}", message.offset(), labels(message)));
+    let heading = clean(format_args!("{stored}  {queue} @{}  {}", message.offset(), message.id()));
+    let labels = clean(labels(message));
+    let heading = if labels.is_empty() { heading } else { format!("{heading}\n{labels}") };
     let body = match (message.defect(), str::from_utf8(message.body())) {
         (Some(defect), _) => format!("({size} bytes; {defect})"),
         (None, Err(_)) => format!("({size} bytes that are not text; --json has them)"),

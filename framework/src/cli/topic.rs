@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::output::{count, table};
 use super::{Done, Session, Usage};
-use crate::protocol::{Namespace, PERM_READ, PERM_WRITE};
+use crate::protocol::{Namespace, PERM_READ, PERM_WRITE, QueueData};
 use crate::{Admin, AdminError, BoxError, RequestError};
 
 #[derive(clap::Subcommand)]
@@ -90,4 +90,20 @@ async fn describe(session: &Session, topic: String) -> Result<Listed, RequestErr
     brokers.sort();
     let queues = route.queue_datas.iter().map(|data| i64::from(data.read_queue_nums)).sum();
     Ok(Listed { topic, queues, brokers, readable: allows(PERM_READ), writable: allows(PERM_WRITE) })
+}
+
+/// What keeps groups from messages that the topic has on this broker, to follow the topic's name.
+pub(super) fn hidden_queues(data: &QueueData) -> Option<String> {
+    let QueueData { broker_name, read_queue_nums: read, write_queue_nums: written, perm, .. } =
+        data;
+    if perm & PERM_READ == 0 {
+        let fix = "check `brokerPermission`, or allow it with `mqadmin updateTopicPerm -p 6`";
+        return Some(format!("may not be read on {broker_name}: its permission is {perm}; {fix}"));
+    }
+    (written > read).then(|| {
+        format!(
+            "has queues on {broker_name} that are written but not read: only {read} of {written} \
+             are read; mend that with `rmqa topic create --queues {written}`"
+        )
+    })
 }

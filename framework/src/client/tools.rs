@@ -1,6 +1,7 @@
 //! The requests that only an operator's tool makes.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::Deserialize;
 
@@ -11,7 +12,7 @@ use super::hand_back::targets::usable_queues;
 use super::routes::Role;
 use super::send::Sender;
 use crate::protocol::{
-    Frame, OffsetTable, SubscriptionGroup, SubscriptionGroups, request, retry_topic,
+    Frame, OffsetTable, SubscriptionGroup, SubscriptionGroups, request, response, retry_topic,
 };
 use crate::{Message, MessageQueue};
 
@@ -51,6 +52,67 @@ impl Client {
             .with("topic", topic.unwrap_or_default());
         let reply = self.call_broker(broker, Role::Any, request).await?.success()?;
         Ok(reply.body::<OffsetTable<QueueOffsets>>()?.offsets)
+    }
+
+    /// From each queue's oldest message to its end. A 4.x broker lists only the write queues.
+    pub async fn queue_bounds(
+        &self,
+        topic: &str,
+        broker: &str,
+    ) -> Result<BTreeMap<MessageQueue, Range<i64>>, RequestError> {
+        #[derive(Default, Deserialize)]
+        #[serde(rename_all = "camelCase", default)]
+        struct Bounds {
+            min_offset: i64,
+            max_offset: i64,
+        }
+        let request = Frame::request(request::TOPIC_STATS).with("topic", topic);
+        let reply = self.call_broker(broker, Role::Any, request).await?;
+        // A route can outlast its topic.
+        if reply.frame.code == response::TOPIC_NOT_EXIST {
+            return Ok(BTreeMap::new());
+        }
+        let table = reply.success()?.body::<OffsetTable<Bounds>>()?.offsets;
+        Ok(table.into_iter().map(|(queue, it)| (queue, it.min_offset..it.max_offset)).collect())
+    }
+
+    /// One of the broker's own settings. `None` if it lists no such switch.
+    pub async fn is_set(&self, broker: &str, name: &str) -> Result<Option<bool>, RequestError> {
+        let reply = self.call_broker(broker, Role::Any, Frame::request(request::BROKER_CONFIG));
+        let body = reply.await?.success()?.frame.body;
+        let text = String::from_utf8_lossy(&body);
+        let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
+        Ok(value.and_then(|value| value.trim().parse().ok()))
+    }
+
+    /// Whether the broker is known to store a reset, rather than pass it on to the members.
+    pub async fn resets_itself(&self, broker: &str) -> Result<bool, RequestError> {
+        match self.is_set(broker, "useServerSideResetOffset").await {
+            Err(error) if error.is_forbidden() => Ok(false),
+            answer => Ok(answer? == Some(true)),
+        }
+    }
+
+    /// Has a broker that [resets itself](Self::resets_itself) move one queue.
+    pub async fn reset_queue(
+        &self,
+        group: &str,
+        queue: &MessageQueue,
+        offset: u64,
+    ) -> Result<(), RequestError> {
+        // Any other broker would apply the time to all queues. Unforced, this one skips nothing.
+        let request = Frame::request(request::INVOKE_RESET_OFFSET)
+            .with("group", group)
+            .with("topic", queue.topic())
+            .with("timestamp", -1)
+            .with("isForce", false)
+            .with("queueId", queue.id())
+            .with("offset", offset);
+        let reply = self.call_broker(queue.broker(), Role::Master, request).await?.success()?;
+        match reply.body::<OffsetTable>()?.offsets.get(queue) == Some(&offset.cast_signed()) {
+            true => Ok(()),
+            false => Err(reply.malformed("it does not have the offset that was asked for")),
+        }
     }
 
     /// Unlike the request for one group, this creates none.

@@ -21,7 +21,9 @@ impl Broker {
 
     pub(super) fn topic_stats(&self, request: &Request) -> Answer {
         let name: String = request.required("topic")?;
-        let rows = queues_of(&name, self.topic(&name)?.queues()).map(|queue| {
+        let topic = self.topic(&name)?;
+        let count = if self.settings.is_version_4 { topic.write_queues } else { topic.queues() };
+        let rows = queues_of(&name, count).map(|queue| {
             let (start, end) = (self.store.start(&queue), self.store.end(&queue));
             let last = self.store.time_before(&queue, end);
             let row = json!({ "lastUpdateTimestamp": last, "maxOffset": end, "minOffset": start });

@@ -1,0 +1,315 @@
+//! One look at a group, through its brokers and its members.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
+
+use futures::future::{join, join_all, try_join_all};
+use futures::{StreamExt, stream};
+use tokio::time::Instant;
+
+use super::report::MemberRow;
+use crate::cli::Session;
+use crate::cli::members::Roll;
+use crate::cli::status::reasons::{Kind, Reasons};
+use crate::cli::topic::hidden_queues;
+use crate::client::{QueueOffsets, epoch_millis};
+use crate::protocol::{DEAD_LETTER_PREFIX, RETRY_PREFIX, dead_letter_topic, retry_topic};
+use crate::{BoxError, GroupStatus, MessageQueue, QueueStatus, RequestError};
+
+/// How many requests of one kind a group has under way.
+const AT_ONCE: usize = 8;
+
+pub struct Sample {
+    pub taken: Instant,
+    /// In a broadcasting group a queue has an entry for each member.
+    pub queues: BTreeMap<(MessageQueue, Option<String>), Progress>,
+    pub members: Vec<MemberRow>,
+    /// `None` if a broker would not tell.
+    pub dead_letters: Option<u64>,
+    pub reasons: Reasons,
+    pub warnings: Vec<String>,
+    /// Those that have held a topic of the group, in this sample or an earlier one.
+    brokers: BTreeSet<String>,
+}
+
+#[derive(Clone, Default)]
+pub struct Progress {
+    /// The oldest offset that the broker still holds.
+    first: i64,
+    pub committed: i64,
+    pub end: i64,
+    pub is_readable: bool,
+    pub owners: Vec<String>,
+    /// What its owner says of it.
+    pub status: Option<QueueStatus>,
+    /// When the oldest unfinished message was stored, in epoch milliseconds.
+    oldest: Option<i64>,
+    pub age: Option<Duration>,
+}
+
+impl Progress {
+    /// Messages that have expired are not waiting.
+    pub fn position(&self) -> i64 {
+        self.committed.max(self.first).max(0)
+    }
+
+    pub fn lag(&self) -> u64 {
+        self.end.saturating_sub(self.position()).max(0).unsigned_abs()
+    }
+}
+
+impl Sample {
+    /// A broker that fails leaves a gap and a reason. It is an error only if nothing is left.
+    pub async fn take(
+        session: &Session,
+        group: &str,
+        only: Option<&str>,
+        last: Option<&Self>,
+    ) -> Result<Self, BoxError> {
+        let roll = session.roll(group).await?;
+        let statuses = Vec::from_iter(roll.members.iter().map(|member| member.status()));
+        let known = roll.members.iter().zip(&statuses);
+        let known = known.filter_map(|(member, status)| Some((&*member.id, status.as_ref()?)));
+        let mut sample = Self {
+            taken: Instant::now(),
+            queues: BTreeMap::new(),
+            members: roll.members.iter().zip(&statuses).map(MemberRow::new).collect(),
+            dead_letters: None,
+            reasons: Reasons::of_members(known),
+            warnings: Vec::new(),
+            brokers: last.map(|it| it.brokers.clone()).unwrap_or_default(),
+        };
+        let topics = match only {
+            Some(topic) => [topic.to_owned()].into(),
+            None => sample.find_topics(session, group, &roll).await?,
+        };
+        let queues = sample.read_topics(session, group, &roll, &topics).await?;
+        sample.taken = Instant::now();
+        sample.assign(queues, &roll, &statuses);
+        sample.note_absences(&roll);
+        let (letters, ()) =
+            join(dead_letters(session, group, &roll), sample.find_ages(session, last)).await;
+        match letters {
+            Ok(letters) => sample.dead_letters = letters,
+            Err(error) => sample.warnings.push(format!("cannot count the dead letters: {error}")),
+        }
+        Ok(sample)
+    }
+
+    async fn find_topics(
+        &mut self,
+        session: &Session,
+        group: &str,
+        roll: &Roll,
+    ) -> Result<BTreeSet<String>, RequestError> {
+        let mut topics = roll.topics.clone();
+        topics.insert(retry_topic(group));
+        if !roll.members.is_empty() {
+            return Ok(topics);
+        }
+        let asked = roll.brokers.iter().map(|at| session.client.progress(group, at, None));
+        for (broker, answer) in roll.brokers.iter().zip(join_all(asked).await) {
+            match answer {
+                Ok(stored) => topics.extend(stored.keys().map(|queue| queue.topic().to_owned())),
+                Err(error) if error.is_denied() => return Err(error),
+                Err(error) => self.note_uncounted(broker, error),
+            }
+        }
+        let outlines = session.config.outlines().into_iter().filter(|it| it.name == group);
+        for (topic, _) in outlines.flat_map(|outline| outline.topics) {
+            if session.client.fetch_route(&topic).await?.is_none() {
+                topics.insert(topic);
+            }
+        }
+        Ok(topics)
+    }
+
+    async fn read_topics(
+        &mut self,
+        session: &Session,
+        group: &str,
+        roll: &Roll,
+        topics: &BTreeSet<String>,
+    ) -> Result<BTreeMap<MessageQueue, Progress>, RequestError> {
+        let routes = try_join_all(topics.iter().map(|it| session.client.fetch_route(it))).await?;
+        let (mut parts, mut readable) = (Vec::new(), BTreeSet::new());
+        for (topic, route) in topics.iter().zip(routes) {
+            let Some(route) = route else {
+                // A broker makes these two when it first needs them.
+                if !topic.starts_with(RETRY_PREFIX) && !topic.starts_with(DEAD_LETTER_PREFIX) {
+                    let fault = "does not exist, or its brokers are down; see `rmqa topic create`";
+                    self.reasons.add_of_topic(topic, "topic missing", fault);
+                }
+                continue;
+            };
+            for fault in route.queue_datas.iter().filter_map(hidden_queues) {
+                self.reasons.add_of_topic(topic, "topic not readable", &fault);
+            }
+            readable.extend(route.readable_queues(topic));
+            for broker in route.queue_datas.iter().map(|data| &data.broker_name) {
+                self.brokers.insert(broker.clone());
+                parts.extend(roll.brokers.iter().find(|it| *it == broker).map(|at| (topic, at)));
+            }
+        }
+        let reads = stream::iter(&parts).map(|(topic, at)| read_part(session, group, topic, at));
+        let reads: Vec<_> = reads.buffered(AT_ONCE).collect().await;
+        let (mut queues, mut failure) = (BTreeMap::new(), None);
+        for ((_, broker), read) in parts.iter().zip(reads) {
+            match read {
+                Ok(part) => queues.extend(part),
+                Err(error) => self.note_uncounted(broker, failure.insert(error)),
+            }
+        }
+        queues.iter_mut().for_each(|(queue, it)| it.is_readable = readable.contains(queue));
+        failure.filter(|_| queues.is_empty()).map_or(Ok(queues), Err)
+    }
+
+    /// Gives each queue its owners.
+    fn assign(
+        &mut self,
+        queues: BTreeMap<MessageQueue, Progress>,
+        roll: &Roll,
+        statuses: &[Option<GroupStatus>],
+    ) {
+        let mut claims = BTreeMap::<_, Vec<_>>::new();
+        for (member, status) in roll.members.iter().zip(statuses) {
+            for status in status.iter().flat_map(|status| &status.queues) {
+                claims.entry(&status.queue).or_default().push((&member.id, status));
+            }
+        }
+        let have_all_answered = !statuses.is_empty() && statuses.iter().all(Option::is_some);
+        for (queue, mut progress) in queues {
+            let claims = claims.remove(&queue).unwrap_or_default();
+            if roll.is_broadcasting {
+                for (id, status) in claims {
+                    let progress = Progress {
+                        committed: status.position.map_or(-1, u64::cast_signed),
+                        owners: vec![id.clone()],
+                        status: Some(status.clone()),
+                        ..progress.clone()
+                    };
+                    self.queues.insert((queue.clone(), Some(id.clone())), progress);
+                }
+                continue;
+            }
+            let is_wanted = progress.lag() > 0 || !queue.topic().starts_with(RETRY_PREFIX);
+            if claims.is_empty() && have_all_answered && progress.is_readable && is_wanted {
+                self.reasons.add_unowned(&queue);
+            }
+            progress.owners = claims.iter().map(|(id, _)| (*id).clone()).collect();
+            // During a hand-over, the one that still runs the queue knows more.
+            let statuses = claims.into_iter().map(|(_, status)| status);
+            progress.status = statuses.max_by_key(|status| status.position).cloned();
+            self.queues.insert((queue, None), progress);
+        }
+    }
+
+    /// Notes the brokers and the members that have not answered.
+    fn note_absences(&mut self, roll: &Roll) {
+        let mut failures = roll.failures.clone();
+        for broker in self.brokers.clone().iter().filter(|it| !roll.brokers.contains(it)) {
+            let prefix = format!("{broker}: ");
+            let failure = failures.extract_if(.., |it| it.starts_with(&prefix)).next();
+            let cause = failure.as_ref().and_then(|it| it.strip_prefix(&prefix));
+            self.note_uncounted(broker, cause.unwrap_or("the name server no longer lists it"));
+        }
+        self.warnings.extend(failures);
+        for member in &roll.members {
+            if let Err(error) = &member.info {
+                self.reasons.add_silent(&member.id, &error.to_string());
+            }
+        }
+        if roll.members.is_empty() {
+            self.reasons.add(Kind::NoMember, "no member", "the group has no member");
+        }
+    }
+
+    fn note_uncounted(&mut self, broker: &str, cause: impl std::fmt::Display) {
+        let text = format!("the figures lack queues on {broker}: {cause}");
+        self.reasons.add(Kind::Uncounted, &format!("{broker} not counted"), &text);
+    }
+
+    async fn find_ages(&mut self, session: &Session, last: Option<&Self>) {
+        let behind = self.queues.iter_mut().filter(|(_, progress)| progress.lag() > 0);
+        let finds = stream::iter(behind).for_each_concurrent(AT_ONCE, async |(key, progress)| {
+            // Only our members give an end, and they know the times of what they hold.
+            let is_informed = |it: &&QueueStatus| {
+                it.end.is_some()
+                    && (it.buffered_messages > 0 || (it.lag == 0 && it.reason.is_none()))
+            };
+            if let Some(status) = progress.status.as_ref().filter(is_informed) {
+                progress.age = Duration::try_from_secs_f64(status.lag_seconds).ok();
+                return;
+            }
+            let earlier = last.and_then(|last| last.queues.get(key));
+            let unmoved = earlier.filter(|earlier| earlier.position() == progress.position());
+            progress.oldest = match unmoved.and_then(|earlier| earlier.oldest) {
+                None => store_time(session, &key.0, progress).await,
+                known => known,
+            };
+            let now = epoch_millis(SystemTime::now());
+            let age = |stored| Duration::from_millis(now.saturating_sub(stored).max(0) as u64);
+            progress.age = progress.oldest.map(age);
+        });
+        finds.await;
+    }
+}
+
+/// A topic's queues on one broker.
+async fn read_part(
+    session: &Session,
+    group: &str,
+    topic: &str,
+    broker: &str,
+) -> Result<BTreeMap<MessageQueue, Progress>, RequestError> {
+    let client = &session.client;
+    let (stored, bounds) =
+        join(client.progress(group, broker, Some(topic)), client.queue_bounds(topic, broker)).await;
+    let mut queues = BTreeMap::new();
+    for (queue, QueueOffsets { committed, end }) in stored? {
+        queues.insert(queue, Progress { committed, end, ..Progress::default() });
+    }
+    for (queue, bounds) in bounds? {
+        if let Some(progress) = queues.get_mut(&queue) {
+            progress.first = bounds.start;
+            continue;
+        }
+        // A group's statistics leave out the queues that are written but not read.
+        let stored = match bounds.is_empty() {
+            true => None,
+            false => client.query_offset(group, &queue).await?,
+        };
+        let (first, end, committed) = (bounds.start, bounds.end, stored.unwrap_or(0).cast_signed());
+        queues.insert(queue, Progress { first, committed, end, ..Progress::default() });
+    }
+    Ok(queues)
+}
+
+/// When the oldest unfinished message was stored, if the broker lets that be seen.
+async fn store_time(session: &Session, queue: &MessageQueue, progress: &Progress) -> Option<i64> {
+    if progress.position() == progress.first
+        && let Some(millis) = session.client.earliest_store_time(queue).await
+    {
+        return Some(millis);
+    }
+    let offset = progress.is_readable.then(|| progress.position().unsigned_abs())?;
+    let found = session.client.look_up(&session.whole(&session.reader), queue, offset).await;
+    Some(epoch_millis(found.ok()?.message?.stored_at()))
+}
+
+/// `None` if one of their brokers has not answered the roll.
+async fn dead_letters(
+    session: &Session,
+    group: &str,
+    roll: &Roll,
+) -> Result<Option<u64>, RequestError> {
+    let topic = dead_letter_topic(group);
+    let route = session.client.fetch_route(&topic).await?.unwrap_or_default();
+    let brokers = || route.queue_datas.iter().map(|data| &data.broker_name);
+    if brokers().any(|broker| !roll.brokers.contains(broker)) {
+        return Ok(None);
+    }
+    let bounds = try_join_all(brokers().map(|at| session.client.queue_bounds(&topic, at))).await?;
+    let sizes = bounds.iter().flatten().map(|(_, it)| it.end.saturating_sub(it.start).max(0));
+    Ok(Some(sizes.fold(0, i64::saturating_add).unsigned_abs()))
+}
