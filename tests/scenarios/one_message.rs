@@ -170,6 +170,24 @@ async fn a_message_that_its_producer_has_delayed_is_not_reached() {
 }
 
 #[tokio::test]
+async fn a_message_that_waits_behind_an_open_breaker_is_skipped() {
+    let (fixture, mended) = (Fixture::new(1).await, Gate::default());
+    let seen = failing(&mended);
+    let app = fixture.start(&seen, "group.order = 'key'\ngroup.concurrency = 1").await;
+    fixture.publish((0..40).map(|key| Draft::from("bad").order_key(&key.to_string()))).await;
+    until_status(&app, |status| !status.groups[0].open_breakers.is_empty()).await;
+    let spared = seen.failed.count(seen.failed.size() + 1).await.pop().unwrap().id;
+    let fate = until_state(&fixture, &spared, "in_line").await;
+    assert!(fate["error"].as_str().unwrap().contains("no such"), "{fate}");
+    fixture.rmqa(&format!("skip GROUP --id {spared} --execute")).await.text();
+    mended.open();
+    fixture.until_committed(40).await;
+    assert!(seen.done.size() == 39 && seen.done.matching(|it| it.id == spared).is_empty());
+    assert_eq!(Vec::from_iter(fixture.dead_letters(1).await.iter().map(id)), [spared]);
+    stop(app).await;
+}
+
+#[tokio::test]
 async fn a_running_call_ends_first_and_is_skipped_only_if_it_fails() {
     let (fixture, gate) = (Fixture::new(1).await, Gate::default());
     let held = gate.clone();

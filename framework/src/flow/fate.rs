@@ -133,7 +133,10 @@ impl Fate {
         match (self.state, action) {
             _ if self.behind.is_some() => false,
             (State::Waiting, _) => true,
-            (State::InLine | State::Running | State::ForAnotherMember | State::GivingUp, Action::Skip(_)) => true,
+            (
+                State::InLine | State::Running | State::ForAnotherMember | State::GivingUp,
+                Action::Skip(_),
+            ) => true,
             _ => false,
         }
     }

@@ -135,3 +135,19 @@ fn after_an_outage_the_keys_share_one_second_read() {
     }
     assert!(read < 2 * MESSAGES, "{read} were read again");
 }
+
+#[test]
+fn no_cursor_stands_for_a_message_that_was_skipped_before_its_call() {
+    let mut rig = Rig::new("", 1);
+    (0..20).for_each(|offset| rig.receive(0, offset, to(SINGLE, 0)));
+    rig.queues[0].1.skip(17, String::new(), &mut rig.scheduler);
+    rig.free(LACKS_WORK);
+    rig.dispatch().handed_back(17);
+    let mut handled = work(&mut rig);
+    while let Some(offsets) = rig.backlog().wanted_again(0, u64::MAX) {
+        let routed = offsets.clone().map(|it| (message(0, it), to(SINGLE, 0)));
+        rig.read(0, Read::Second, offsets, routed.collect());
+        handled.extend(work(&mut rig));
+    }
+    assert_eq!(handled, Vec::from_iter((0..20).filter(|offset| *offset != 17)));
+}
