@@ -162,6 +162,7 @@ fn first_clause(text: &str) -> &str {
 fn cause(text: &str) -> String {
     let Some((before, blockade)) = text.split_once(BLOCKED) else { return mask_unquoted(text) };
     let (_, state) = split_unquoted(blockade, ':');
+    let state = state.rsplit_once(" (id \"").map_or(state, |(state, _)| state);
     // The same error is one cause, whether its message is waiting or being tried just now.
     let state = match state.split_once(FAILED) {
         Some((_, error)) => pattern(split_unquoted(&format!("\"{error}"), ';').0),
@@ -193,10 +194,11 @@ mod tests {
 
     #[test]
     fn a_cause_leaves_out_the_message_and_its_timing_but_not_the_error_or_a_name() {
-        let blocked =
-            |message: &str, state: &str| cause(&format!("blocked by offset {message}: {state}"));
+        let blocked = |message: &str, state: &str| {
+            cause(&format!("blocked by offset {message}: {state} (id \"{}\")", message.len()))
+        };
         let down = blocked("7", r#"attempt 3 failed with "down; order 1"; next try in 8s"#);
-        let message = r#"19, id 7F00, key "a: \"b\" failed with \"""#;
+        let message = r#"19, key "a: \"b\" failed with \"""#;
         let state = r#"attempt 12 failed with "down; order 2"; it is inside "bill""#;
         assert_eq!(blocked(message, state), down);
         assert_ne!(blocked("7", r#"attempt 3 failed with "down; no disk"; next try in 8s"#), down);
@@ -204,7 +206,7 @@ mod tests {
         let inside = r#"it is inside "bill1", and the queue has stood for"#;
         assert_eq!(
             blocked("1", &format!("{inside} 59s")),
-            blocked("2", &format!("{inside} 1m 2s"))
+            blocked("22", &format!("{inside} 1m 2s"))
         );
         assert_ne!(cause(r#"broker "b1" is unreachable"#), cause(r#"broker "b2" is unreachable"#));
     }

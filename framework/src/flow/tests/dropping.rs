@@ -142,6 +142,7 @@ fn no_cursor_stands_for_a_message_that_was_skipped_before_its_call() {
     (0..20).for_each(|offset| rig.receive(0, offset, to(SINGLE, 0)));
     rig.queues[0].1.skip(17, String::new(), &mut rig.scheduler);
     rig.free(LACKS_WORK);
+    assert_eq!(rig.dispatch().next_hand_back().unwrap().ticket, 17);
     rig.dispatch().handed_back(17);
     let mut handled = work(&mut rig);
     while let Some(offsets) = rig.backlog().wanted_again(0, u64::MAX) {

@@ -164,14 +164,18 @@ impl World {
             backlog.fate(offset, &Destination { handler, lane, defect: None }, scheduler, *now);
         let is_unfinished = model.open.contains(&offset) || model.leaving.contains(&offset);
         assert_eq!(matches!(fate.state, State::Done | State::Dead), !is_unfinished, "{fate:?}");
+        // A breaker that has just opened has taken back messages that still count as running.
+        let is_running =
+            self.calls.iter().flat_map(|it| &it.messages).any(|it| place(it) == (queue, offset));
+        assert!(!is_running || fate.state == State::Running, "{fate:?}");
         if fate.allows(&Action::Retry) && self.rng.bool() {
             backlog.dispatch.make_due(offset, *now);
         } else if fate.allows(&Action::Skip(String::new())) {
             backlog.dispatch.restore_body(&message(queue, offset));
             backlog.skip(offset, String::new(), scheduler);
-            match fate.state {
-                State::Running => model.skipping.insert(offset),
-                _ => model.open.remove(&offset) && model.leaving.insert(offset),
+            match is_running {
+                true => model.skipping.insert(offset),
+                false => model.open.remove(&offset) && model.leaving.insert(offset),
             };
         }
     }
