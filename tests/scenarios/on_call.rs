@@ -25,8 +25,9 @@ async fn a_stuck_key_is_found_retried_skipped_and_replayed_in_a_group_of_two() {
     let draft = |(body, account)| Draft::from(body).order_key(&format!("account-{account}"));
     fixture.publish(payments.map(draft)).await;
     let status = async || fixture.rmqa("status GROUP").await.text();
-    let text = eventually("both keys", status, |it| it.matches("unknown").count() >= 2).await;
-    assert!(text.contains("account-7") && text.contains("account-8"), "{text}");
+    let names_both = |it: &String| it.contains("account-7") && it.contains("account-8");
+    let text = eventually("both keys", status, names_both).await;
+    assert_eq!((text.matches("unknown").count(), text.matches("(id ").count()), (1, 2), "{text}");
 
     let find = async |account| {
         let command = format!("find --key account-{account} --group GROUP --json");

@@ -10,7 +10,6 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
-use super::request_failures::RequestFailures;
 use crate::allocate::AllocationStrategy;
 use crate::client::{Client, LivenessFile, RequestError, epoch_millis};
 use crate::config::{GroupPlan, HandlerPlan, Model, Order, Reader, StartFrom};
@@ -18,6 +17,7 @@ use crate::filter::{FilterHooks, Interest, Router};
 use crate::flow::failure_log::FailureLog;
 use crate::flow::handover::Locking;
 use crate::flow::memory::GroupBudget;
+use crate::flow::request_failures::RequestFailures;
 use crate::handler::{Callbacks, Pool};
 use crate::offsets::{Offsets, StartPositions};
 use crate::protocol::{

@@ -35,7 +35,6 @@ mod orders;
 mod peers;
 mod process_queue;
 mod rebalance;
-mod request_failures;
 mod supervisor;
 
 pub(crate) use context::GroupParts;

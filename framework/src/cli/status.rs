@@ -100,7 +100,9 @@ fn render(report: &Report) -> String {
 }
 
 fn section(title: &str, reasons: &[Reason]) -> String {
-    let texts: String = reasons.iter().map(|reason| reason.render(Page::stdout())).collect();
+    let page = Page::stdout();
+    let render = |reason: &Reason| reason.render(page) + &reason.render_further_blockers(page);
+    let texts: String = reasons.iter().map(render).collect();
     if reasons.is_empty() { texts } else { format!("\n{title}:\n{texts}") }
 }
 

@@ -7,7 +7,7 @@
 //! with which [`gaps`]. [`handover`] and [`departures`] decide which queues run here at all.
 //! [`limits`], [`pace`] and [`concurrency`] apply the flow control, and [`wakeups`] says how many
 //! workers to wake. A handler's [`breaker`] stops its calls when most fail, and the
-//! [`failure_log`] keeps their log short.
+//! [`failure_log`] and [`request_failures`] keep the log short.
 //!
 //! [`control`] and [`resets`] hold what the user has asked for, and [`health`] judges the status.
 //! [`fate`] has what an operator can ask and order about one message.
@@ -30,6 +30,7 @@ pub mod memory;
 pub mod pace;
 pub mod planner;
 pub mod position;
+pub mod request_failures;
 pub mod resets;
 pub mod retry;
 pub mod scheduler;

@@ -6,6 +6,8 @@ use crate::cli::output::{Page, clean, count, pattern};
 use crate::{GroupStatus, MessageQueue};
 
 const BLOCKED: &str = "blocked by offset ";
+const ID: &str = " (id \"";
+const MOST_BLOCKERS: usize = 7;
 const FAILED: &str = " failed with \"";
 
 /// The worst comes first.
@@ -39,6 +41,9 @@ pub struct Reason {
     /// Texts of one kind with the same cause are one reason.
     #[serde(skip)]
     cause: String,
+    /// The messages that block its queues.
+    #[serde(skip)]
+    blockers: Vec<String>,
 }
 
 /// Sorted by kind.
@@ -64,6 +69,7 @@ impl Reasons {
                 let kind = if text.contains(FAILED) { Kind::Failure } else { Kind::Queue };
                 let title = if text.starts_with(BLOCKED) { "blocked" } else { first_clause(text) };
                 let reason = reasons.entry(kind, title, cause(text), text);
+                reason.blockers.extend(blocker(text).map(|it| format!("{}: {it}", queue.queue)));
                 reason.add_queue(&queue.queue);
                 reason.add_member(id);
             }
@@ -102,8 +108,8 @@ impl Reasons {
         let index = known.unwrap_or_else(|| {
             let (title, text) = (title.to_owned(), text.to_owned());
             let index = self.0.partition_point(|it| it.kind <= kind);
-            let (queues, members) = (Vec::new(), Vec::new());
-            self.0.insert(index, Reason { kind, text, queues, members, title, cause });
+            let (queues, members, blockers) = Default::default();
+            self.0.insert(index, Reason { kind, text, queues, members, title, cause, blockers });
             index
         });
         &mut self.0[index]
@@ -150,6 +156,15 @@ impl Reason {
         };
         format!("{}\n{}", clean(subject), page.note(" ", &self.text))
     }
+
+    /// Names the blocking messages that the text leaves out, so that each can be found.
+    pub fn render_further_blockers(&self, page: Page) -> String {
+        let further = self.blockers.iter().skip(1);
+        let mut lines = Vec::from_iter(further.clone().take(MOST_BLOCKERS).cloned());
+        let rest = further.len() - lines.len();
+        lines.extend((rest > 0).then(|| format!("{rest} more; --json has them all")));
+        lines.iter().map(|line| page.note(" ", format_args!("and {line}"))).collect()
+    }
 }
 
 fn first_clause(text: &str) -> &str {
@@ -158,11 +173,18 @@ fn first_clause(text: &str) -> &str {
     clause.trim_end()
 }
 
+/// The offset, the keys and the id of the message that a member's text is about.
+fn blocker(text: &str) -> Option<String> {
+    let (message, state) = split_unquoted(text.split_once(BLOCKED)?.1, ':');
+    let names = state.rfind(ID).map_or("", |at| split_unquoted(&state[at..], ';').0);
+    Some(format!("offset {message}{names}"))
+}
+
 /// What is left of a member's text without the message that it is about, numbers and times.
 fn cause(text: &str) -> String {
     let Some((before, blockade)) = text.split_once(BLOCKED) else { return mask_unquoted(text) };
     let (_, state) = split_unquoted(blockade, ':');
-    let state = state.rsplit_once(" (id \"").map_or(state, |(state, _)| state);
+    let state = state.rsplit_once(ID).map_or(state, |(state, _)| state);
     // The same error is one cause, whether its message is waiting or being tried just now.
     let state = match state.split_once(FAILED) {
         Some((_, error)) => pattern(split_unquoted(&format!("\"{error}"), ';').0),
