@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use harness::{Gate, Journal};
+use rocketmq_actors::middleware::{Deduplicate, SeenStore};
 use rocketmq_actors::testing::{Delivery, Member, TestKit};
 use rocketmq_actors::{
     App, Batch, BoxError, Config, Json, Outcome, Outgoing, ResultExt, State, consumer, handlers,
@@ -29,6 +30,16 @@ impl Database {
         }
         std::num::NonZeroI64::try_from(amount).permanent()?;
         Ok(u64::try_from(amount).map(drop)?)
+    }
+}
+
+impl SeenStore for Database {
+    async fn contains(&self, _: &str) -> Result<bool, BoxError> {
+        self.book(1).await.map(|()| false)
+    }
+
+    async fn insert(&self, _: &str) -> Result<(), BoxError> {
+        self.book(1).await
     }
 }
 
@@ -227,6 +238,40 @@ async fn bad_messages_alone_are_given_up_one_at_a_time_once_the_patience_is_over
         sleep(SECOND * 65).await;
         assert_eq!((service.kit.dead_letters("g").len(), service.breaker().await), (30, None));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn bad_keys_beyond_the_reach_of_probes_hold_up_a_good_one_only_for_the_patience() {
+    let settings = "groups.g = { handlers = ['audit'], order = 'key', start_from = 'first' }";
+    let kit = TestKit::new();
+    let bodies = ["-1"; 8000].into_iter().chain(["1"]);
+    for (key, body) in bodies.enumerate() {
+        kit.publish(Outgoing::new("audit", body).order_key(key.to_string())).await;
+    }
+    let app = App::new(Config::from_toml(settings).unwrap()).handlers(handlers![audit]);
+    let member = kit.start(app).await.unwrap();
+    sleep(SECOND * 55).await;
+    assert_eq!(member.handle().status().await.groups[0].open_breakers.len(), 1);
+    assert!(kit.deliveries().len() < 200);
+    sleep(SECOND * 10).await;
+    assert_eq!(
+        (kit.deliveries().iter().filter(is_done).count(), kit.dead_letters("g").len()),
+        (1, 0)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_of_the_store_for_duplicates_opens_the_breaker_too() {
+    let (kit, database) = (TestKit::new(), Database::default());
+    let app = app(config(&["book"], "none", ""), &database);
+    let member = kit.start(app.middleware(Deduplicate::by_id(database.clone()))).await.unwrap();
+    let service = Service { kit, database, member, sent: AtomicUsize::new(0) };
+    service.database.is_down.store(true, SeqCst);
+    service.traffic(5, 60).await;
+    assert!(service.breaker().await.unwrap().contains("duplicate: connection refused"));
+    service.database.is_down.store(false, SeqCst);
+    service.until_done(300).await;
+    assert_eq!(service.kit.dead_letters("g").len(), 0);
 }
 
 #[tokio::test(start_paused = true)]

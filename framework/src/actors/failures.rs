@@ -62,7 +62,7 @@ impl GroupContext {
         };
         let (name, open) = (self.handler_name(handler), now.saturating_duration_since(since));
         let effect = match spends_attempts {
-            true => "its patience is over, so messages spend attempts one at a time",
+            true => "its patience is over, so messages spend attempts again",
             false => "messages wait, and spend no attempts",
         };
         let reason = format!(
@@ -116,7 +116,7 @@ impl GroupContext {
                 *logged = Logged { open: Some(open), quiet_until: Some(now + INTERVAL) };
             }
             (Some(open), Some(before)) if open.spends_attempts && !before.spends_attempts => {
-                let what = "the breaker's patience is over, so messages can be given up";
+                let what = "the breaker's patience is over, so messages spend attempts again";
                 tracing::error!(group, handler, reason = open.reason, "{what}");
                 logged.open = Some(open);
             }

@@ -49,7 +49,7 @@ pub struct Opening {
     /// The success of a later call than this closes the breaker.
     after: CallNumber,
     next_probe: Instant,
-    /// When a message last waited for a probe.
+    /// When a message last waited for a probe, or failed.
     wanted_at: Instant,
 }
 
@@ -127,6 +127,7 @@ impl Breaker {
         if let Some(error) = error {
             *self.opening.as_mut().map_or(&mut self.error, |it| &mut it.error) = error;
         }
+        self.want_probe(now);
         if is_overwhelming {
             self.open(now);
         }

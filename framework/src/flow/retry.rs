@@ -64,6 +64,11 @@ impl RetryPolicy {
         Self { attempts, backoff, max_backoff, has_jitter: ordered, retries_undecodable }
     }
 
+    /// Whether any failure can end in a dead letter.
+    pub fn may_give_up(&self) -> bool {
+        self.attempts.is_some() || !self.retries_undecodable
+    }
+
     /// Judges delivery number `attempt`, counted from 1.
     pub fn decide(&self, verdict: Verdict, attempt: u32) -> Decision {
         let (asked, reason) = match verdict {

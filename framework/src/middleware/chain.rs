@@ -54,7 +54,7 @@ pub(crate) struct Chain {
 
 /// How far a message got before the handler's call.
 enum Way<'a> {
-    Answered(Outcome),
+    Answered(Verdict),
     /// Its middleware waits for the handler's outcome.
     Arrived(oneshot::Sender<Outcome>, BoxFuture<'a, Outcome>),
 }
@@ -67,8 +67,7 @@ impl Chain {
     ) -> Verdicts {
         let ways = join_all(messages.iter().map(|message| self.enter(message))).await;
         // In an ordered group, nothing may overtake a message that is to come again.
-        let comes_again =
-            |way: &Way<'_>| matches!(way, Way::Answered(Outcome::Retry | Outcome::RetryAfter(_)));
+        let comes_again = |way: &Way<'_>| matches!(way, Way::Answered(it) if it.may_come_again());
         let cut = ways.iter().position(comes_again).filter(|_| self.ordered).unwrap_or(ways.len());
         let passing = messages.iter().zip(&ways[..cut]);
         let arrived = passing.filter(|(_, way)| matches!(way, Way::Arrived(..)));
@@ -101,18 +100,31 @@ impl Chain {
     async fn enter(self: &Arc<Self>, message: &Message) -> Way<'static> {
         let (arrival, arrived) = oneshot::channel();
         let next = Next { chain: self.clone(), depth: 0, message: message.clone(), arrival };
-        match select(next.run().boxed(), arrived).await {
-            Either::Left((outcome, _)) => Way::Answered(outcome),
-            Either::Right((Ok(answer), rest)) => Way::Arrived(answer, rest),
-            Either::Right((Err(_), rest)) => Way::Answered(rest.await),
+        let (outcome, error) = match select(next.run().boxed(), arrived).await {
+            Either::Left((outcome, mut arrived)) => {
+                (outcome, arrived.try_recv().ok().and_then(Result::err))
+            }
+            Either::Right((Ok(Ok(answer)), rest)) => return Way::Arrived(answer, rest),
+            Either::Right((stopped, rest)) => (rest.await, stopped.ok().and_then(Result::err)),
+        };
+        Way::Answered(own_verdict(outcome, error))
+    }
+}
+
+/// Middleware has no errors, so its plain retry stands for one, and counts for the breaker.
+fn own_verdict(outcome: Outcome, error: Option<String>) -> Verdict {
+    match outcome {
+        Outcome::Retry => {
+            Verdict::Failed(error.unwrap_or_else(|| "middleware asked for a retry".to_owned()))
         }
+        outcome => Verdict::from_outcome(outcome),
     }
 }
 
 /// Shows the middleware the handler's verdict. That stands, with its reason, unless it is changed.
 async fn leave(way: Way<'_>, verdict: Verdict, repeats: bool) -> Verdict {
     let (answer, rest) = match way {
-        Way::Answered(outcome) => return Verdict::from_outcome(outcome),
+        Way::Answered(verdict) => return verdict,
         // The handler never saw the message, so there is no outcome to show.
         Way::Arrived(..) if verdict == Verdict::Interrupted => return verdict,
         Way::Arrived(answer, rest) => (answer, rest),
@@ -124,5 +136,5 @@ async fn leave(way: Way<'_>, verdict: Verdict, repeats: bool) -> Verdict {
         _ => Outcome::Retry,
     };
     let (_, outcome) = join(async { answer.send(shown.clone()) }, rest).await;
-    if outcome == shown { verdict } else { Verdict::from_outcome(outcome) }
+    if outcome == shown { verdict } else { own_verdict(outcome, None) }
 }

@@ -119,12 +119,9 @@ impl<S: SeenStore> Middleware for Deduplicate<S> {
             key += &format!("#{:08x}", crc32fast::hash(message.body()));
         }
         if !self.running.lock().insert(key.clone()) {
-            return Outcome::Retry;
+            return next.fail("a duplicate of it is running");
         }
         let _running = Running { all: &self.running, key: &key };
-        let warn = |error: BoxError, text| {
-            tracing::warn!(group, id = message.id(), reason = error.to_string(), "{text}");
-        };
         match self.store.contains(&key).await {
             Ok(false) => {}
             Ok(true) => {
@@ -132,15 +129,15 @@ impl<S: SeenStore> Middleware for Deduplicate<S> {
                 return Outcome::Done;
             }
             Err(error) => {
-                warn(error, "cannot tell whether a message is a duplicate");
-                return Outcome::Retry;
+                return next.fail(format_args!("cannot tell whether it is a duplicate: {error}"));
             }
         }
         let outcome = next.run().await;
         if outcome == Outcome::Done
             && let Err(error) = self.store.insert(&key).await
         {
-            warn(error, "cannot note a message as done, so a duplicate would be handled");
+            let what = "cannot note a message as done, so a duplicate would be handled";
+            tracing::warn!(group, id = message.id(), reason = error.to_string(), "{what}");
         }
         outcome
     }

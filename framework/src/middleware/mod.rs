@@ -12,6 +12,7 @@ use tokio::sync::oneshot;
 
 pub(crate) use self::chain::{Chain, Layers};
 pub use self::deduplicate::{Deduplicate, RecentKeys, SeenStore};
+use crate::error_text::shortened;
 use crate::{Message, Outcome};
 
 /// Runs around a handler, once for each message. Any `async fn(Message, Next) -> Outcome` is one.
@@ -71,8 +72,8 @@ pub struct Next {
     /// How many of the chain's layers the message has entered.
     depth: usize,
     message: Message,
-    /// Takes the way back for the handler's outcome.
-    arrival: oneshot::Sender<oneshot::Sender<Outcome>>,
+    /// Takes the way back for the handler's outcome, or the error that has stopped the message.
+    arrival: oneshot::Sender<Result<oneshot::Sender<Outcome>, String>>,
 }
 
 impl Next {
@@ -95,8 +96,14 @@ impl Next {
         }
         let (answer, outcome) = oneshot::channel();
         // If the call has been given up, the answer is dropped with it.
-        let _ = self.arrival.send(answer);
+        let _ = self.arrival.send(Ok(answer));
         outcome.await.unwrap_or(Outcome::Retry)
+    }
+
+    /// Ends the way here, with an error for the log, the status and the breaker.
+    fn fail(self, error: impl fmt::Display) -> Outcome {
+        let _ = self.arrival.send(Err(shortened(error)));
+        Outcome::Retry
     }
 }
 

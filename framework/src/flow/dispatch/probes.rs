@@ -51,8 +51,12 @@ impl Dispatch {
     }
 
     pub(super) fn follow_breakers(&mut self, scheduler: &mut Scheduler, now: Instant) {
-        for handler in 0..self.policies.len() {
-            self.classes[handler].breaker = scheduler.breaker_state(handler, now);
+        for (handler, policy) in self.policies.iter().enumerate() {
+            self.classes[handler].breaker = match scheduler.breaker_state(handler, now) {
+                // Probes could never clear a run of bad messages that is longer than their reach.
+                State::Open { spends_attempts: true } if !policy.may_give_up() => State::Closed,
+                state => state,
+            };
         }
         self.next_probe = None;
     }
