@@ -17,7 +17,7 @@ enum Fault {
 }
 
 #[derive(Clone, Default)]
-struct Store {
+pub struct Store {
     offsets: Arc<Mutex<BTreeMap<MessageQueue, u64>>>,
     fault: Arc<Mutex<Option<Fault>>>,
     /// The runtime of each call.
@@ -36,11 +36,11 @@ impl Store {
         }
     }
 
-    async fn start(&self, fixture: &Fixture, seen: &Recorder, settings: &str) -> AppHandle {
+    pub async fn start(&self, fixture: &Fixture, seen: &Recorder, settings: &str) -> AppHandle {
         start(fixture.app(seen, settings).offset_store(&fixture.group, self.clone())).await
     }
 
-    async fn until_total(&self, total: u64) {
+    pub async fn until_total(&self, total: u64) {
         let sum = async || self.offsets.lock().values().sum::<u64>();
         eventually("the store's offsets", sum, |sum| *sum == total).await;
     }

@@ -10,6 +10,8 @@ use harness::{
 };
 use rocketmq_actors::embedded::Cluster;
 
+use crate::offset_store::Store;
+
 use crate::offset_file::OffsetFile;
 
 /// Timestamps that stand for a queue's two ends.
@@ -282,24 +284,22 @@ async fn rmqa_moves_one_queue_of_a_stopped_group_and_refuses_a_place_that_does_n
 }
 
 #[tokio::test]
-async fn rmqa_stores_a_queues_offset_again_if_its_owners_commit_has_overwritten_it() {
-    let scene = Scene::new(false).await;
-    let (fixture, seen) = (&scene.fixture, Recorder::default());
-    let app = fixture.start(&seen, "").await;
-    fixture.publish(0..3).await;
-    fixture.until_committed(3).await;
-    let ((relayed, relay), lost) = (fixture.relayed().await, Gate::default());
-    relay.intercept(async move |call: Call| {
-        if call.frame.code == code::COMMIT && call.frame.names_a_real_queue() && !lost.is_open() {
-            lost.open();
-            return call.answer(0, "");
-        }
-        call.forward().await
-    });
-    relayed.rmqa("reset GROUP --topic TOPIC --queue broker-a/0 --offset 2 --execute").await.text();
-    fixture.publish([3]).await;
-    seen.done.until("the repeat", |all| all.iter().filter(|it| it.body == "2").count() == 2).await;
-    stop(app).await;
+async fn rmqa_moves_one_queue_of_a_group_that_has_a_store_of_its_own() {
+    Scene::in_both_forms(async |scene| {
+        let ((fixture, _relay), store) = (scene.for_rmqa().await, Store::default());
+        let seen = Recorder::default();
+        let app = store.start(&fixture, &seen, "").await;
+        fixture.publish(0..6).await;
+        store.until_total(6).await;
+        let reset = "reset GROUP --topic TOPIC --queue broker-a/0 --offset 2 --execute";
+        fixture.rmqa(reset).await.text();
+        fixture.publish([6]).await;
+        seen.done.count(8).await;
+        store.until_total(7).await;
+        stop(app).await;
+        assert_eq!(numbers(&seen.began.all()), [0, 1, 2, 3, 4, 4, 5, 6]);
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -309,11 +309,11 @@ async fn rmqa_does_not_claim_to_move_one_queue_of_a_member_that_would_not_notice
     scene.fixture.publish(0..3).await;
     scene.fixture.until_committed(3).await;
     let (fixture, relay) = scene.fixture.relayed().await;
-    // Without this property, the member looks like Java's.
+    // Without these properties, the member looks like Java's.
     relay.intercept(async |call: Call| {
         let is_status = call.frame.code == code::RUNNING_INFO;
         let reply = call.forward().await?;
-        let body = is_status.then(|| reply.text().replace("RMQA_STATUS", "OTHER"));
+        let body = is_status.then(|| reply.text().replace("RMQA_", "OTHER_"));
         Some(if let Some(body) = body { reply.with_body(body) } else { reply })
     });
     let ran =

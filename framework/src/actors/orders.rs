@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::command::{GroupCommand, Refusal};
 use super::handle::GroupHandle;
 use super::supervisor::Request;
-use crate::flow::fate::{Fate, Order, Query, Sighting, VERSION};
+use crate::flow::fate::{Action, Fate, Order, Query, Sighting, VERSION};
 
 /// `None` for a query that this release cannot read.
 pub async fn look_for(handle: &GroupHandle, query: &[u8]) -> Option<Vec<Sighting>> {
@@ -17,6 +17,10 @@ pub async fn look_for(handle: &GroupHandle, query: &[u8]) -> Option<Vec<Sighting
 /// Gives the fate in which the order has found its message, or why nothing was done.
 pub async fn obey(handle: &GroupHandle, order: Order) -> Result<Fate, String> {
     let Order { queue, offset, .. } = &order;
+    if order.action == Action::Reset {
+        let is_moved = handle.seek(queue, *offset).await;
+        return is_moved.then(Fate::default).ok_or("the queue has changed hands; try again".into());
+    }
     let tell = async |again| {
         let order = Box::new(order.clone());
         let command = |replies| Request::Command(GroupCommand::Obey(order, again, replies));

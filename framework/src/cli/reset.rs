@@ -74,7 +74,7 @@ impl Reset {
             moves.push(Move { queue, from, to, finished_until });
         }
         if self.execute && self.queue.is_some() {
-            one_queue::reset(session, &group, &roll.members, &moves[0]).await?;
+            one_queue::reset(session, &group, &roll, &moves[0]).await?;
         } else if self.execute {
             let infos = roll.members.iter().filter_map(|member| member.info.as_ref().ok());
             let running =

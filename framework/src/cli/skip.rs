@@ -93,7 +93,7 @@ impl Retry {
             (Action::Skip(_), _) if open.is_empty() => "It is a dead letter already.",
             (Action::Retry, _) if open.is_empty() => "It is running already.",
             (Action::Skip(_), true) => "Skipped: its dead letter is stored.",
-            (Action::Retry, true) => "It is due now.",
+            (_, true) => "It is due now.",
             (Action::Skip(_), false) if open.iter().all(|it| it.fate.state == State::Running) => {
                 "This waits for its call, and makes it a dead letter unless that succeeds."
             }
@@ -101,7 +101,7 @@ impl Retry {
                 "This makes it a dead letter, and the messages behind it go on without it."
             }
             (Action::Skip(_), false) => "This makes it a dead letter.",
-            (Action::Retry, false) => "This makes it due now, which spends an attempt.",
+            (_, false) => "This makes it due now, which spends an attempt.",
         };
         let hint = match self.execute || open.is_empty() {
             true => "",

@@ -86,7 +86,7 @@ pub enum State {
     Unknown,
 }
 
-/// What an operator tells one member to do with one message.
+/// What an operator tells one member to do with one message, or with its queue.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Order {
     pub version: u32,
@@ -103,6 +103,8 @@ pub enum Action {
     /// Dead-letter it, for this reason.
     Skip(String),
     Retry,
+    /// Move the queue to the offset, whichever message is there.
+    Reset,
 }
 
 impl Wanted {

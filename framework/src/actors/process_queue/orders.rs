@@ -66,6 +66,7 @@ impl ProcessQueue {
         let (entry, fate) = entry.zip(fate).ok_or(Refusal::NotInMemory)?;
         match action {
             _ if !fate.allows(action) => {}
+            Action::Reset => {}
             Action::Retry => {
                 queue_event!(info, group, queue, offset, id, "an operator has made a retry due");
                 backlog.dispatch.make_due(offset, now);

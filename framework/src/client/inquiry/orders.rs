@@ -1,7 +1,7 @@
 //! How an operator's order reaches a member, under the broker's access control.
 //!
 //! ACL 1 lets any account send a request on to a member, so a request proves nothing. An order is
-//! therefore a message in the group's retry topic, which takes Sub on the group under ACL 1 and 2.
+//! therefore a message in the group's retry topic, for which `rmqa` needs Sub on the group.
 //! It is sent as rolled back: the broker logs it and puts it in no queue, so no consumer reads it.
 //! A direct delivery then has the broker itself fetch it from the log for the member.
 
