@@ -48,4 +48,13 @@ async fn tag_placeholder() {}
 #[consumer(topic = "orders", sql = "region = '${shop.region}'")]
 async fn sql_placeholder() {}
 
+#[consumer(topic = "orders", breaker(failure_rate = 90))]
+async fn rate_in_percent() {}
+
+#[consumer(topic = "orders", breaker = "off")]
+async fn breaker_as_text() {}
+
+#[consumer(topic = "orders", on_undecodable = "dead-letter")]
+async fn misspelt_choice() {}
+
 fn main() {}
