@@ -56,7 +56,7 @@ async fn exit_codes_tell_a_mistake_from_a_failure() {
     let fixture = Fixture::new(1).await;
     for (arguments, code, words) in [
         ("send no_such_topic hello", 1, "does not exist"),
-        ("status GROUP", 1, "has no member"),
+        ("status GROUP", 1, "no broker knows the group"),
         ("lag -n 127.0.0.1:1 GROUP", 1, "no name server answered"),
         ("check --config absent.toml", 2, "cannot read"),
         ("lag", 2, "name a group"),
@@ -284,5 +284,28 @@ async fn a_replay_selects_by_key_or_reason_keeps_to_its_rate_and_can_be_tried_fi
     fixture.rmqa("dlq replay GROUP --reason account --rate 5").await.text();
     assert!(began.elapsed() >= Duration::from_millis(600), "{:?}", began.elapsed());
     assert_eq!(numbers(&seen.done.count(6).await), Vec::from_iter(0..6));
+    stop(app).await;
+}
+
+#[tokio::test]
+async fn no_replay_books_a_message_twice_at_once() {
+    let (fixture, mended) = (Fixture::new(1).await, Gate::default());
+    let is_mended = mended.clone();
+    let seen = Recorder::with(async move |_| match is_mended.is_open() {
+        true => Outcome::Done,
+        false => Outcome::dead_letter(NO_STOCK),
+    });
+    let app = fixture.start(&seen, "group.order = 'key'").await;
+    fixture.publish([1]).await;
+    fixture.dead_letters(1).await;
+    fixture.rmqa("dlq replay GROUP --all").await.text();
+    fixture.dead_letters(2).await;
+
+    mended.open();
+    let tally =
+        async |more| fixture.rmqa(&format!("dlq replay GROUP --all --json{more}")).await.json();
+    assert_eq!(tally(" --again").await[0]["replayed"], 1);
+    assert_eq!(tally("").await[0]["replayed"], 0);
+    seen.done.count(1).await;
     stop(app).await;
 }

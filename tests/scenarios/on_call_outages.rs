@@ -1,8 +1,8 @@
 //! The runbooks of docs/on-call.md for an outage and for a bad deploy, each with two members.
 
 use futures::future::join_all;
-use harness::{Draft, Fixture, Gate, Journal, eventually, start, stop, until_status};
-use rocketmq_actors::{App, AppHandle, Handler, Json, Message, State, consumer, handlers};
+use harness::{Draft, Fixture, Gate, Journal, Recorder, eventually, start, stop, until_status};
+use rocketmq_actors::{App, AppHandle, Handler, Json, Message, Outcome, State, consumer, handlers};
 use serde::Deserialize;
 
 type Booked = Journal<u32>;
@@ -151,4 +151,16 @@ async fn a_bad_deploy_loses_nothing_and_its_rollback_resumes_in_order() {
     assert!((0..100).all(|key| booked.iter().filter(|id| *id % 100 == key).is_sorted()));
     ledger.assert_no_dead_letters().await;
     join_all(members.into_iter().map(stop)).await;
+}
+
+#[tokio::test]
+async fn dead_letters_of_one_kind_take_one_line_of_the_log() {
+    let fixture = Fixture::new(1).await;
+    let logs = fixture.logs();
+    let seen = Recorder::with(async |it| Outcome::dead_letter(format!("no account {}", it.body)));
+    let app = fixture.start(&seen, "").await;
+    fixture.publish(0..50).await;
+    fixture.until_committed(50).await;
+    assert_eq!(logs.matching(|it| it.warns_of("no account")).len(), 1);
+    stop(app).await;
 }

@@ -428,8 +428,8 @@ async fn what_does_not_exist_is_named_and_nothing_is_created() {
         (format!("retry GROUP --id {past_the_log} --execute"), "has the id"),
         ("find --id é\u{1b}[2Jééééééééé --topic TOPIC".to_owned(), "has the id \"é\\u{1b}"),
         (format!("find --key {unknown} --group GROUP"), "Brokers index KEYS"),
-        (format!("skip {unknown} --id {good} --execute"), "know no group"),
-        (format!("find --id {good} --group {unknown}"), "know no group"),
+        (format!("skip {unknown} --id {good} --execute"), "no broker knows the group"),
+        (format!("find --id {good} --group {unknown}"), "no broker knows the group"),
         (format!("find --id {good} --topic {unknown}"), "does not exist"),
     ] {
         assert_refused(fixture.rmqa(&arguments).await, cause);

@@ -248,3 +248,30 @@ async fn lag_says_when_it_lacks_a_brokers_queues_and_names_a_missing_permission(
     assert!(ran.code == 1 && ran.errors.contains("Get on the"), "{ran:?}");
     stop(app).await;
 }
+
+#[tokio::test]
+async fn every_blocked_queue_is_counted_and_a_second_stuck_message_of_one_is_named() {
+    let fixture = Fixture::new(2).await;
+    let seen = Recorder::with(async |it| panic!("{}", it.body));
+    let settings =
+        "group.order = 'key'\nhandlers.record = { retry.backoff = '1h', breaker = false }";
+    let app = fixture.start(&seen, settings).await;
+    fixture.publish(["frozen", "unknown", "closed"].map(|it| Draft::from(it).order_key(it))).await;
+    until_status(&app, |it| it.queues().map(|it| it.waiting_retries).sum::<usize>() == 3).await;
+    let text = fixture.rmqa(LAG).await.text();
+    assert!(text.contains("2 queues blocked"), "{text}");
+    let text = fixture.rmqa("status GROUP").await.text();
+    assert!(seen.failed.all().iter().all(|it| text.contains(&it.id)), "{text}");
+    stop(app).await;
+}
+
+#[tokio::test]
+async fn a_pause_in_the_file_is_named_where_the_group_seems_to_have_no_member() {
+    let fixture = Fixture::new(1).await;
+    stop(fixture.start(&Recorder::default(), "").await).await;
+    let file = Mounted::new(&fixture, "group.paused = true");
+    for command in [LAG, "status GROUP", "resume GROUP"] {
+        let ran = fixture.rmqa(&format!("{command} --config {}", file.path().display())).await;
+        assert!(format!("{ran:?}").contains("`paused = true`"), "{ran:?}");
+    }
+}

@@ -173,7 +173,7 @@ async fn pause_and_resume_keep_the_groups_other_settings_and_create_no_group() {
     let fixture = Fixture::new(1).await;
     for command in ["pause GROUP", "resume GROUP"] {
         let ran = fixture.rmqa(command).await;
-        assert!(ran.code == 1 && ran.errors.contains("no broker has the group"), "{ran:?}");
+        assert!(ran.code == 1 && ran.errors.contains("no broker knows the group"), "{ran:?}");
     }
     assert_eq!(fixture.rmqa("pause no/name").await.code, 2);
     assert_eq!(group_settings(&fixture, BROKER_A).await, Value::Null);

@@ -48,6 +48,7 @@ pub(crate) struct GroupContext {
     pub(super) callbacks: Arc<Callbacks>,
     pub(super) meters: GroupMeters,
     pub(super) failure_log: RefCell<FailureLog>,
+    pub(super) dead_letter_log: RefCell<FailureLog>,
     /// Wakes the task that reports failures.
     pub(super) call_failed: Notify,
     pub(super) started_millis: i64,
@@ -82,6 +83,7 @@ impl GroupContext {
             liveness: liveness_file(&client, &plan).await,
             meters: GroupMeters::new(&plan.name),
             failure_log: RefCell::default(),
+            dead_letter_log: RefCell::default(),
             call_failed: Notify::new(),
             plan,
             client,

@@ -52,6 +52,18 @@ impl GroupContext {
         if is_first { log!(warn) } else { log!(debug) }
     }
 
+    /// Logs a stored dead letter, unless the next summary will count it.
+    pub(super) fn note_dead_letter(&self, message: &Message, reason: &str, reduced: Option<&str>) {
+        let (queue, offset, id) = (message.queue(), message.offset(), message.id());
+        let is_first = self.dead_letter_log.borrow_mut().note(0, id, reason, Instant::now());
+        self.call_failed.notify_one();
+        let (keys, what) = (message.property("KEYS"), "moved a message to the dead-letter topic");
+        match is_first || reduced.is_some() {
+            true => queue_event!(error, self, queue, offset, id, keys, reason, reduced, "{what}"),
+            false => queue_event!(debug, self, queue, offset, id, keys, reason, "{what}"),
+        }
+    }
+
     pub(super) fn open_breaker(&self, handler: usize, now: Instant) -> Option<OpenBreaker> {
         let (state, opening) = self.pool.with(|scheduler| {
             let state = scheduler.breaker_state(handler, now);
@@ -86,13 +98,20 @@ impl GroupContext {
                 let what = "more calls have failed like this";
                 tracing::warn!(group, handler, count, within = ?INTERVAL, id, reason, "{what}");
             }
+            for Summary { count, id, reason, .. } in self.dead_letter_log.borrow_mut().take_due(now)
+            {
+                let (id, reason) = (id.as_str(), reason.as_str());
+                let what = "more messages have become dead letters like this";
+                tracing::error!(group, count, within = ?INTERVAL, id, reason, "{what}");
+            }
             let mut is_watching = false;
             for (handler, logged) in logged.iter_mut().enumerate() {
                 is_watching |= self.report_breaker(handler, logged, now);
             }
-            let summary = self.failure_log.borrow().next_due();
+            let summaries =
+                [&self.failure_log, &self.dead_letter_log].map(|it| it.borrow().next_due());
             let noted = self.call_failed.notified();
-            match summary.into_iter().chain(is_watching.then(|| now + LOOK)).min() {
+            match summaries.into_iter().flatten().chain(is_watching.then(|| now + LOOK)).min() {
                 Some(due) => _ = timeout_at(due, noted).await,
                 None => noted.await,
             }

@@ -146,7 +146,7 @@ pub(super) fn render(
         [" ".to_owned(), format!("group {}{member}: {}", it.group, describe(it))]
     };
     let fates = match fates {
-        [] => note(" ", "no group reads its topic"),
+        [] => note(" ", "no group is known to read its topic"),
         _ => table(["", ""], fates.iter().map(row)),
     };
     let about = note(" ", format_args!("topic {topic}{}{labels}", at.unwrap_or_default()));

@@ -67,6 +67,12 @@ impl Session {
         Ok(roll)
     }
 
+    /// Says so if the file keeps the group's members out of it.
+    pub(super) fn pause_in_file(&self, group: &str) -> Option<&'static str> {
+        let is_paused = self.config.outlines().iter().any(|it| it.name == group && it.paused);
+        is_paused.then_some("the file has `paused = true`, which keeps members out")
+    }
+
     /// Like [`Self::group`], but it fails for a name that neither the file nor a broker knows.
     pub(super) async fn existing_group(&self, name: &str) -> Result<String, BoxError> {
         let (group, outlines) = (self.group(name)?, self.config.outlines());

@@ -67,7 +67,7 @@ struct Arguments {
 enum Command {
     /// Validates the file, then the cluster against it
     Check(check::Check),
-    /// Shows each queue's owner, lag, rate and time to catch up
+    /// Shows each group's lag, rate, dead letters and worst reason
     Lag(lag::Lag),
     /// Shows the groups' rates and lags live, on the whole screen
     Top(top::Top),

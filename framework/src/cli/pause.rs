@@ -74,7 +74,8 @@ async fn set_state(session: &Session, name: &str, wanted: State) -> Done {
     });
     let brokers = join_all(changes).await;
     if brokers.iter().all(|it| it.state == State::Absent) {
-        return Err(format!("no broker has the group {group:?}; check its name").into());
+        session.existing_group(name).await?;
+        return Err(format!("no broker has the group {group:?} yet; start a member first").into());
     }
     let (verb, done) = if enable { ("resume", "resumed") } else { ("pause", "paused") };
     let failures = Vec::from_iter(brokers.iter().filter_map(|it| {
@@ -82,7 +83,10 @@ async fn set_state(session: &Session, name: &str, wanted: State) -> Done {
     }));
     let ending = match (failures.is_empty(), enable) {
         (false, _) => String::new(),
-        (true, true) => "Its members go on within a few seconds.".to_owned(),
+        (true, true) => match session.pause_in_file(&group) {
+            Some(pause) => format!("But {pause}."),
+            None => "Its members go on within a few seconds.".to_owned(),
+        },
         (true, false) => {
             format!(
                 "Its members start no more calls in a few seconds.\nTo go on: rmqa resume {name}"

@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::Session;
 use super::output::time;
 use crate::config::{StartFrom, parse_start};
+use crate::error_text::shortened_to;
 use crate::pull::{Filter, PullError};
 use crate::{Message, MessageQueue, Position};
 
@@ -90,6 +91,8 @@ impl<'a> From<&'a Message> for Shown<'a> {
 pub(super) fn labels(message: &Message) -> String {
     let named = [("tag", "TAGS"), ("keys", "KEYS"), ("order key", "__SHARDINGKEY")].into_iter();
     named
-        .filter_map(|(label, name)| Some(format!("  {label} {}", message.property(name)?)))
+        .filter_map(|(label, name)| {
+            Some(format!("  {label} {}", shortened_to(200, message.property(name)?)))
+        })
         .collect()
 }

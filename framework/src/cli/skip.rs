@@ -166,7 +166,7 @@ async fn carry_out(
                 _ => "waiting for a broker to take it",
             };
             return Err(format!(
-                "no dead letter is stored yet: it is {state}. The order stands while this member \
+                "no dead letter is stored yet: it is {state}. The skip stays in force while this member \
                  has the queue; see `rmqa status`, and run this again to wait on"
             ));
         }
@@ -200,7 +200,7 @@ fn refusal(GroupFate { fate, group, .. }: &GroupFate, action: &Action) -> Option
         (State::FilteredOut, _) => "the group does not take it".to_owned(),
         (State::Unknown, _) => {
             let cause = fate.cause.as_deref().unwrap_or("its state is not known");
-            format!("it takes a running member of this release that has it in memory; {cause}")
+            format!("no member of this release has said that it has it in memory: {cause}")
         }
     };
     Some(format!("cannot {} it: {why}", if is_skip { "skip" } else { "retry" }))

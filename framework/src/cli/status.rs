@@ -47,7 +47,9 @@ impl Status {
         let group = session.group(&self.group)?;
         let Roll { members, topics, failures, .. } = session.roll(&group).await?;
         if members.is_empty() {
-            return Err(format!("{group:?} has no member; check its name, or start one").into());
+            session.existing_group(&self.group).await?;
+            let advice = session.pause_in_file(&group).unwrap_or("start one");
+            return Err(format!("{group:?} has no member; {advice}").into());
         }
         let members: Vec<_> = members.into_iter().map(describe).collect();
         let mut unowned = Vec::new();
@@ -90,18 +92,21 @@ fn render(report: &Report) -> String {
     let (stuck, others) = all.split_at(all.partition_point(|it| it.kind < Kind::Warning));
     let (breakers, stuck) =
         stuck.split_at(stuck.partition_point(|it| it.kind == Kind::OpenBreaker));
-    text += &section("Warnings", others);
-    text += &section("Open breakers", breakers);
-    text += &section("Not moving", stuck);
+    let page = Page::stdout();
+    text += &section("Warnings", others, |it| it.render(page));
+    text += &section("Open breakers", breakers, |it| it.render(page));
+    // Behind an open breaker, no single message is to blame.
+    text += &section("Not moving", stuck, |it| match breakers {
+        [] => it.render(page) + &it.render_further_blockers(page),
+        _ => it.render(page),
+    });
     if breakers.is_empty() && stuck.is_empty() {
         text += "\nNo member reports a queue that is stuck.\n";
     }
     text + &warnings(&report.warnings)
 }
 
-fn section(title: &str, reasons: &[Reason]) -> String {
-    let page = Page::stdout();
-    let render = |reason: &Reason| reason.render(page) + &reason.render_further_blockers(page);
+fn section(title: &str, reasons: &[Reason], render: impl Fn(&Reason) -> String) -> String {
     let texts: String = reasons.iter().map(render).collect();
     if reasons.is_empty() { texts } else { format!("\n{title}:\n{texts}") }
 }

@@ -10,6 +10,7 @@ use super::{Config, ConfigError, Model, StartFrom, kinds};
 pub(crate) struct Outline {
     pub name: String,
     pub model: Model,
+    pub paused: bool,
     /// The topics that the file names, each with any condition that it gives.
     pub topics: Vec<(String, Option<Condition>)>,
     /// Some topic is named only in code.
@@ -32,7 +33,13 @@ impl Config {
                 .filter_map(|(_, it)| Some((namespace.wrap(it.topic.as_ref()?), it.sql.clone())))
                 .collect();
             let is_partial = topics.len() < listed.len().max(1);
-            Outline { name: namespace.wrap(&plan.name), model: plan.model, topics, is_partial }
+            Outline {
+                name: namespace.wrap(&plan.name),
+                model: plan.model,
+                paused: plan.paused,
+                topics,
+                is_partial,
+            }
         });
         outlines.collect()
     }

@@ -147,7 +147,7 @@ async fn hand_back(
     mut purpose: Purpose,
     last_error: Option<String>,
 ) -> Ending {
-    let (QueueContext { group, queue, .. }, offset) = (&*context, message.offset());
+    let (group, offset) = (&context.group, message.offset());
     let mut hand_back = group.client.hand_back(group.name(), &message);
     hand_back.error = last_error.as_deref();
     let began = Instant::now();
@@ -199,10 +199,7 @@ async fn hand_back(
         context.trouble.borrow_mut().clear(Instant::now());
     }
     if let Purpose::DeadLetter(reason) = &purpose {
-        let (id, reason, reduced) = (message.id(), reason.as_str(), hand_back.reduction());
-        let what = "moved a message to the dead-letter topic";
-        let keys = message.property("KEYS");
-        queue_event!(error, group, queue, offset, id, keys, reason, reduced, "{what}");
+        group.note_dead_letter(&message, reason, hand_back.reduction());
         // Boxed, for the same reason as an offer.
         Box::pin(group.callbacks.dead_letter(&message, reason)).await;
     }

@@ -39,7 +39,16 @@ impl ProcessQueue {
             in_memory(context, backlog, place.offset, now)
                 .or_else(|| elsewhere(context, backlog, place, now))
         });
-        found.chain(placed).collect()
+        let mut sightings = Vec::from_iter(found.chain(placed));
+        let is_held = |it: &&mut Sighting| {
+            self.paused
+                && matches!(it.fate.state, State::NotReached | State::InLine | State::Waiting)
+        };
+        sightings
+            .iter_mut()
+            .filter(is_held)
+            .for_each(|it| it.fate.cause = Some(context.pause_reason()));
+        sightings
     }
 
     /// Gives the fate in which the order has found the message. It may not allow the action.

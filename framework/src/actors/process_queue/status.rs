@@ -8,11 +8,12 @@ use super::epoch::QueueEpoch;
 use super::puller::AHEAD;
 use super::{ProcessQueue, QueueContext, Stage};
 use crate::error_text::quoted;
-use crate::flow::dispatch::{Entry, Stage as Wait};
+use crate::flow::dispatch::{Dispatch, Entry, Stage as Wait};
 use crate::status::{QueueStatus, rough};
 
 /// A queue that has moved within this time needs no explanation.
 const STILL_AFTER: Duration = Duration::from_secs(2);
+const MOST_NAMED: usize = 3;
 
 impl ProcessQueue {
     /// The status, and what hangs.
@@ -136,11 +137,7 @@ fn blockade(context: &QueueContext, epoch: &QueueEpoch, head: &Entry, now: Insta
         // Its reason may quote a body that did not decode.
         (Wait::Leaving, _) | (_, None) => "it is being handed back to the broker".to_owned(),
         (Wait::Delayed(due), _) => {
-            let others = match epoch.backlog.dispatch.delayed() - 1 {
-                0 => String::new(),
-                others => format!("; {others} more wait for a retry"),
-            };
-            format!("{failure}next try in {}{others}", rough(due.saturating_duration_since(now)))
+            format!("{failure}next try in {}", rough(due.saturating_duration_since(now)))
         }
         (Wait::Unloaded, _) => format!("{failure}it is being read again for its next try"),
         (Wait::GivingUp, _) => {
@@ -160,5 +157,18 @@ fn blockade(context: &QueueContext, epoch: &QueueEpoch, head: &Entry, now: Insta
         }
     };
     let (id, keys) = (quoted(message.id()), named("KEYS", message.property("KEYS")));
-    format!("blocked by offset {}{key}: {state} (id {id}{keys})", message.offset())
+    let others = other_retries(&epoch.backlog.dispatch, head);
+    format!("blocked by offset {}{key}: {state} (id {id}{keys}){others}", message.offset())
+}
+
+/// The first ids of the messages beside `head` that wait for a retry.
+fn other_retries(dispatch: &Dispatch, head: &Entry) -> String {
+    let waits = |entry: &&Entry| matches!(entry.stage, Wait::Delayed(_));
+    let count = dispatch.delayed().saturating_sub(usize::from(waits(&head)));
+    let others = dispatch.window().iter().skip(1).map(|(_, entry)| entry).filter(waits);
+    let ids = Vec::from_iter(others.take(count.min(MOST_NAMED)).map(|it| quoted(it.message.id())));
+    match count {
+        0 => String::new(),
+        _ => format!("; {count} more wait for a retry, first {}", ids.join(", ")),
+    }
 }

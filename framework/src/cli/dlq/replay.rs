@@ -1,10 +1,10 @@
 //! `rmqa dlq replay`.
 
-use std::num::NonZeroU32;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::Serialize;
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::reduction;
 use super::selection::Selection;
@@ -12,8 +12,11 @@ use crate::cli::output::{count, note};
 use crate::cli::{Done, Session, Usage};
 use crate::client::DEAD_LETTER_MEMBER;
 use crate::message::BAD_CHECKSUM;
-use crate::protocol::{properties, response};
+use crate::protocol::{dead_letter_topic, properties, response};
 use crate::{BoxError, Message};
+
+/// A copy that was sent back waits a second in the broker, before a later run can see it.
+const SEND_BACK_DELAY: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Replay {
@@ -26,8 +29,8 @@ pub struct Replay {
     #[arg(long)]
     again: bool,
     /// Replays at most this many letters a second
-    #[arg(long, value_name = "NUMBER")]
-    rate: Option<NonZeroU32>,
+    #[arg(long, value_name = "NUMBER", value_parser = clap::value_parser!(u32).range(1..))]
+    rate: Option<u32>,
     /// Only counts what would be replayed, and names what cannot be
     #[arg(long)]
     dry_run: bool,
@@ -57,13 +60,22 @@ impl Replay {
         let members = session.roll(&group).await?.members;
         let holds_no_locks = !members.is_empty()
             && members.iter().all(|it| it.property("PROP_CONSUMEORDERLY") == Some("false"));
-        let period = |rate: NonZeroU32| Duration::from_secs(1) / rate.get();
+        let mut superseded = BTreeSet::new();
+        if self.again {
+            superseded = self.selection.replays_in(session, &dead_letter_topic(&group)).await?;
+        } else if !holds_no_locks && !self.dry_run {
+            sleep(SEND_BACK_DELAY).await;
+        }
+        let period = |rate: u32| Duration::from_secs(1) / rate;
         let mut pace = self.rate.map(period).filter(|it| !it.is_zero()).map(interval);
         // After a slow send, the others do not hurry to make up for it.
         pace.iter_mut().for_each(|it| it.set_missed_tick_behavior(MissedTickBehavior::Delay));
         let mut tally = Tally { dry_run: self.dry_run, ..Tally::default() };
         let send = async |letter: &Message, replayed: bool| {
-            if replayed && !self.again {
+            if superseded.contains(letter.offset_id()) {
+                // Its replay has died too, and that later letter stands for the message.
+                return Ok(());
+            } else if replayed && !self.again {
                 tally.replayed_before += 1;
                 return Ok(());
             }

@@ -71,8 +71,10 @@ impl Selection {
         let group = session.existing_group(&self.group).await?;
         // Fixed first, or a letter that fails again at once would be replayed without end.
         let spans = self.letters(session, &group).await?;
-        let replayed =
-            if spans.is_empty() { BTreeSet::new() } else { self.replayed(session, &group).await? };
+        let replayed = match spans.is_empty() {
+            true => BTreeSet::new(),
+            false => self.replays_in(session, &retry_topic(&group)).await?,
+        };
         let bar = progress
             .map_or_else(ProgressBar::hidden, |what| session.out.progress(what, total(&spans)));
         let take =
@@ -119,8 +121,13 @@ impl Selection {
             && self.reason.as_deref().is_none_or(is_its_reason)
     }
 
-    async fn replayed(&self, session: &Session, group: &str) -> Result<BTreeSet<String>, BoxError> {
-        let spans = spans(session, &retry_topic(group), self.since, None).await?;
+    /// The letters, by the broker's id, of which `topic` has a replay.
+    pub async fn replays_in(
+        &self,
+        session: &Session,
+        topic: &str,
+    ) -> Result<BTreeSet<String>, BoxError> {
+        let spans = spans(session, topic, self.since, None).await?;
         let bar = session.out.progress("Looking for earlier replays", total(&spans));
         let (filter, mut replayed) =
             (Filter::sql(&format!("{REPLAY_OF} IS NOT NULL"))?, BTreeSet::new());

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures::future::{join, join_all};
+use futures::future::{join, join_all, try_join_all};
 use futures::{StreamExt, stream};
 
 use super::group::Group;
@@ -62,7 +62,7 @@ impl<'a> Search<'a> {
         topics: &[String],
         groups: &[String],
     ) -> Result<Self, BoxError> {
-        let named = groups.iter().map(|it| session.group(it)).collect::<Result<Vec<_>, _>>()?;
+        let named = try_join_all(groups.iter().map(|it| session.existing_group(it))).await?;
         let (listed, brokers) = join(session.client.topics(), session.client.fetch_brokers()).await;
         let (mut listed, brokers) = (listed?, Vec::from_iter(brokers?.into_iter().map(|it| it.0)));
         if brokers.is_empty() {
@@ -91,13 +91,6 @@ impl<'a> Search<'a> {
         };
         search.list_members(names).await;
         let named = Vec::from_iter(named.iter().map(|name| &search.groups[name]));
-        for group in named.iter().filter(|group| !group.has_members()) {
-            let name = &group.name;
-            if !listed.contains(&retry_topic(name)) {
-                let unknown = format!("the brokers know no group {name:?}; check its name");
-                return Err(group.failure.as_ref().map_or(unknown, ToString::to_string).into());
-            }
-        }
         if topics.is_empty() && !named.is_empty() && named.iter().all(|it| it.has_members()) {
             topics.extend(BTreeSet::from_iter(named.iter().flat_map(|it| it.topics.clone())));
         } else if topics.is_empty() {

@@ -86,7 +86,7 @@ impl Sample {
         let queues = sample.read_topics(session, group, &roll, &topics).await?;
         sample.taken = Instant::now();
         sample.assign(queues, &roll, &statuses);
-        sample.note_absences(&roll);
+        sample.note_absences(&roll, session.pause_in_file(group));
         let (letters, ()) =
             join(dead_letters(session, group, &roll), sample.find_ages(session, last)).await;
         match letters {
@@ -205,7 +205,7 @@ impl Sample {
     }
 
     /// Notes the brokers and the members that have not answered.
-    fn note_absences(&mut self, roll: &Roll) {
+    fn note_absences(&mut self, roll: &Roll, pause: Option<&str>) {
         let mut failures = roll.failures.clone();
         for broker in self.brokers.clone().iter().filter(|it| !roll.brokers.contains(it)) {
             let prefix = format!("{broker}: ");
@@ -220,7 +220,10 @@ impl Sample {
             }
         }
         if roll.members.is_empty() {
-            self.reasons.add(Kind::NoMember, "no member", "the group has no member");
+            match pause {
+                Some(pause) => self.reasons.add(Kind::NoMember, "paused in the file", pause),
+                None => self.reasons.add(Kind::NoMember, "no member", "the group has no member"),
+            };
         }
     }
 

@@ -51,7 +51,7 @@ pub fn figures(report: &Report) -> [String; 7] {
         or_dash(report.rate.map(rate)),
         number(report.waiting_retries),
         report.dead_letters.map_or("?".to_owned(), number),
-        or_dash(report.reasons.all().first().map(|reason| reason.title())),
+        or_dash(report.reasons.title()),
     ]
 }
 

@@ -115,6 +115,15 @@ impl Reasons {
         &mut self.0[index]
     }
 
+    /// The worst in a few words.
+    pub fn title(&self) -> Option<String> {
+        let blocked = self.0.iter().filter(|it| it.title == "blocked").map(|it| it.queues.len());
+        Some(match self.0.first()?.title.as_str() {
+            "blocked" => format!("{} blocked", count(blocked.sum::<usize>(), "queue")),
+            title => title.to_owned(),
+        })
+    }
+
     /// The worst comes first.
     pub fn all(&self) -> &[Reason] {
         &self.0
@@ -131,13 +140,6 @@ impl Reason {
     fn add_member(&mut self, id: &str) {
         if self.members.iter().all(|known| known != id) {
             self.members.push(id.to_owned());
-        }
-    }
-
-    pub fn title(&self) -> String {
-        match self.title.as_str() {
-            "blocked" => format!("{} blocked", count(self.queues.len(), "queue")),
-            title => title.to_owned(),
         }
     }
 
@@ -168,7 +170,8 @@ impl Reason {
 }
 
 fn first_clause(text: &str) -> &str {
-    let ends = [": ", "; ", ", ", " (", " since "].into_iter().filter_map(|end| text.find(end));
+    let ends =
+        [": ", "; ", ", ", " (", " since ", " until "].into_iter().filter_map(|end| text.find(end));
     let clause = &text[..ends.min().unwrap_or(text.len())];
     clause.trim_end()
 }
@@ -176,7 +179,7 @@ fn first_clause(text: &str) -> &str {
 /// The offset, the keys and the id of the message that a member's text is about.
 fn blocker(text: &str) -> Option<String> {
     let (message, state) = split_unquoted(text.split_once(BLOCKED)?.1, ':');
-    let names = state.rfind(ID).map_or("", |at| split_unquoted(&state[at..], ';').0);
+    let names = state.find(ID).map_or("", |at| split_unquoted(&state[at..], ';').0);
     Some(format!("offset {message}{names}"))
 }
 
@@ -184,7 +187,7 @@ fn blocker(text: &str) -> Option<String> {
 fn cause(text: &str) -> String {
     let Some((before, blockade)) = text.split_once(BLOCKED) else { return mask_unquoted(text) };
     let (_, state) = split_unquoted(blockade, ':');
-    let state = state.rsplit_once(ID).map_or(state, |(state, _)| state);
+    let state = state.split_once(ID).map_or(state, |(state, _)| state);
     // The same error is one cause, whether its message is waiting or being tried just now.
     let state = match state.split_once(FAILED) {
         Some((_, error)) => pattern(split_unquoted(&format!("\"{error}"), ';').0),

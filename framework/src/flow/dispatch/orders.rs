@@ -46,6 +46,9 @@ impl Dispatch {
             retry: entry.message.attempt().saturating_sub(1),
             error: entry.last_error().or(entry.message.last_error()).map(str::to_owned),
             due_in_millis: due.map(|due| due.saturating_duration_since(now).as_millis() as u64),
+            cause: (state == State::InLine
+                && self.classes[self.class_of(&entry.destination)].is_open())
+            .then(|| "its handler's breaker is open".to_owned()),
             behind,
             is_skipping: skip.is_some(),
             ..state.into()
