@@ -42,6 +42,9 @@ pub fn disturb(
         let reason = properties::find(field("i").as_bytes(), "DEAD_LETTER_REASON");
         judge.note(format_args!("{member} hands {message:?} to {broker} by {number}: {fault:?}"));
         judge.hands_back(member, message, reason.map_or(0, str::len));
+        if let Some(message) = message {
+            judge.note_copy(member, message, field("j").parse().ok().filter(|_| reason.is_none()));
+        }
         return fault;
     }
     if let (request::RUNTIME_INFO, Fault::Delay(time) | Fault::DelayReply(time)) = (number, &fault)

@@ -141,7 +141,6 @@ impl Judge {
         self.catch_up();
         if let Some(message) = message {
             self.senders.insert(message, member.to_owned());
-            self.note_copy(member, message);
             self.reasons.sent(member, message, reason);
         }
     }

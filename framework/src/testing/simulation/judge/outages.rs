@@ -85,9 +85,12 @@ impl Judge {
         }
     }
 
-    pub(super) fn note_copy(&mut self, member: &str, message: MessageNumber) {
-        if let Some(Some(place)) = self.outages.latest.remove(&(member.to_owned(), message)) {
-            let failed = &mut self.outages.failed[place];
+    /// A retry counts the attempts before it. So one that is sent late is not taken for a later one.
+    pub fn note_copy(&mut self, member: &str, message: MessageNumber, attempts: Option<u32>) {
+        if let Some(Some(place)) = self.outages.latest.get(&(member.to_owned(), message))
+            && let failed = &mut self.outages.failed[*place]
+            && attempts.is_none_or(|attempts| attempts >= failed.attempt)
+        {
             // A message that the broker has lost is saved as a dead letter, whatever its attempts.
             failed.is_spent = self.ledger.records[failed.record].fate == Fate::Held;
         }
