@@ -7,6 +7,7 @@ use harness::{
 use rocketmq_actors::pull::PullClient;
 use rocketmq_actors::{Admin, Config, GroupState, MessageQueue, Outcome, Outgoing, Producer};
 
+/// The account `app-user` may subscribe, and nothing else.
 const ACCOUNTS: &str = "
 accounts:
   - { accessKey: admin-user, secretKey: admin-secret, admin: true }
@@ -18,16 +19,16 @@ accounts:
     groupPerms: [billing=SUB, mixed=SUB]
 ";
 
-fn keys(user: &str, secret: &str) -> String {
+pub fn keys(user: &str, secret: &str) -> String {
     format!("client.credentials = {{ access_key = '{user}', secret_key = '{secret}' }}\n")
 }
 
-/// The account `app-user` may subscribe, and nothing else.
-fn guarded() -> OwnCluster {
+/// A cluster with `admin-user`. ACL 1 has the `accounts`, and ACL 2 each user with its grant.
+pub fn guarded(accounts: &str, grants: &[(&str, &str)]) -> OwnCluster {
     let cluster = OwnCluster::prepare();
     cluster.write("conf/tools.yml", "accessKey: admin-user\nsecretKey: admin-secret\n");
     if is_version_4() {
-        cluster.write("conf/plain_acl.yml", ACCOUNTS);
+        cluster.write("conf/plain_acl.yml", accounts);
         cluster.up(&["aclEnable=true", "enablePropertyFilter=false"]);
         return cluster;
     }
@@ -45,18 +46,20 @@ fn guarded() -> OwnCluster {
             r#"{"accessKey":"admin-user","secretKey":"admin-secret"}"#
         ),
     ]);
-    cluster.mqadmin("createUser -c DefaultCluster -u app-user -p app-secret");
-    cluster.mqadmin(
-        "createAcl -c DefaultCluster -s User:app-user -r Topic:orders,Group:billing,\
-         Topic:shared,Group:mixed -a Sub -d Allow",
-    );
+    for (name, grant) in grants {
+        cluster.mqadmin(&format!("createUser -c DefaultCluster -u {name}-user -p {name}-secret"));
+        cluster.mqadmin(&format!(
+            "createAcl -c DefaultCluster -s User:{name}-user -r {grant} -d Allow"
+        ));
+    }
     cluster
 }
 
 #[tokio::test]
 #[ignore = "starts Apache's broker: run tests/real-broker"]
 async fn an_account_that_may_only_subscribe_consumes_and_wrong_keys_stop_the_start() {
-    let cluster = guarded();
+    let grant = "Topic:orders,Group:billing,Topic:shared,Group:mixed -a Sub";
+    let cluster = guarded(ACCOUNTS, &[("app", grant)]);
     let admin = cluster.config(&keys("admin-user", "admin-secret"));
     Admin::connect(&admin).await.unwrap().create_topic("orders", 2).await.unwrap();
     let producer = Producer::connect(&admin).await.unwrap();

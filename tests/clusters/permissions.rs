@@ -1,19 +1,19 @@
 //! What `rmqa` says where access control forbids an action.
 
-use harness::{
-    BROKER_A, OwnCluster, Ran, Recorder, bodies, is_version_4, rmqa, start, stop, until_reason,
-};
+use harness::{BROKER_A, OwnCluster, Ran, Recorder, bodies, rmqa, start, stop, until_reason};
 use rocketmq_actors::{Admin, MessageQueue, Outcome, Outgoing, Producer};
+
+use crate::access;
 
 /// `onlooker` may look at everything, and consume as no group. `operator` may consume as one.
 const ACCOUNTS: &str = "
 accounts:
-  - { accessKey: admin-user, secretKey: admin-user-secret, admin: true }
-  - accessKey: onlooker
+  - { accessKey: admin-user, secretKey: admin-secret, admin: true }
+  - accessKey: onlooker-user
     secretKey: onlooker-secret
     defaultTopicPerm: SUB
     defaultGroupPerm: DENY
-  - accessKey: operator
+  - accessKey: operator-user
     secretKey: operator-secret
     defaultTopicPerm: DENY
     defaultGroupPerm: DENY
@@ -21,39 +21,11 @@ accounts:
     groupPerms: [billing=SUB]
 ";
 
-fn keys(user: &str) -> String {
-    format!("client.credentials = {{ access_key = '{user}', secret_key = '{user}-secret' }}\n")
-}
+const GRANTS: [(&str, &str); 2] =
+    [("onlooker", "Topic:*,Group:* -a Get"), ("operator", "Topic:orders,Group:billing -a Get,Sub")];
 
-fn guarded() -> OwnCluster {
-    let cluster = OwnCluster::prepare();
-    cluster.write("conf/tools.yml", "accessKey: admin-user\nsecretKey: admin-user-secret\n");
-    if is_version_4() {
-        cluster.write("conf/plain_acl.yml", ACCOUNTS);
-        cluster.up(&["aclEnable=true"]);
-        return cluster;
-    }
-    cluster.up(&[
-        "authenticationEnabled=true",
-        "authorizationEnabled=true",
-        "authenticationMetadataProvider=org.apache.rocketmq.auth.authentication.provider.\
-         LocalAuthenticationMetadataProvider",
-        "authorizationMetadataProvider=org.apache.rocketmq.auth.authorization.provider.\
-         LocalAuthorizationMetadataProvider",
-        r#"initAuthenticationUser={"username":"admin-user","password":"admin-user-secret"}"#,
-        concat!(
-            "innerClientAuthenticationCredentials=",
-            r#"{"accessKey":"admin-user","secretKey":"admin-user-secret"}"#
-        ),
-    ]);
-    for (user, grant) in [
-        ("onlooker", "Topic:*,Group:* -a Get"),
-        ("operator", "Topic:orders,Group:billing -a Get,Sub"),
-    ] {
-        cluster.mqadmin(&format!("createUser -c DefaultCluster -u {user} -p {user}-secret"));
-        cluster.mqadmin(&format!("createAcl -c DefaultCluster -s User:{user} -r {grant} -d Allow"));
-    }
-    cluster
+fn keys(name: &str) -> String {
+    access::keys(&format!("{name}-user"), &format!("{name}-secret"))
 }
 
 async fn run_as(cluster: &OwnCluster, user: &str, arguments: &str) -> Ran {
@@ -64,8 +36,8 @@ async fn run_as(cluster: &OwnCluster, user: &str, arguments: &str) -> Ran {
 #[tokio::test]
 #[ignore = "starts Apache's broker: run tests/real-broker"]
 async fn a_read_only_account_finds_a_message_and_only_sub_on_the_group_skips_it() {
-    let cluster = guarded();
-    let admin = cluster.config(&keys("admin-user"));
+    let cluster = access::guarded(ACCOUNTS, &GRANTS);
+    let admin = cluster.config(&keys("admin"));
     Admin::connect(&admin).await.unwrap().create_topic("orders", 1).await.unwrap();
     let seen = Recorder::with(async |it| match &*it.body {
         "bad" => Outcome::retry_after(std::time::Duration::from_secs(3600)),

@@ -103,7 +103,7 @@ async fn until_open(members: &[AppHandle]) {
 }
 
 #[tokio::test]
-async fn an_outage_is_named_by_lag_and_needs_no_action() {
+async fn an_outage_is_named_by_lag_and_costs_nothing_also_through_a_pause() {
     let ledger = Ledger::new("none").await;
     let (fixture, members) = (&ledger.fixture, ledger.deploy(handlers![book]).await);
     ledger.publish().await;
@@ -117,7 +117,10 @@ async fn an_outage_is_named_by_lag_and_needs_no_action() {
         "{first:?}"
     );
 
+    fixture.rmqa("pause GROUP").await.text();
+    ledger.until_shown("status GROUP", &["paused on the broker"]).await;
     ledger.database.open();
+    fixture.rmqa("resume GROUP").await.text();
     assert_eq!(ledger.booked.count(600).await.len(), 600);
     fixture.until_committed(600).await;
     fixture.until_metric("breaker_state", &[("handler", "book")], 0.0).await;
@@ -138,9 +141,10 @@ async fn a_bad_deploy_loses_nothing_and_its_rollback_resumes_in_order() {
     ledger.publish().await;
     until_open(&members).await;
     ledger.until_shown("lag GROUP --interval 100ms", &["breaker", "600"]).await;
-    ledger
-        .until_shown("status GROUP", &["missing field `currency`", "id \"", "KEYS \"payment-"])
-        .await;
+    let words = ["missing field `currency`", "(id \"", "KEYS \"payment-"];
+    let status = ledger.until_shown("status GROUP", &words).await;
+    let id = status.split("(id \"").nth(1).unwrap().split('"').next().unwrap();
+    ledger.until_shown(&format!("find --id {id} --group GROUP"), &["{\"id\":", id]).await;
     fixture.until_metric("breaker_state", &[("handler", "book")], 1.0).await;
 
     join_all(members.into_iter().map(stop)).await;

@@ -103,18 +103,15 @@ async fn check_fails_for_a_missing_group_that_its_broker_would_not_create() {
 
 #[tokio::test]
 async fn lag_counts_the_members_of_a_group_whose_topic_does_not_exist_and_says_so() {
-    let check = async |settings| {
-        let (mut fixture, seen) = (Fixture::new(1).await, Recorder::default());
-        fixture.topic = unique("absent");
-        let apps = [fixture.start(&seen, settings).await, fixture.start(&seen, settings).await];
-        fixture.until_members(2).await;
-        let found = report(&fixture).await;
-        assert_eq!(found["members"], 2);
-        assert!(found["reason"].as_str().unwrap().contains("does not exist"), "{found}");
-        assert_eq!(fixture.rmqa(LAG).await.text().matches("does not exist").count(), 1);
-        join_all(apps.map(stop)).await;
-    };
-    check("").await;
+    let (mut fixture, seen) = (Fixture::new(1).await, Recorder::default());
+    fixture.topic = unique("absent");
+    let apps = [fixture.start(&seen, "").await, fixture.start(&seen, "").await];
+    fixture.until_members(2).await;
+    let found = report(&fixture).await;
+    assert_eq!(found["members"], 2);
+    assert!(found["reason"].as_str().unwrap().contains("does not exist"), "{found}");
+    assert_eq!(fixture.rmqa(LAG).await.text().matches("does not exist").count(), 1);
+    join_all(apps.map(stop)).await;
 }
 
 #[tokio::test]

@@ -42,6 +42,8 @@ use crate::{Message, Outcome};
 /// ```
 pub trait Middleware: Send + Sync + 'static {
     /// Decides what happens to `message`, usually by way of `next`.
+    ///
+    /// An [`Outcome::Retry`] of its own counts as a failure for the handler's circuit breaker.
     fn call(&self, message: Message, next: Next) -> impl Future<Output = Outcome> + Send;
 }
 
