@@ -20,9 +20,7 @@ use crate::flow::memory::GroupBudget;
 use crate::flow::request_failures::RequestFailures;
 use crate::handler::{Callbacks, Pool};
 use crate::offsets::{Offsets, StartPositions};
-use crate::protocol::{
-    ConsumeType, ConsumerData, DEAD_LETTER_PREFIX, FromWhere, MessageModel, retry_topic,
-};
+use crate::protocol::{ConsumeType, ConsumerData, FromWhere, MessageModel, retry_topic};
 use crate::status::rough;
 use crate::telemetry::GroupMeters;
 
@@ -115,10 +113,6 @@ impl GroupContext {
 
     pub fn reads(&self, topic: &str) -> bool {
         self.router.topics().iter().any(|filter| filter.name() == topic)
-    }
-
-    pub(super) fn reads_dead_letters(&self) -> bool {
-        self.router.topics().iter().any(|filter| filter.name().starts_with(DEAD_LETTER_PREFIX))
     }
 
     pub(super) fn is_ordered(&self) -> bool {

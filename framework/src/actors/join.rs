@@ -99,7 +99,7 @@ impl Join {
 
 async fn try_to_join(group: &GroupContext) -> Result<(), BoxError> {
     let brokers = group.brokers();
-    if brokers.is_empty() && group.is_shared() && group.reads_dead_letters() {
+    if brokers.is_empty() && group.is_shared() {
         make_retry_topic(group).await;
     }
     let heartbeats = join_all(brokers.iter().map(|broker| group.client.heartbeat(broker))).await;
@@ -113,7 +113,7 @@ async fn try_to_join(group: &GroupContext) -> Result<(), BoxError> {
     }
 }
 
-/// A reader of dead letters has no topic until the first one, and so no broker to be a member on.
+/// A group whose topics do not exist yet has no broker to be a member on, so no tool would see it.
 /// Its retry topic gives it one. Without that it only joins later.
 async fn make_retry_topic(group: &GroupContext) {
     if let Some(broker) = group.client.fetch_masters().await.unwrap_or_default().first() {
