@@ -76,9 +76,11 @@ impl Referee {
             .with("perm", 6)
             .with("topicFilterType", "SINGLE_TAG")
             .with("order", false);
-        self.demand(broker, request).await;
-        let routed =
-            async || self.queues(topic).await.iter().filter(|q| q.broker() == broker).count();
+        // Two changes at once can reach the name server with one version, and it ignores the second.
+        let routed = async || {
+            self.demand(broker, request.clone()).await;
+            self.queues(topic).await.iter().filter(|q| q.broker() == broker).count()
+        };
         eventually("the topic's route", routed, |count| *count == queues as usize).await;
     }
 
