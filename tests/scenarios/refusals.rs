@@ -169,7 +169,51 @@ async fn a_pause_holds_a_java_member() {
 }
 
 #[tokio::test]
-async fn pause_and_resume_keep_the_groups_other_settings_and_create_no_group() {
+async fn a_pause_holds_on_a_broker_that_the_group_comes_to_later() {
+    let (fixture, seen) = (Fixture::new(1).await, Recorder::default());
+    let app = fixture.start(&seen, "client.route_interval = '100ms'").await;
+    fixture.rmqa("pause GROUP").await.text();
+    until_state(&app, GroupState::Paused).await;
+    fixture.referee.create_topic(&fixture.topic, BROKER_B, 1).await;
+    let mut grown = fixture.clone();
+    grown.queues = fixture.referee.queues(&fixture.topic).await;
+    grown.publish(0..2).await;
+    let has_both =
+        |it: &Status| it.queues().filter(|it| it.queue.topic() == grown.topic).count() == 2;
+    until_status(&app, |it| has_both(it) && it.groups[0].state == GroupState::Paused).await;
+    assert_eq!(seen.began.size(), 0);
+
+    fixture.rmqa("resume GROUP").await.text();
+    grown.until_committed(2).await;
+    stop(app).await;
+    assert_eq!(numbers(&seen.done.all()), [0, 1]);
+}
+
+#[tokio::test]
+async fn a_pause_leaves_a_cluster_alone_that_does_not_have_the_group() {
+    let (fixture, relay) = Fixture::new(1).await.relayed().await;
+    fixture.referee.create_group(&fixture.group, BROKER_A).await;
+    relay.intercept(async |call: Call| {
+        let lists_brokers = call.frame.code == code::CLUSTER;
+        let reply = call.forward().await?;
+        if !lists_brokers {
+            return Some(reply);
+        }
+        let mut body = reply.json();
+        body["brokerAddrTable"][BROKER_B]["cluster"] = "other".into();
+        Some(reply.with_body(body.to_string()))
+    });
+    let report = fixture.rmqa("pause GROUP --json").await.json().remove(0);
+    let brokers = json!([
+        { "broker": BROKER_A, "state": "paused", "changed": true },
+        { "broker": BROKER_B, "state": "absent", "changed": false },
+    ]);
+    assert_eq!(report["brokers"], brokers);
+    assert_eq!(group_settings(&fixture, BROKER_B).await, Value::Null);
+}
+
+#[tokio::test]
+async fn pause_and_resume_keep_the_groups_other_settings_and_create_no_unknown_group() {
     let fixture = Fixture::new(1).await;
     for command in ["pause GROUP", "resume GROUP"] {
         let ran = fixture.rmqa(command).await;
@@ -189,6 +233,8 @@ async fn pause_and_resume_keep_the_groups_other_settings_and_create_no_group() {
     });
     set_group(&fixture, BROKER_A, unusual).await;
     let mut expected = group_settings(&fixture, BROKER_A).await;
+    fixture.rmqa("resume GROUP").await.text();
+    assert_eq!(group_settings(&fixture, BROKER_B).await, Value::Null);
     // The settings are read in another way once the group has run.
     for has_run in [false, true] {
         if has_run {
@@ -199,16 +245,15 @@ async fn pause_and_resume_keep_the_groups_other_settings_and_create_no_group() {
         {
             let report = fixture.rmqa(&format!("{command} GROUP --json")).await.json().remove(0);
             let state = if paused { "paused" } else { "running" };
-            let brokers = json!([
-                { "broker": BROKER_A, "state": state, "changed": changed },
-                { "broker": BROKER_B, "state": "absent", "changed": false },
-            ]);
+            let brokers = [BROKER_A, BROKER_B]
+                .map(|broker| json!({ "broker": broker, "state": state, "changed": changed }));
             assert_eq!(report, json!({ "group": fixture.group, "brokers": brokers }));
             expected["consumeEnable"] = (!paused).into();
-            assert_eq!(group_settings(&fixture, BROKER_A).await, expected);
+            for broker in [BROKER_A, BROKER_B] {
+                assert_eq!(group_settings(&fixture, broker).await, expected, "{broker}");
+            }
         }
     }
-    assert_eq!(group_settings(&fixture, BROKER_B).await, Value::Null);
 }
 
 #[tokio::test]

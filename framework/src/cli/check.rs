@@ -82,7 +82,8 @@ impl Checker<'_> {
         if brokers.is_empty() {
             self.note(ERROR, "brokers", "the name server knows none; start one");
         }
-        for (broker, has_master) in brokers {
+        for data in brokers {
+            let (has_master, broker) = (data.master().is_some(), data.broker_name);
             let groups = match self.session.client.all_group_settings(&broker).await {
                 Err(error) if error.code().is_none() => {
                     self.note(ERROR, &broker, error);

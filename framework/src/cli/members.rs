@@ -36,10 +36,10 @@ impl Session {
     /// It fails only if no broker answers.
     pub(super) async fn roll(&self, group: &str) -> Result<Roll, BoxError> {
         let brokers = self.client.fetch_brokers().await?;
-        let answers =
-            join_all(brokers.iter().map(|(at, _)| self.client.connections(group, at))).await;
+        let brokers = Vec::from_iter(brokers.into_iter().map(|it| it.broker_name));
+        let answers = join_all(brokers.iter().map(|at| self.client.connections(group, at))).await;
         let (mut roll, mut listed) = (Roll::default(), BTreeMap::new());
-        for ((broker, _), answer) in brokers.into_iter().zip(answers) {
+        for (broker, answer) in brokers.into_iter().zip(answers) {
             match answer {
                 Ok(found) => {
                     roll.is_broadcasting |= found.model == MessageModel::Broadcasting;

@@ -63,13 +63,29 @@ async fn set_state(session: &Session, name: &str, wanted: State) -> Done {
     if brokers.is_empty() {
         return Err("the name server knows no broker; start one, or check the address".into());
     }
-    let changes = brokers.into_iter().map(async |(broker, _)| {
-        let (state, changed, error) =
-            match session.client.set_consume_enable(&group, &broker, enable).await {
-                Ok(Some(was_enabled)) => (wanted, was_enabled != enable, None),
-                Ok(None) => (State::Absent, false, None),
-                Err(error) => (State::Unknown, false, Some(error.to_string())),
-            };
+    let client = &session.client;
+    let stored =
+        join_all(brokers.iter().map(|it| client.stored_group(&group, &it.broker_name))).await;
+    let in_cluster = |cluster: &str| {
+        let mut neighbours = brokers.iter().zip(&stored).filter(|(it, _)| it.cluster == cluster);
+        neighbours.find_map(|(_, stored)| stored.as_ref().ok()?.as_ref())
+    };
+    let changes = brokers.iter().zip(&stored).map(async |(data, own)| {
+        let broker = data.broker_name.clone();
+        let result = match (own, in_cluster(&data.cluster)) {
+            (Err(error), _) => Err(error.clone()),
+            (Ok(Some(own)), _) if own.is_consume_enabled() == enable => Ok((wanted, false)),
+            (Ok(Some(own)), _) => {
+                client.set_consume_enable(own, &broker, enable).await.map(|()| (wanted, true))
+            }
+            // A member's first heartbeat would create the group there, and not paused.
+            (Ok(None), Some(other)) if !enable => {
+                client.create_paused_group(other, &broker).await.map(|()| (wanted, true))
+            }
+            (Ok(None), _) => Ok((State::Absent, false)),
+        };
+        let error = result.as_ref().err().map(ToString::to_string);
+        let (state, changed) = result.unwrap_or((State::Unknown, false));
         OnBroker { broker, state, changed, error }
     });
     let brokers = join_all(changes).await;

@@ -60,7 +60,7 @@ async fn list(session: &Session, all: bool) -> Done {
     let (mut names, brokers) =
         (session.client.topics().await?, session.client.fetch_brokers().await?);
     let is_users = |name: &String| {
-        let is_brokers = brokers.iter().any(|(broker, _)| broker == name)
+        let is_brokers = brokers.iter().any(|it| it.broker_name == *name)
             || name == "DefaultCluster"
             || name.starts_with("RMQ_SYS_")
             || name.ends_with("_REPLY_TOPIC");

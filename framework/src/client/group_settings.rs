@@ -11,39 +11,60 @@ use super::routes::Role;
 use crate::protocol::{Frame, json, request, response, retry_topic};
 
 /// Every release adds fields, so they are passed back as they came.
-type Settings = Map<String, Value>;
+#[derive(Clone, Deserialize)]
+pub(crate) struct StoredGroup(Map<String, Value>);
 
-impl Client {
-    /// Sets the group's `consumeEnable` on the master, and gives what it was before.
-    ///
-    /// `None` if the broker does not have the group, which is then not created.
-    pub async fn set_consume_enable(
-        &self,
-        group: &str,
-        broker: &str,
-        is_enabled: bool,
-    ) -> Result<Option<bool>, RequestError> {
-        let Some(mut settings) = self.group_settings(group, broker).await? else { return Ok(None) };
-        let was_enabled = settings.insert("consumeEnable".into(), is_enabled.into());
-        let was_enabled = was_enabled != Some(false.into());
-        if was_enabled != is_enabled {
-            // A request lists only changes to the attributes, and the broker keeps the others.
-            settings.entry("attributes").and_modify(|all| *all = Map::new().into());
-            let request = Frame::request(request::CREATE_GROUP).with_body(json::write(&settings));
-            self.call_broker(broker, Role::Master, request).await?.success()?;
-        }
-        Ok(Some(was_enabled))
+impl StoredGroup {
+    pub fn is_consume_enabled(&self) -> bool {
+        self.0.get("consumeEnable") != Some(&false.into())
     }
 
-    async fn group_settings(
+    /// A request lists only the attributes to add. The broker keeps the others.
+    fn request(&self, is_enabled: bool, added: Map<String, Value>) -> Frame {
+        let mut settings = self.0.clone();
+        settings.insert("consumeEnable".into(), is_enabled.into());
+        settings.entry("attributes").and_modify(|all| *all = added.into());
+        Frame::request(request::CREATE_GROUP).with_body(json::write(&settings))
+    }
+}
+
+impl Client {
+    /// Sets `consumeEnable` on the master that has stored these settings.
+    pub async fn set_consume_enable(
+        &self,
+        stored: &StoredGroup,
+        broker: &str,
+        is_enabled: bool,
+    ) -> Result<(), RequestError> {
+        let request = stored.request(is_enabled, Map::new());
+        self.call_broker(broker, Role::Master, request).await?.success().map(drop)
+    }
+
+    /// Creates the group with the settings that another broker has stored, but paused.
+    pub async fn create_paused_group(
+        &self,
+        stored: &StoredGroup,
+        broker: &str,
+    ) -> Result<(), RequestError> {
+        let attributes =
+            stored.0.get("attributes").and_then(Value::as_object).into_iter().flatten();
+        let added = attributes.map(|(key, value)| (format!("+{key}"), value.clone())).collect();
+        self.call_broker(broker, Role::Master, stored.request(false, added))
+            .await?
+            .success()
+            .map(drop)
+    }
+
+    /// `None` if the master does not have the group, which is then not created.
+    pub async fn stored_group(
         &self,
         group: &str,
         broker: &str,
-    ) -> Result<Option<Settings>, RequestError> {
+    ) -> Result<Option<StoredGroup>, RequestError> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct AllGroups {
-            subscription_group_table: BTreeMap<String, Settings>,
+            subscription_group_table: BTreeMap<String, StoredGroup>,
         }
 
         let ask = |request| self.call_broker(broker, Role::Master, request);

@@ -109,11 +109,11 @@ impl Client {
     /// Learns every broker that a name server knows, and names those that have a master.
     pub async fn fetch_masters(&self) -> Result<Vec<String>, RequestError> {
         let brokers = self.fetch_brokers().await?.into_iter();
-        Ok(brokers.filter_map(|(name, has_master)| has_master.then_some(name)).collect())
+        Ok(brokers.filter(|it| it.master().is_some()).map(|it| it.broker_name).collect())
     }
 
-    /// Each broker's name, and whether it has a master.
-    pub async fn fetch_brokers(&self) -> Result<Vec<(String, bool)>, RequestError> {
+    /// Every broker that a name server lists, also one that has no master.
+    pub async fn fetch_brokers(&self) -> Result<Vec<BrokerData>, RequestError> {
         let read = |reply: Reply| {
             let cluster: ClusterInfo = reply.success()?.body()?;
             Ok(Some(cluster).filter(|it| !it.broker_addr_table.is_empty()))
@@ -123,8 +123,7 @@ impl Client {
         if self.state().learn_brokers(cluster.broker_addr_table.values()) {
             self.wake_keepers();
         }
-        let brokers = cluster.broker_addr_table.values();
-        Ok(brokers.map(|data| (data.broker_name.clone(), data.master().is_some())).collect())
+        Ok(cluster.broker_addr_table.into_values().collect())
     }
 
     pub(super) async fn locate(&self, broker: &str, role: Role) -> Result<Target, RequestError> {

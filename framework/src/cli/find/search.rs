@@ -64,7 +64,8 @@ impl<'a> Search<'a> {
     ) -> Result<Self, BoxError> {
         let named = try_join_all(groups.iter().map(|it| session.existing_group(it))).await?;
         let (listed, brokers) = join(session.client.topics(), session.client.fetch_brokers()).await;
-        let (mut listed, brokers) = (listed?, Vec::from_iter(brokers?.into_iter().map(|it| it.0)));
+        let (mut listed, brokers) =
+            (listed?, Vec::from_iter(brokers?.into_iter().map(|it| it.broker_name)));
         if brokers.is_empty() {
             return Err("the name server knows no broker; start one".into());
         }
