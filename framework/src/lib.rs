@@ -28,6 +28,8 @@
 //! how it is observed. `embedded` adds an in-memory cluster, `testing` the test kit, and `cli` the
 //! `rmqa` command.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 // The map. Each module imports only from those below it, and from the small ones that are not
 // listed: the plain data types, `backoff`, `error_text`, `trouble`, `hook`, `telemetry` and
 // `otel`.
@@ -83,15 +85,17 @@ pub mod testing;
 mod trouble;
 
 pub use allocate::{AllocationStrategy, GroupView};
+pub use app::error::*;
 #[cfg(feature = "http")]
 pub use app::http;
-pub use app::{App, AppHandle, ControlError, DrainError, Position, Reloaded, RunError, StartError};
+pub use app::{App, AppHandle, Position, Reloaded};
 pub use bytes::Bytes;
 pub use client::{
     Admin, AdminError, Compression, ConnectError, Outgoing, Producer, Receipt, RequestError,
     SendError,
 };
-pub use config::{Config, ConfigError};
+pub use config::Config;
+pub use config::error::*;
 pub use handler::{
     Batch, DeadLetter, FromMessage, Handler, Json, Permanent, QueueChange, Rejection,
     RequiredStates, ResultExt, State, States,

@@ -54,7 +54,7 @@ pub fn decode() -> impl FnMut() {
 pub fn dispatch(order: &str) -> impl FnMut() + use<> {
     let settings =
         format!("client.name_servers = 'ns:1'\ngroups.g = {{ handlers = 'h', order = '{order}' }}");
-    let handler = Declared { name: "h", topic: "t", ..Declared::default() };
+    let handler = Declared::named("h", "t");
     let plan = Config::from_toml(settings).and_then(|it| it.resolve(&[&handler], &[], Vec::new()));
     let plan = plan.expect("valid settings").groups.remove(0);
     let (queue, now) = (MessageQueue::new("t", "b", 0), Instant::now());

@@ -161,3 +161,24 @@ impl Drop for QueueMeters {
             .for_each(|gauge| gauge.set(0));
     }
 }
+
+/// A handler's meters, for each of its topics.
+pub(crate) struct ByTopic<T>(Vec<(String, T)>);
+
+impl<T> ByTopic<T> {
+    /// `topics` must not be empty.
+    pub fn new(topics: &[String], meters: impl Fn(&str) -> T) -> Self {
+        Self(topics.iter().map(|topic| (topic.clone(), meters(topic))).collect())
+    }
+
+    /// Those of the topic that `message` was first sent to.
+    #[inline]
+    pub fn of(&self, message: &crate::Message) -> &T {
+        let mut others = self.0[1..].iter();
+        &others.find(|(topic, _)| topic == message.whole_topic()).unwrap_or(&self.0[0]).1
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().map(|(_, meters)| meters)
+    }
+}

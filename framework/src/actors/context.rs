@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::allocate::AllocationStrategy;
 use crate::client::{Client, LivenessFile, RequestError, epoch_millis};
-use crate::config::{GroupPlan, HandlerPlan, Model, Order, Reader, StartFrom};
+use crate::config::{GroupPlan, Model, Order, Reader, StartFrom};
 use crate::filter::{FilterHooks, Interest, Router};
 use crate::flow::failure_log::FailureLog;
 use crate::flow::handover::Locking;
@@ -126,8 +126,7 @@ impl GroupContext {
 
     /// What its handlers take, in order.
     pub(super) fn interests(&self) -> Vec<Interest> {
-        let interest = |it: &HandlerPlan| Interest::new(&it.topic, &it.tags, it.sql.as_ref());
-        let mut interests = Vec::from_iter(self.plan.handlers.iter().map(interest));
+        let mut interests = Vec::from_iter(self.plan.handlers.iter().flat_map(Interest::of));
         interests.sort();
         interests
     }

@@ -123,7 +123,7 @@ impl GroupContext {
         let open = self.open_breaker(handler, now);
         let (state, openings) =
             self.pool.with(|it| (it.breaker_state(handler, now), it.breaker(handler).openings));
-        self.pool.meters(handler).set_breaker(state, openings);
+        self.pool.meters(handler).all().for_each(|it| it.set_breaker(state, openings));
         let (group, handler) = (self.name(), self.handler_name(handler));
         match (open, &logged.open) {
             (None, Some(_)) => {

@@ -1,6 +1,6 @@
 //! The app: put together by [`App`], run by [`root`], and controlled through an [`AppHandle`].
 
-mod error;
+pub(crate) mod error;
 mod handle;
 #[cfg(feature = "http")]
 pub mod http;
@@ -17,7 +17,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 use tokio::runtime::Handle;
 
-pub use self::error::{ControlError, DrainError, RunError, StartError};
+use self::error::{ControlError, DrainError, RunError, StartError};
 pub use self::handle::AppHandle;
 pub use self::position::Position;
 pub use self::reload::Reloaded;

@@ -90,6 +90,6 @@ impl Changes {
             timeout "timeout", retry "retry", batch "batch", concurrency "concurrency",
             spacing "rate_limit", shed "shed", breaker "breaker",
             on_undecodable "on_undecodable"
-        ], fixed [topic "topic", tags "tag", sql "sql"]);
+        ], fixed [topics "topic", tags "tag", sql "sql"]);
     }
 }

@@ -72,8 +72,8 @@ pub(super) fn backoff(retry: &RetryPlan) -> Option<String> {
     Some(format!("backoff ({first}) is above max_backoff ({most}); lower it, or raise max_backoff"))
 }
 
-pub(super) fn own_retry_topic(group: &str, handler: &str, topic: &str) -> Option<Problem> {
-    (topic.strip_prefix(RETRY_PREFIX) == Some(group)).then(|| {
+pub(super) fn own_retry_topic(group: &str, handler: &str, topics: &[String]) -> Option<Problem> {
+    topics.iter().find(|topic| topic.strip_prefix(RETRY_PREFIX) == Some(group)).map(|topic| {
         let text = format!(
             "{handler:?} reads {topic:?}, the group's own retry topic; give it the original topic, \
              whose retries reach it anyway"
@@ -108,7 +108,8 @@ pub(super) fn across_tables(config: &Config, problems: &mut Vec<Problem>) {
                 );
                 problems.push(Problem::new(key_path(&table, "enabled"), text));
             }
-            problems.extend(handler.topic.as_ref().and_then(|it| own_retry_topic(group, name, it)));
+            problems
+                .extend(handler.topics.as_ref().and_then(|it| own_retry_topic(group, name, it)));
         }
         if let Some(other) = plan.offset_file.as_ref().and_then(|it| offset_files.insert(it, group))
         {

@@ -13,7 +13,7 @@ use super::breaker_keys::BreakerSettings;
 use super::client_keys::{ClientSettings, client, operation};
 use super::kinds::{
     boolean, choice, condition, duration, integer, list, path, size, start_position, tags, text,
-    topic,
+    topics,
 };
 use super::table::{Declaration, Findings, Layered, Table, keys_of};
 use super::{
@@ -46,7 +46,7 @@ pub(super) struct GroupSettings {
 #[derive(Debug, Clone)]
 pub(super) struct HandlerSettings {
     pub enabled: bool,
-    pub topic: Option<String>,
+    pub topics: Option<Vec<String>>,
     pub tags: Option<TagExpression>,
     pub sql: Option<Condition>,
     pub timeout: Layered<Duration>,
@@ -226,11 +226,11 @@ fn handler(table: &mut Table<'_>) -> HandlerSettings {
             "true",
             "`false` lets a registered handler be in no group. No group may list a disabled one.",
         ),
-        topic: table.optional(
+        topics: table.optional(
             "topic",
-            topic(),
+            topics(),
             "the attribute's",
-            "The topic to read. Offsets belong to the topic, so a new one begins at `start_from`.",
+            "The topics to read. Offsets belong to a topic, so a new one begins at `start_from`.",
         ),
         tags: table.optional(
             "tag",

@@ -132,6 +132,25 @@ pub(super) fn topic() -> Kind<String> {
     })
 }
 
+pub(super) fn topics() -> Kind<Vec<String>> {
+    let Kind { expects, schema, parser } = list("a topic's name, or a list of them", topic());
+    // A space in one name is a slip, and must not make two topics of it.
+    let parser = move |value: &ValueKind| match value {
+        ValueKind::String(text) if !text.contains([',', ';', '[']) => {
+            topic().parse(value).map(|name| vec![name])
+        }
+        _ => parser(value),
+    };
+    Kind { expects, schema, parser: Box::new(parser) }.then(|topics| match super::checks::repeated(
+        topics.iter().map(String::as_str),
+    )
+    .first()
+    {
+        Some(topic) => Err(format!("{topic:?} is given twice; remove one")),
+        None => Ok(topics),
+    })
+}
+
 pub(super) fn tags() -> Kind<TagExpression> {
     text("a tag expression").then(|text| TagExpression::parse(&text).map_err(|it| it.to_string()))
 }

@@ -29,10 +29,12 @@ impl Config {
         let streams = self.settings.streams.values().map(|plan| (plan, &[][..]));
         let outlines = groups.chain(streams).map(|(plan, listed)| {
             let tables = listed.iter().filter_map(|name| self.handler_table(name));
-            let topics: Vec<_> = tables
-                .filter_map(|(_, it)| Some((namespace.wrap(it.topic.as_ref()?), it.sql.clone())))
+            let known: Vec<_> =
+                tables.filter_map(|(_, it)| Some((it.topics.as_ref()?, &it.sql))).collect();
+            let is_partial = known.len() < listed.len().max(1);
+            let topics = (known.into_iter())
+                .flat_map(|(topics, sql)| topics.iter().map(|it| (namespace.wrap(it), sql.clone())))
                 .collect();
-            let is_partial = topics.len() < listed.len().max(1);
             Outline {
                 name: namespace.wrap(&plan.name),
                 model: plan.model,

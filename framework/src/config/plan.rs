@@ -88,6 +88,13 @@ pub(crate) struct GroupPlan {
     pub reader: Reader,
 }
 
+impl GroupPlan {
+    /// What its handlers read. A topic comes once for each handler.
+    pub fn topics(&self) -> impl Iterator<Item = &String> {
+        self.handlers.iter().flat_map(|handler| &handler.topics)
+    }
+}
+
 /// What takes a group's messages.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Reader {
@@ -175,7 +182,7 @@ pub(crate) enum StrategyPlan {
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct HandlerPlan {
     pub name: String,
-    pub topic: String,
+    pub topics: Vec<String>,
     pub tags: TagExpression,
     pub sql: Option<Condition>,
     pub timeout: Duration,
@@ -226,24 +233,4 @@ pub(crate) struct BatchPlan {
     pub size: usize,
     pub bytes: usize,
     pub wait: Duration,
-}
-
-/// What a handler's attribute declares. The file may override all of it but the name and the kind.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Declared {
-    pub name: &'static str,
-    pub topic: &'static str,
-    pub tag: Option<&'static str>,
-    pub sql: Option<&'static str>,
-    pub timeout: Option<Duration>,
-    pub retry: RetryPlan,
-    pub has_breaker: Option<bool>,
-    pub breaker_failure_rate: Option<f64>,
-    pub breaker_min_calls: Option<u64>,
-    pub breaker_patience: Option<Duration>,
-    pub on_undecodable: Option<OnUndecodable>,
-    pub takes_batch: bool,
-    pub batch_size: Option<usize>,
-    pub batch_bytes: Option<usize>,
-    pub batch_wait: Option<Duration>,
 }

@@ -17,7 +17,7 @@ pub(super) fn groups(
     strategies: &[&str],
     problems: &mut Vec<Problem>,
 ) -> Vec<GroupPlan> {
-    let names = handlers.iter().map(|handler| handler.name).collect();
+    let names = handlers.iter().map(|handler| handler.name.as_str()).collect();
     let mut join = Join { config, names, strategies, problems };
     join.check_registrations();
     join.check_handler_tables();
@@ -77,7 +77,7 @@ impl Join<'_> {
     }
 
     fn handler(&mut self, declared: &Declared) -> Option<HandlerPlan> {
-        let name = declared.name;
+        let name = declared.name.as_str();
         let (table, settings) = match self.config.handler_table(name) {
             Some((table, settings)) => (table, settings.clone()),
             None => (key_path("handlers", name), HandlerSettings::default()),
@@ -90,6 +90,16 @@ impl Join<'_> {
             self.refuse(&table, text);
         }
 
+        let mistakes = declared.mistakes();
+        for (setting, text) in &mistakes {
+            self.refuse(format!("the {setting} of the handler {name:?}"), text);
+        }
+        let topics = settings.topics.unwrap_or_else(|| declared.topics.clone());
+        if topics.is_empty() {
+            let text = "is missing; set it here, or call `topic` on the handler";
+            self.refuse(key_path(&table, "topic"), text);
+        }
+
         let retry = RetryPlan {
             attempts: settings.retry.attempts.or(declared.retry.attempts),
             backoff: settings.retry.backoff.or(declared.retry.backoff),
@@ -97,21 +107,18 @@ impl Join<'_> {
         };
         if let Some(text) = checks::backoff(&retry) {
             let key = if settings.retry.backoff.is_some() { "backoff" } else { "max_backoff" };
-            self.refuse(format!("{table}.retry.{key}"), format!("with the attribute's, {text}"));
+            self.refuse(format!("{table}.retry.{key}"), format!("with the code's, {text}"));
         }
         let batch = self.batch(&table, &settings.batch, declared);
-        let tags =
-            settings.tags.map_or_else(|| TagExpression::parse(declared.tag.unwrap_or("*")), Ok);
-        let sql = settings.sql.map(Ok).or(declared.sql.map(Condition::parse)).transpose();
+        if !mistakes.is_empty() {
+            return None;
+        }
+        let tags = TagExpression::parse(declared.tag.as_deref().unwrap_or("*")).ok()?;
         Some(HandlerPlan {
-            sql: sql
-                .map_err(|error| self.refuse(key_path(&table, "sql"), error.to_string()))
-                .ok()?,
             name: name.to_owned(),
-            topic: settings.topic.unwrap_or_else(|| declared.topic.to_owned()),
-            tags: tags
-                .map_err(|error| self.refuse(key_path(&table, "tag"), error.to_string()))
-                .ok()?,
+            topics,
+            tags: settings.tags.unwrap_or(tags),
+            sql: settings.sql.or_else(|| Condition::parse(declared.sql.as_deref()?).ok()),
             timeout: settings.timeout.over(declared.timeout),
             retry,
             breaker: settings.breaker.over(declared),
@@ -151,7 +158,7 @@ impl Join<'_> {
                 self.problems.push(Problem::unknown_handler(&key, name, &self.names));
             }
             let Some(handler) = handlers.iter().find(|it| it.name == *name) else { continue };
-            self.problems.extend(checks::own_retry_topic(&group.name, name, &handler.topic));
+            self.problems.extend(checks::own_retry_topic(&group.name, name, &handler.topics));
             for text in group.handlers.iter().filter_map(|earlier| overlap(earlier, handler)) {
                 self.refuse(&key, text);
             }
@@ -159,7 +166,8 @@ impl Join<'_> {
         }
         // With a handler missing, the group's topics are not all known.
         let is_whole = group.handlers.len() == settings.listed.len();
-        let topics: Vec<_> = group.handlers.iter().map(|handler| handler.topic.as_str()).collect();
+        let topics = group.handlers.iter().flat_map(|handler| &handler.topics);
+        let topics: Vec<_> = topics.map(String::as_str).collect();
         let key = group_key(&group.name, "strategy");
         self.strategy(&key, &mut group.strategy, &group.name, is_whole.then_some(&topics));
         self.problems.extend(qualify(&mut group, &self.config.settings.client.plan.namespace));
@@ -197,7 +205,8 @@ impl Join<'_> {
 
 /// A group has one offset for each queue, so a message can go to only one of its handlers.
 fn overlap(first: &HandlerPlan, second: &HandlerPlan) -> Option<String> {
-    let shared = first.tags.overlap(&second.tags).filter(|_| first.topic == second.topic)?;
+    let topic = first.topics.iter().find(|topic| second.topics.contains(topic))?;
+    let shared = first.tags.overlap(&second.tags)?;
     let fix = match (&first.sql, &second.sql) {
         (None, Some(_)) => "list the one with the SQL condition first",
         (ours, theirs) if ours == theirs => {
@@ -206,19 +215,18 @@ fn overlap(first: &HandlerPlan, second: &HandlerPlan) -> Option<String> {
         _ => return None,
     };
     Some(format!(
-        "{:?} and {:?} both take {:?} on the topic {:?}; {fix}",
+        "{:?} and {:?} both take {:?} on the topic {topic:?}; {fix}",
         first.name,
         second.name,
         shared.to_string(),
-        first.topic,
     ))
 }
 
 /// Gives the group and its topics the names that the brokers know them by.
 pub(super) fn qualify(group: &mut GroupPlan, namespace: &Namespace) -> Option<Problem> {
     group.name = namespace.wrap(&group.name);
-    for handler in &mut group.handlers {
-        handler.topic = namespace.wrap(&handler.topic);
+    for topic in group.handlers.iter_mut().flat_map(|handler| &mut handler.topics) {
+        *topic = namespace.wrap(topic);
     }
     let mut strategy = &mut group.strategy;
     while let StrategyPlan::Nearby { inner, .. } = strategy {
@@ -227,7 +235,7 @@ pub(super) fn qualify(group: &mut GroupPlan, namespace: &Namespace) -> Option<Pr
     if let StrategyPlan::Fixed(queues) = strategy {
         queues.iter_mut().for_each(|queue: &mut MessageQueue| *queue = namespace.wrap_queue(queue));
     }
-    let topics = group.handlers.iter().try_for_each(|handler| check_topic(&handler.topic));
+    let topics = group.topics().try_for_each(|topic| check_topic(topic));
     let error = check_group(&group.name).and(topics).err()?;
     Some(Problem::new("client.namespace", format!("with it in {:?}, {error}", group.name)))
 }

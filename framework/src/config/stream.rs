@@ -71,7 +71,7 @@ impl Config {
 fn subscription((topic, tags, sql): (String, TagExpression, Option<Condition>)) -> HandlerPlan {
     HandlerPlan {
         name: "stream".to_owned(),
-        topic,
+        topics: vec![topic],
         tags,
         sql,
         timeout: Duration::ZERO,

@@ -21,6 +21,11 @@ pub(crate) struct Interest {
 }
 
 impl Interest {
+    /// One for each of the handler's topics.
+    pub fn of(handler: &crate::config::HandlerPlan) -> impl Iterator<Item = Self> {
+        handler.topics.iter().map(|topic| Self::new(topic, &handler.tags, handler.sql.as_ref()))
+    }
+
     pub fn new(topic: &str, tags: &TagExpression, sql: Option<&Condition>) -> Self {
         let mut tags =
             if let TagExpression::AnyOf(tags) = tags { tags.clone() } else { Vec::new() };

@@ -10,6 +10,7 @@ use crate::Message;
 use crate::config::HandlerPlan;
 use crate::error_text::shortened;
 use crate::outcome::panic_text;
+use crate::telemetry::{self, ByTopic};
 
 type Hook = Arc<dyn Fn(&Message) -> bool + Send + Sync>;
 
@@ -35,7 +36,9 @@ impl FilterHooks {
         let applying = self.0.iter().filter(|(only, _)| only.iter().all(|it| *it == handler.name));
         Gate {
             hooks: applying.map(|(_, hook)| hook.clone()).collect(),
-            dropped: crate::telemetry::messages(group, &handler.topic, &handler.name, "filtered"),
+            dropped: ByTopic::new(&handler.topics, |topic| {
+                telemetry::messages(group, topic, &handler.name, "filtered")
+            }),
             has_warned: Cell::new(false),
         }
     }
@@ -44,7 +47,7 @@ impl FilterHooks {
 /// The filters before one handler.
 pub(super) struct Gate {
     hooks: Vec<Hook>,
-    dropped: Counter,
+    dropped: ByTopic<Counter>,
     has_warned: Cell<bool>,
 }
 
@@ -72,7 +75,7 @@ impl Gate {
         // A body that turns out not to inflate goes on, to become a dead letter.
         let admitted = self.hooks.iter().all(keeps) || message.defect().is_some();
         if !admitted {
-            self.dropped.increment(1);
+            self.dropped.of(message).increment(1);
         }
         admitted
     }

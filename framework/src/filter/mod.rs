@@ -88,8 +88,9 @@ impl Router {
     pub fn new(plan: &GroupPlan, hooks: &FilterHooks, version: i64) -> Self {
         let mut by_topic = BTreeMap::<&str, Vec<_>>::new();
         for (handler, settings) in plan.handlers.iter().enumerate() {
-            let claim = Claim::new(handler, settings);
-            by_topic.entry(&settings.topic).or_default().push(claim);
+            for topic in &settings.topics {
+                by_topic.entry(topic).or_default().push(Claim::new(handler, settings));
+            }
         }
         let filter = |topic: &str, claims: Vec<Claim>| {
             let filters: Vec<_> = claims.iter().map(|it| (&it.tags, it.sql.as_ref())).collect();

@@ -73,13 +73,19 @@ impl Declaration {
         tag: Option<&'static str>,
         timeout: Option<Duration>,
     ) -> Self {
-        let declared = Declared { name, topic, tag, timeout, ..Declared::default() };
+        let declared = Declared {
+            name: name.into(),
+            topics: vec![topic.into()],
+            tag: tag.map(Into::into),
+            timeout,
+            ..Declared::default()
+        };
         Self { declared, required: RequiredStates::default() }
     }
 
     /// Adds the key `sql`.
     pub fn sql(mut self, condition: &'static str) -> Self {
-        self.declared.sql = Some(condition);
+        self.declared.sql = Some(condition.into());
         self
     }
 

@@ -35,8 +35,8 @@ impl Handler {
     }
 
     /// The function's name, by which the configuration refers to it.
-    pub fn name(&self) -> &'static str {
-        self.0.declared.name
+    pub fn name(&self) -> &str {
+        &self.0.declared.name
     }
 
     pub(crate) fn declared(&self) -> &Declared {

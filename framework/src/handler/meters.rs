@@ -1,14 +1,15 @@
-//! The metrics of one handler in one group. Handles are cached: a lookup costs more than a call.
+//! The metrics of one handler and topic in a group. Handles are cached: a lookup costs more than a call.
 
 use std::time::Duration;
 
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 
+use crate::Message;
 use crate::config::HandlerPlan;
 use crate::flow::breaker::State;
 use crate::flow::retry::Decision;
 use crate::outcome::{Verdict, Verdicts};
-use crate::telemetry;
+use crate::telemetry::{self, ByTopic};
 
 pub(crate) struct HandlerMeters {
     duration: Histogram,
@@ -25,14 +26,14 @@ pub(crate) struct HandlerMeters {
 }
 
 impl HandlerMeters {
-    pub fn new(group: &str, handler: &HandlerPlan) -> Self {
-        let labels = telemetry::owned([
-            ("group", group),
-            ("topic", handler.topic.as_str()),
-            ("handler", handler.name.as_str()),
-        ]);
+    pub fn by_topic(group: &str, handler: &HandlerPlan) -> ByTopic<Self> {
+        ByTopic::new(&handler.topics, |topic| Self::new(group, topic, &handler.name))
+    }
+
+    fn new(group: &str, topic: &str, handler: &str) -> Self {
+        let labels = telemetry::owned([("group", group), ("topic", topic), ("handler", handler)]);
         let with = |key, value: &str| [&labels[..], &[(key, value.to_owned())]].concat();
-        let outcome = |name| telemetry::messages(group, &handler.topic, &handler.name, name);
+        let outcome = |name| telemetry::messages(group, topic, handler, name);
         let failure =
             |name| counter!("rocketmq_consumer_handler_failures_total", &with("cause", name));
         Self {
@@ -50,20 +51,28 @@ impl HandlerMeters {
         }
     }
 
-    pub fn record_call(&self, verdicts: &Verdicts, messages: usize, took: Duration) {
-        self.duration.record(took);
-        match verdicts {
-            Verdicts::All(verdict) => self.count_failures(verdict, messages as u64),
-            Verdicts::Each(each) => each.iter().for_each(|verdict| self.count_failures(verdict, 1)),
+    /// The time of a batch counts for the topic of its first message.
+    pub fn record_call(
+        meters: &ByTopic<Self>,
+        messages: &[Message],
+        verdicts: &Verdicts,
+        took: Duration,
+    ) {
+        let Some(first) = messages.first() else { return };
+        meters.of(first).duration.record(took);
+        if !matches!(verdicts, Verdicts::All(Verdict::Returned(_))) {
+            for (message, verdict) in messages.iter().zip(verdicts.as_slice().iter().cycle()) {
+                meters.of(message).count_failure(verdict);
+            }
         }
     }
 
-    pub fn count_failures(&self, verdict: &Verdict, messages: u64) {
+    pub fn count_failure(&self, verdict: &Verdict) {
         match verdict {
-            Verdict::Failed(_) => self.errors.increment(messages),
-            Verdict::Panicked(_) => self.panics.increment(messages),
-            Verdict::TimedOut(_) => self.timeouts.increment(messages),
-            Verdict::Undecodable(_) | Verdict::Damaged(_) => self.undecodable.increment(messages),
+            Verdict::Failed(_) => self.errors.increment(1),
+            Verdict::Panicked(_) => self.panics.increment(1),
+            Verdict::TimedOut(_) => self.timeouts.increment(1),
+            Verdict::Undecodable(_) | Verdict::Damaged(_) => self.undecodable.increment(1),
             Verdict::Returned(_) | Verdict::Interrupted | Verdict::Shed => {}
         }
     }

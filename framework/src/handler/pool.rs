@@ -23,6 +23,7 @@ use crate::flow::scheduler::{Call, EpochId, Replay, Scheduler};
 use crate::middleware::Layers;
 use crate::outcome::{Verdict, Verdicts};
 use crate::status::rough;
+use crate::telemetry::ByTopic;
 use crate::{Message, MessageQueue};
 
 /// A call that outlasts its timeout by this much, or a worker that is not run for this long, hangs.
@@ -59,7 +60,11 @@ impl Pool {
             group: plan.name.clone(),
             ordered: plan.order != Order::None,
             handlers: bound.collect(),
-            meters: plan.handlers.iter().map(|it| HandlerMeters::new(&plan.name, it)).collect(),
+            meters: plan
+                .handlers
+                .iter()
+                .map(|it| HandlerMeters::by_topic(&plan.name, it))
+                .collect(),
             observers: OnceLock::new(),
             body_memory: OnceLock::new(),
             user_states: states,
@@ -72,7 +77,7 @@ impl Pool {
         }))
     }
 
-    pub fn meters(&self, handler: usize) -> &HandlerMeters {
+    pub fn meters(&self, handler: usize) -> &ByTopic<HandlerMeters> {
         &self.0.meters[handler]
     }
 

@@ -19,6 +19,7 @@ use crate::Message;
 use crate::flow::scheduler::{Call, Scheduler};
 use crate::middleware::Chain;
 use crate::outcome::{Verdict, Verdicts};
+use crate::telemetry::ByTopic;
 
 /// Is shown each delivery that has ended: its handler's place, message, verdict and duration.
 pub(crate) type Observer = Box<dyn Fn(usize, &Message, &Verdict, Duration) + Send + Sync>;
@@ -28,7 +29,7 @@ pub(super) struct Shared {
     pub ordered: bool,
     /// Empty for a stream.
     pub handlers: Vec<GroupHandler>,
-    pub meters: Vec<HandlerMeters>,
+    pub meters: Vec<ByTopic<HandlerMeters>>,
     pub user_states: States,
     pub observers: OnceLock<Vec<Observer>>,
     pub body_memory: OnceLock<BodyMemory>,
@@ -57,7 +58,7 @@ impl Shared {
 
     /// Counts and traces a call that has ended.
     pub fn record(&self, call: &Call, verdicts: &Verdicts, took: Duration) {
-        self.meters[call.handler].record_call(verdicts, call.messages.len(), took);
+        HandlerMeters::record_call(&self.meters[call.handler], &call.messages, verdicts, took);
         for observe in self.observers.get().into_iter().flatten() {
             for (message, verdict) in call.messages.iter().zip(verdicts.as_slice().iter().cycle()) {
                 observe(call.handler, message, verdict, took);

@@ -100,7 +100,8 @@ fn the_attribute_is_declared_as_written() {
     let declared = listed[0].declared();
     let [short, timeout, second, minute] =
         [200, 1500, 1000, 60_000].map(|millis| Some(Duration::from_millis(millis)));
-    assert_eq!((declared.name, declared.topic, declared.tag), ("loop", "clicks", Some("a || b")));
+    assert_eq!((&*declared.name, &*declared.topics), ("loop", &["clicks".to_owned()][..]));
+    assert_eq!(declared.tag.as_deref(), Some("a || b"));
     assert_eq!(declared.timeout, timeout);
     assert_eq!(
         declared.retry,
@@ -114,7 +115,7 @@ fn the_attribute_is_declared_as_written() {
 fn keys_left_out_stay_unset_and_the_argument_decides_the_kind() {
     let listed = handlers![echo_id, retry_odd];
     let (single, batch) = (listed[0].declared(), listed[1].declared());
-    assert_eq!((single.tag, single.timeout, single.retry), (None, None, RetryPlan::default()));
+    assert_eq!((&single.tag, single.timeout, single.retry), (&None, None, RetryPlan::default()));
     assert_eq!((single.takes_batch, batch.takes_batch, batch.batch_size), (false, true, None));
 }
 

@@ -148,7 +148,7 @@ impl Worker {
             Ok(fitting) => fitting,
             Err(defect) => {
                 let verdict = Verdict::Damaged(defect);
-                self.pool.meters[*handler].count_failures(&verdict, 1);
+                self.pool.meters[*handler].of(&messages[0]).count_failure(&verdict);
                 return (Verdicts::All(verdict), started..Instant::now());
             }
         };

@@ -26,7 +26,7 @@ impl Layers {
         self.0.iter().filter_map(|(handler, _)| handler.as_deref())
     }
 
-    pub fn chain(&self, group: &GroupPlan, handler: &'static str) -> Option<Arc<Chain>> {
+    pub fn chain(&self, group: &GroupPlan, handler: &str) -> Option<Arc<Chain>> {
         let applying =
             self.0.iter().filter(|(only, _)| only.as_ref().is_none_or(|it| it == handler));
         let layers: Vec<_> = applying.map(|(_, layer)| layer.clone()).collect();
@@ -37,7 +37,14 @@ impl Layers {
             .any(|it| it.name == handler && it.retries_undecodable(group.order));
         let (group, ordered) = (group.name.clone(), group.order != Order::None);
         (!layers.is_empty()).then(|| {
-            Arc::new(Chain { group, handler, ordered, order_key, retries_undecodable, layers })
+            Arc::new(Chain {
+                group,
+                handler: handler.into(),
+                ordered,
+                order_key,
+                retries_undecodable,
+                layers,
+            })
         })
     }
 }
@@ -45,7 +52,7 @@ impl Layers {
 /// The middleware of one handler in one group, outermost first.
 pub(crate) struct Chain {
     pub group: String,
-    pub handler: &'static str,
+    pub handler: String,
     pub ordered: bool,
     pub order_key: Option<String>,
     pub retries_undecodable: bool,

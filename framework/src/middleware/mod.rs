@@ -86,7 +86,7 @@ impl Next {
 
     /// The handler's name.
     pub fn handler(&self) -> &str {
-        self.chain.handler
+        &self.chain.handler
     }
 
     /// Runs the remaining middleware and the handler. An error or a panic gives [`Outcome::Retry`].

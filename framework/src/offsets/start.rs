@@ -67,7 +67,7 @@ type Failures<'a> = Vec<(&'a str, BoxError)>;
 impl StartPositions {
     /// `topics` exist at the start. One that appears later begins at its first message.
     pub fn new(client: Client, offsets: Offsets, plan: &GroupPlan, topics: Vec<String>) -> Self {
-        let wanted = plan.handlers.iter().map(|handler| handler.topic.clone());
+        let wanted = plan.topics().cloned();
         let is_missing = |topic: &String| {
             offsets.on_broker && plan.start_from != StartFrom::First && !topics.contains(topic)
         };

@@ -80,8 +80,7 @@ impl TestKit {
             }
             for group in &mut root.spec.groups {
                 let plan = &group.parts.plan;
-                let topics: Vec<_> =
-                    plan.handlers.iter().map(|handler| handler.topic.clone()).collect();
+                let topics: Vec<_> = plan.topics().cloned().collect();
                 topics.iter().for_each(|topic| self.ensure_topic(topic));
                 group.observers.push(self.journal.observer(
                     name,

@@ -145,7 +145,8 @@ impl QueueContext {
     fn record_settings(&self) -> u32 {
         let (plan, handlers) = (self.plan(), self.group.router.handlers_of(self.filter()));
         let handlers = handlers.into_iter().map(|handler| &plan.handlers[handler]);
-        let interests = handlers.map(|it| Interest::new(&it.topic, &it.tags, it.sql.as_ref()));
+        let interests = (handlers.flat_map(Interest::of))
+            .filter(|it| self.filter().is_retry() || it.topic == self.queue.topic());
         let order =
             (self.group.is_ordered(), (plan.order == Order::Key).then_some(&plan.order_key));
         let queue = (self.queue.topic(), self.queue.broker(), self.queue.id());

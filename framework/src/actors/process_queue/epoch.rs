@@ -310,7 +310,7 @@ impl QueueEpoch {
     pub fn collect(&mut self, position: &mut QueuePosition, now: Instant) {
         let (group, dispatch) = (&self.context.group, &mut self.backlog.dispatch);
         let mut observe = |handler, message: &Message, decision: &Decision| {
-            group.pool.meters(handler).count_decision(decision);
+            group.pool.meters(handler).of(message).count_decision(decision);
             match decision {
                 Decision::Shed => self.shed += 1,
                 Decision::Retry { delay, reason } => {

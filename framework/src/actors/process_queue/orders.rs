@@ -87,7 +87,7 @@ impl ProcessQueue {
                     entry.destination.handler.filter(|_| entry.stage != Wait::Out)
                 {
                     let decision = Decision::GiveUp { reason: reason.clone() };
-                    group.pool.meters(handler).count_decision(&decision);
+                    group.pool.meters(handler).of(&entry.message).count_decision(&decision);
                 }
                 group.pool.feed(now, |scheduler| backlog.skip(offset, reason.clone(), scheduler));
             }

@@ -20,7 +20,7 @@ fn read(text: &str) -> Result<Config, ConfigError> {
 }
 
 fn handler(name: &'static str) -> Declared {
-    Declared { name, topic: "orders", ..Declared::default() }
+    Declared::named(name, "orders")
 }
 
 fn join(config: Result<Config, ConfigError>, handlers: &[Declared]) -> Result<Plan, ConfigError> {

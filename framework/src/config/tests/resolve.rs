@@ -10,7 +10,7 @@ fn seconds(count: u64) -> Option<Duration> {
 #[test]
 fn the_file_overrides_the_attribute_key_by_key() {
     let declared = Declared {
-        tag: Some("paid"),
+        tag: Some("paid".into()),
         timeout: seconds(9),
         retry: RetryPlan { attempts: Some(5), backoff: seconds(1), max_backoff: None },
         takes_batch: true,
@@ -21,7 +21,7 @@ fn the_file_overrides_the_attribute_key_by_key() {
     let text =
         format!("{BILLING}[handlers.bill]\ntopic = 'eu'\nretry.attempts = 3\nbatch.size = 7");
     let bill = join(read(&text), &[declared]).unwrap().groups.remove(0).handlers.remove(0);
-    assert_eq!((bill.topic.as_str(), bill.tags.to_string().as_str()), ("eu", "paid"));
+    assert_eq!((bill.topics[0].as_str(), bill.tags.to_string().as_str()), ("eu", "paid"));
     assert_eq!(Some(bill.timeout), seconds(9));
     assert_eq!(bill.retry, RetryPlan { attempts: Some(3), backoff: seconds(1), max_backoff: None });
     assert_eq!(
@@ -79,7 +79,7 @@ fn the_file_alone_shows_these_mistakes_between_keys() {
 #[test]
 fn the_attribute_takes_part_in_the_checks() {
     let retry = RetryPlan { backoff: seconds(60), ..RetryPlan::default() };
-    let bill = Declared { topic: "%RETRY%billing", retry, ..handler("bill") };
+    let bill = Declared { topics: vec!["%RETRY%billing".into()], retry, ..handler("bill") };
     assert_mistakes(
         join(read(&format!("{BILLING}[handlers.bill]\nretry.max_backoff = '5s'")), &[bill]),
         &[
@@ -92,8 +92,8 @@ fn the_attribute_takes_part_in_the_checks() {
 #[test]
 fn tags_may_overlap_only_across_groups_or_topics() {
     let handlers = [
-        Declared { tag: Some("created || paid"), ..handler("bill") },
-        Declared { tag: Some("paid || cancelled"), ..handler("audit") },
+        Declared { tag: Some("created || paid".into()), ..handler("bill") },
+        Declared { tag: Some("paid || cancelled".into()), ..handler("audit") },
     ];
     let together = "groups.billing.handlers = ['bill', 'audit']\n";
     assert_mistakes(

@@ -41,9 +41,9 @@ impl Rig {
         let text = format!(
             "client.name_servers = ['ns:9876']\n[groups.g]\nhandlers = ['one', 'many']\n{settings}"
         );
-        let one = Declared { name: "one", topic: "t", tag: Some("a"), ..Declared::default() };
+        let one = Declared { tag: Some("a".into()), ..Declared::named("one", "t") };
         let batched = Declared { takes_batch: true, batch_size: Some(3), ..one.clone() };
-        let many = Declared { name: "many", tag: Some("b"), ..batched };
+        let many = Declared { name: "many".into(), tag: Some("b".into()), ..batched };
         let config = Config::from_toml(text).unwrap();
         let plan = config.resolve(&[&one, &many], &[], Vec::new()).unwrap().groups.remove(0);
         let (scheduler, budget) = (Scheduler::new(&plan), Budget::new(1 << 16));

@@ -48,7 +48,7 @@ impl FileStore {
         let path = plan.offset_file.clone().or_else(default).ok_or_else(|| {
             format!("the group {group:?} has no home folder for its offsets; set `offset_file`")
         })?;
-        let topics = plan.handlers.iter().map(|handler| handler.topic.clone()).collect();
+        let topics = plan.topics().cloned().collect();
         Self::open(&path, group, topics, plan.import_offsets.clone()).await.map_err(|error| {
             format!("the group {group:?} cannot use its offset file {path:?}: {error}").into()
         })

@@ -1,0 +1,1 @@
+//! Order keys that code computes.

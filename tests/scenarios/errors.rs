@@ -1,0 +1,1 @@
+//! Errors that code can inspect.

@@ -1,0 +1,1 @@
+//! Closures, methods and extractors.

@@ -1,0 +1,1 @@
+//! Settings inside a service's own file.

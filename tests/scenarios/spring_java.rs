@@ -1,0 +1,1 @@
+//! Messages from rocketmq-spring.
