@@ -19,10 +19,14 @@ pub struct Stage {
 impl Stage {
     /// Reads `settings` and creates `topics`. `RUST_LOG=info` shows the framework's log.
     pub async fn set(settings: &str, topics: &[&str]) -> Result<Self, BoxError> {
+        Self::with(Config::from_toml_and_env(settings)?, topics).await
+    }
+
+    /// Like [`set`](Self::set), with settings that are read already.
+    pub async fn with(mut config: Config, topics: &[impl AsRef<str>]) -> Result<Self, BoxError> {
         let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "off".into());
         tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
 
-        let mut config = Config::from_toml(settings)?;
         let mut embedded = None;
         match std::env::var("NAMESRV_ADDR") {
             Ok(address) => println!("Using the cluster at {address:?}.\n"),
@@ -34,7 +38,7 @@ impl Stage {
         }
         let admin = Admin::connect(&config).await?;
         for topic in topics {
-            admin.create_topic(topic, 4).await?;
+            admin.create_topic(topic.as_ref(), 4).await?;
         }
         Ok(Self { producer: Producer::connect(&config).await?, config, embedded })
     }
@@ -78,8 +82,14 @@ mod manual {
     #[doc = include_str!("../docs/allocation.md")]
     struct Allocation;
 
+    #[doc = include_str!("../docs/configuration.md")]
+    struct Configuration;
+
     #[doc = include_str!("../docs/embedded-broker.md")]
     struct EmbeddedBroker;
+
+    #[doc = include_str!("../docs/errors.md")]
+    struct Errors;
 
     #[doc = include_str!("../docs/filters.md")]
     struct Filters;
@@ -95,6 +105,9 @@ mod manual {
 
     #[doc = include_str!("../docs/offsets.md")]
     struct Offsets;
+
+    #[doc = include_str!("../docs/ordering.md")]
+    struct Ordering;
 
     #[doc = include_str!("../docs/producer.md")]
     struct Producer;

@@ -126,6 +126,13 @@ impl Hooks {
     }
 }
 
+impl PartialEq for Hooks {
+    fn eq(&self, other: &Self) -> bool {
+        let mut pairs = self.0.iter().zip(&other.0);
+        self.0.len() == other.0.len() && pairs.all(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
+    }
+}
+
 impl fmt::Debug for Hooks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} hooks", self.0.len())

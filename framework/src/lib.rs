@@ -25,22 +25,23 @@
 //! ```
 //!
 //! No cargo feature is on by default. `tls` and `discovery` extend how it connects, `http` and `otel`
-//! how it is observed. `embedded` adds an in-memory cluster, `testing` the test kit, and `cli` the
-//! `rmqa` command.
+//! how it is observed. `protobuf`, `tower` and `yaml` fit it to a service that uses those.
+//! `embedded` adds an in-memory cluster, `testing` the test kit, and `cli` the `rmqa` command.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 // The map. Each module imports only from those below it, and from the small ones that are not
 // listed: the plain data types, `backoff`, `error_text`, `trouble`, `hook`, `telemetry` and
-// `otel`.
+// `otel`. `error_kinds` adds methods to the errors of them all.
 //
 //   cli        the `rmqa` command
 //   testing    the test kit, and the simulation that is built on it
 //   pull       single pulls, and streams: apps of one group without handlers
 //   app        the builder, the running handle, and the root future
 //   actors     Consumer, Rebalance and ProcessQueue, and their supervision
-//   handler    extractors, return values, the worker pool
+//   workers    each group's pool of workers, and the callbacks
 //   middleware users' code around handlers, and de-duplication
+//   handler    extractors, return values, and the ways to make a handler
 //   filter     merges subscriptions, and routes messages to handlers
 //   flow       the decisions, without IO
 //   allocate   the strategies that share queues among members
@@ -59,6 +60,7 @@ mod client;
 mod config;
 #[cfg(feature = "embedded")]
 pub mod embedded;
+mod error_kinds;
 mod error_text;
 mod filter;
 mod flow;
@@ -78,27 +80,29 @@ mod outcome;
 mod protocol;
 pub mod pull;
 mod queue;
+mod shortfall;
 mod status;
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod trouble;
+mod workers;
 
 pub use allocate::{AllocationStrategy, GroupView};
-pub use app::error::*;
 #[cfg(feature = "http")]
 pub use app::http;
-pub use app::{App, AppHandle, Position, Reloaded};
+pub use app::{App, AppHandle, ControlError, DrainError, Position, Reloaded, RunError, StartError};
 pub use bytes::Bytes;
 pub use client::{
     Admin, AdminError, Compression, ConnectError, Outgoing, Producer, Receipt, RequestError,
     SendError,
 };
-pub use config::Config;
-pub use config::error::*;
+pub use config::{Config, ConfigError, ConfigProblem, OnUndecodable};
+#[cfg(feature = "protobuf")]
+pub use handler::Protobuf;
 pub use handler::{
-    Batch, DeadLetter, FromMessage, Handler, Json, Permanent, QueueChange, Rejection,
-    RequiredStates, ResultExt, State, States,
+    AsyncFromMessage, Batch, Extension, FromMessage, Handler, HandlerFn, IntoTopics, Json,
+    Permanent, Rejection, RequiredStates, ResultExt, State, States,
 };
 pub use hook::{Request, RequestHook, Response};
 pub use message::{Message, MessageBuilder};
@@ -106,7 +110,9 @@ pub use offsets::OffsetStore;
 pub use outcome::Outcome;
 pub use queue::MessageQueue;
 pub use rocketmq_actors_macros::{consumer, handlers};
+pub use shortfall::{Shortfall, ShortfallKind};
 pub use status::{GroupState, GroupStatus, OpenBreaker, QueueStatus, Status};
+pub use workers::{DeadLetter, QueueChange};
 
 /// Any error that can cross threads.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -114,8 +120,9 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// What the macros' output names. It is no part of the public API.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::handler::declaration::{Consumer, Declaration};
-    pub use crate::handler::returns::{for_batch, for_message};
+    pub use crate::handler::declaration::Declaration;
+    pub use crate::handler::listing::{Consumer, Listed, function, marked, method, share};
+    pub use crate::handler::returns::{OnlyText, WithError, for_batch, for_message};
 }
 
 // The macros' output names this crate, in its own tests too.

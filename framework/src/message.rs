@@ -4,6 +4,7 @@ mod body;
 mod builder;
 mod decode;
 mod history;
+mod key;
 #[cfg(test)]
 mod tests;
 
@@ -21,6 +22,7 @@ pub(crate) use self::decode::{
     DecodeOptions, Decoded, INFLATION_LIMIT, Stop, cut_at_misplaced, decode, outline, unreadable,
 };
 pub(crate) use self::history::{LastError, Origin, Wait};
+pub(crate) use self::key::{KeyFunction, OrderKey};
 use crate::MessageQueue;
 use crate::protocol::{Part, Record, offset_id, properties};
 
@@ -197,6 +199,12 @@ impl Message {
         self.record().defect.get().map(Box::as_ref)
     }
 
+    /// That of the client which has read it.
+    #[cfg(feature = "otel")]
+    pub(crate) fn namespace(&self) -> Option<&str> {
+        self.reply.namespace.as_deref()
+    }
+
     /// The broker's id of this copy.
     pub(crate) fn offset_id(&self) -> &str {
         let record = self.record();
@@ -243,11 +251,6 @@ impl Message {
             return original;
         }
         self.stored_topic()
-    }
-
-    /// The key that `property` holds. Of `KEYS`, the first counts.
-    pub(crate) fn order_key(&self, property: &str) -> Option<&str> {
-        if property == properties::KEYS { self.keys().next() } else { self.property(property) }
     }
 
     /// The topic that this copy is in.

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use bytes::{Bytes, BytesMut};
 use tokio::time::Instant;
 
-use crate::config::Declared;
+use crate::config::{AppCode, Declared};
 use crate::flow::backlog::{Backlog, Read, Received};
 use crate::flow::dispatch::Destination;
 use crate::flow::memory::Budget;
@@ -54,8 +54,8 @@ pub fn decode() -> impl FnMut() {
 pub fn dispatch(order: &str) -> impl FnMut() + use<> {
     let settings =
         format!("client.name_servers = 'ns:1'\ngroups.g = {{ handlers = 'h', order = '{order}' }}");
-    let handler = Declared::named("h", "t");
-    let plan = Config::from_toml(settings).and_then(|it| it.resolve(&[&handler], &[], Vec::new()));
+    let code = AppCode { handlers: vec![Declared::named("h", "t")], ..AppCode::default() };
+    let plan = Config::from_toml(settings).and_then(|it| it.resolve(&code, Vec::new()));
     let plan = plan.expect("valid settings").groups.remove(0);
     let (queue, now) = (MessageQueue::new("t", "b", 0), Instant::now());
     let (messages, account) = (unpack(reply(), &queue), Budget::new(1 << 20).add_group().open());

@@ -4,18 +4,20 @@
 mod spans;
 
 #[cfg(feature = "otel")]
-pub(crate) use spans::{carry_on, finish, process, send};
+pub(crate) use spans::{carry_on, finish, finish_send, process, send};
 #[cfg(not(feature = "otel"))]
-pub(crate) use without::{carry_on, finish, process, send};
+pub(crate) use without::{carry_on, finish, finish_send, process, send};
 
 #[cfg(not(feature = "otel"))]
 mod without {
     use std::collections::BTreeMap;
+    use std::sync::Arc;
 
     use tracing::Span;
 
-    use crate::Message;
     use crate::outcome::Verdicts;
+    use crate::protocol::Namespace;
+    use crate::{Message, Receipt, SendError};
 
     /// At debug level, since an enabled span costs several times the dispatch itself.
     pub fn process(group: &str, handler: &str, messages: &[Message]) -> Span {
@@ -34,7 +36,14 @@ mod without {
 
     pub fn finish(_: &Span, _: &Verdicts) {}
 
-    pub fn send(_: &str, _: &mut BTreeMap<String, String>) -> Span {
+    pub fn finish_send(
+        _: &Span,
+        _: &Result<Receipt, SendError>,
+        _: impl FnOnce(&str) -> Option<Arc<str>>,
+    ) {
+    }
+
+    pub fn send(_: &str, _: &Namespace, _: &mut BTreeMap<String, String>) -> Span {
         Span::none()
     }
 

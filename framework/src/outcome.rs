@@ -94,6 +94,8 @@ pub(crate) enum Verdict {
     TimedOut(Duration),
     /// An extractor refused the message for this reason, so only another handler can help.
     Undecodable(String),
+    /// This failure, for whose retry middleware has chosen the delay.
+    Delayed(Box<Self>, Duration),
     /// The body does not decompress for this reason, so no handler can be given it.
     Damaged(String),
     /// The call was cancelled or never made, through no fault of the message.
@@ -112,6 +114,11 @@ enum SentOutcome {
 }
 
 impl Verdict {
+    /// The verdict without a delay that middleware has added.
+    pub(crate) fn cause(&self) -> &Self {
+        if let Self::Delayed(cause, _) = self { cause } else { self }
+    }
+
     /// Whether the delivery failed, and another might not.
     pub(crate) fn asks_for_retry(&self) -> bool {
         matches!(
@@ -120,6 +127,7 @@ impl Verdict {
                 | Self::Failed(_)
                 | Self::Panicked(_)
                 | Self::TimedOut(_)
+                | Self::Delayed(..)
         )
     }
 
@@ -127,7 +135,11 @@ impl Verdict {
     pub(crate) fn is_failure(&self) -> bool {
         matches!(
             self,
-            Self::Failed(_) | Self::Panicked(_) | Self::TimedOut(_) | Self::Undecodable(_)
+            Self::Failed(_)
+                | Self::Panicked(_)
+                | Self::TimedOut(_)
+                | Self::Undecodable(_)
+                | Self::Delayed(..)
         )
     }
 
@@ -137,6 +149,7 @@ impl Verdict {
             Self::Failed(text) | Self::Undecodable(text) => Some(text.clone()),
             Self::Panicked(text) => Some(format!("the handler panicked: {text}")),
             Self::TimedOut(timeout) => Some(format!("the handler timed out after {timeout:?}")),
+            Self::Delayed(cause, _) => cause.failure(),
             Self::Returned(_) | Self::Damaged(_) | Self::Interrupted | Self::Shed => None,
         }
     }

@@ -39,8 +39,8 @@ const BATCH_KEYS: &[Key] =
     &[("size", "size = 500"), ("bytes", r#"bytes = "4MiB""#), ("wait", r#"wait = "200ms""#)];
 
 pub struct Attribute {
-    pub topic: String,
-    pub tag: Option<String>,
+    pub topics: TokenStream,
+    pub tag: Option<TokenStream>,
     pub sql: Option<String>,
     pub timeout: Option<Duration>,
     pub retry: Option<Retry>,
@@ -74,12 +74,12 @@ pub struct Batch {
 impl Attribute {
     pub fn parse(tokens: TokenStream) -> Result<Self> {
         let entries = Entries::parse(tokens, KEYS)?;
-        let topic = entries.read("topic", Entry::topic)?.ok_or_else(|| {
+        let topics = entries.read("topic", Entry::topics)?.ok_or_else(|| {
             let fix = r#"a handler needs a topic; write `#[consumer(topic = "orders")]`"#;
             Error::new(Span::call_site(), fix)
         })?;
         Ok(Self {
-            topic,
+            topics,
             tag: entries.read("tag", Entry::tags)?,
             sql: entries.read("sql", Entry::condition)?,
             timeout: entries.read("timeout", Entry::positive_duration)?,
@@ -157,7 +157,7 @@ impl Entries {
             };
             if entries.iter().any(|entry| entry.key == key) {
                 let fix = match key {
-                    "topic" => "a handler has one topic, so write a handler for each",
+                    "topic" => r#"list them, as in `topic = ["orders", "refunds"]`"#,
                     "tag" => r#"join the tags, as in `tag = "created || paid"`"#,
                     _ => "remove one",
                 };
@@ -202,12 +202,32 @@ struct Entry {
 }
 
 impl Entry {
-    fn topic(&self) -> Result<String> {
-        self.text(|text| syntax::check_topic(text).map(|()| text.to_owned()))
+    /// Literals are checked here, and all else when the app starts.
+    fn topics(&self) -> Result<TokenStream> {
+        let value = self.value().ok_or_else(|| self.expected("a name, a constant or a list"))?;
+        let entries = match value {
+            Expr::Array(list) if list.elems.is_empty() => return Err(self.expected("a name")),
+            Expr::Array(list) => list.elems.iter().map(ungrouped).collect(),
+            one => vec![one],
+        };
+        for entry in entries {
+            match entry {
+                Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) => {
+                    syntax::check_topic(&text.value())
+                        .map_err(|error| Error::new_spanned(text, error))?
+                }
+                Expr::Lit(_) => return Err(self.expected("a name, a constant or a list")),
+                _ => {}
+            }
+        }
+        Ok(value.to_token_stream())
     }
 
-    fn tags(&self) -> Result<String> {
-        Ok(self.text(syntax::TagExpression::parse)?.to_string())
+    fn tags(&self) -> Result<TokenStream> {
+        match self.value() {
+            Some(constant @ Expr::Path(_)) => Ok(constant.to_token_stream()),
+            _ => Ok(self.text(syntax::TagExpression::parse)?.to_string().into_token_stream()),
+        }
     }
 
     fn condition(&self) -> Result<String> {
@@ -261,17 +281,12 @@ impl Entry {
         }
     }
 
+    fn value(&self) -> Option<&Expr> {
+        if let Meta::NameValue(pair) = &self.meta { Some(ungrouped(&pair.value)) } else { None }
+    }
+
     fn literal(&self) -> Option<&Lit> {
-        let Meta::NameValue(pair) = &self.meta else { return None };
-        let mut value = &pair.value;
-        // A value that came through `macro_rules!` is wrapped in invisible groups.
-        while let Expr::Group(group) = value {
-            value = &group.expr;
-        }
-        match value {
-            Expr::Lit(ExprLit { lit, .. }) => Some(lit),
-            _ => None,
-        }
+        if let Expr::Lit(ExprLit { lit, .. }) = self.value()? { Some(lit) } else { None }
     }
 
     fn expected(&self, what: &str) -> Error {
@@ -284,4 +299,9 @@ impl Entry {
             meta => Error::new_spanned(meta, message),
         }
     }
+}
+
+/// A value that came through `macro_rules!` is wrapped in invisible groups.
+fn ungrouped(value: &Expr) -> &Expr {
+    if let Expr::Group(group) = value { ungrouped(&group.expr) } else { value }
 }

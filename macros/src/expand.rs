@@ -1,171 +1,137 @@
-//! What `#[consumer]` adds beside the function: a type of the same name that builds its `Handler`.
+//! What `#[consumer]` makes of a function or a method.
 //!
-//! Types and functions have separate namespaces, so every path or `use` that reaches the function
-//! reaches the type too.
-
-use std::time::Duration;
+//! A function moves into a wrapper of the same name, whose future carries the declaration in its
+//! type. So every path or `use` that reaches the function reaches that too. A method stays as it
+//! is, and gets a hidden method beside it.
 
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
-use syn::ext::IdentExt;
-use syn::{Error, FnArg, ItemFn, Path, Result, ReturnType, Signature};
+use syn::{Attribute, Error, FnArg, ItemFn, Pat, Path, Receiver, ReturnType};
 
-use crate::attribute::Attribute;
-use crate::signature::{self, Argument};
+use crate::declare::build_handler;
+use crate::signature;
 
 pub fn consumer(attribute: TokenStream, item: TokenStream) -> TokenStream {
-    let added = match syn::parse2::<ItemFn>(item.clone()) {
-        Ok(function) => companion(attribute, &function),
+    let function = match syn::parse2::<ItemFn>(item.clone()) {
+        Ok(function) => function,
         Err(error) => {
-            let fix = "`#[consumer]` goes on a function: `async fn name(message: Message) { .. }`";
-            Error::new(error.span(), fix).into_compile_error()
+            let fix = "`#[consumer]` goes on a function or a method: \
+                       `async fn name(message: Message) { .. }`";
+            let error = Error::new(error.span(), fix).into_compile_error();
+            return quote!(#item #error);
         }
     };
-    quote!(#item #added)
-}
-
-fn companion(attribute: TokenStream, function: &ItemFn) -> TokenStream {
     let is_consumer =
         |path: &Path| path.segments.last().is_some_and(|last| last.ident == "consumer");
     if let Some(second) = function.attrs.iter().find(|other| is_consumer(other.path())) {
-        let fix = "a function takes one `#[consumer]`; write a handler for each topic, and let \
-                   them call a shared function";
-        return Error::new_spanned(second, fix).into_compile_error();
+        let fix =
+            r#"a function takes one `#[consumer]`; list its topics, as in `topic = ["a", "b"]`"#;
+        let error = Error::new_spanned(second, fix).into_compile_error();
+        return quote!(#item #error);
     }
-    // A refused function keeps its type, so that `handlers![..]` adds no second error.
-    let body = match build_handler(attribute, &function.sig) {
-        Ok(body) => body,
-        Err(error) if matches!(function.sig.inputs.first(), Some(FnArg::Receiver(_))) => {
-            return error.into_compile_error();
-        }
-        Err(error) => error.into_compile_error(),
-    };
-    let visibility = &function.vis;
-    let mut name = function.sig.ident.clone();
-    // Lints skip what comes from a macro, so an unused handler is reported once, as a function.
-    name.set_span(Span::call_site().located_at(name.span()));
+    match function.sig.inputs.first() {
+        Some(FnArg::Receiver(receiver)) => method(attribute, &function, receiver),
+        _ => free_function(attribute, function),
+    }
+}
+
+/// The name of the method that builds the handler of `method`.
+pub fn companion_of(method: &Ident) -> Ident {
+    format_ident!("__consumer_{}", method, span = Span::call_site().located_at(method.span()))
+}
+
+fn method(attribute: TokenStream, function: &ItemFn, receiver: &Receiver) -> TokenStream {
+    let ItemFn { vis, sig, .. } = function;
+    let (service, name) = (Ident::new("service", Span::mixed_site()), &sig.ident);
+    let callee = quote!(#service.#name);
+    // A refused method keeps its companion, so that `handlers![..]` adds no second error.
+    let body = build_handler(attribute, sig, callee, Some(&service))
+        .unwrap_or_else(Error::into_compile_error);
+    // With the user's own `self`, a topic can be a field.
+    let (companion, this) = (companion_of(name), &receiver.self_token);
     quote! {
+        #function
+
         #[doc(hidden)]
-        #[allow(non_camel_case_types)]
-        #[derive(::core::fmt::Debug, ::core::clone::Clone, ::core::marker::Copy)]
-        #visibility struct #name {}
-
-        impl ::rocketmq_actors::__private::Consumer for #name {
-            fn handler() -> ::rocketmq_actors::Handler {
-                #body
-            }
+        #vis fn #companion(&#this, #service: ::std::sync::Arc<Self>) -> ::rocketmq_actors::Handler
+        where
+            Self: ::core::marker::Send + ::core::marker::Sync + 'static,
+        {
+            #body
         }
     }
 }
 
-/// Each of the user's types meets one trait bound, once, so that a mistake gives one error.
-fn build_handler(attribute: TokenStream, signature: &Signature) -> Result<TokenStream> {
-    let (attribute, arguments) =
-        match (Attribute::parse(attribute), signature::arguments(signature)) {
-            (Err(mut first), Err(second)) => {
-                first.combine(second);
-                return Err(first);
-            }
-            (attribute, arguments) => (attribute?, arguments?),
-        };
-    let takes_batch = arguments.iter().any(Argument::is_batch);
-    if let Some(batch) = &attribute.batch
-        && !takes_batch
-    {
-        let fix = "`batch` needs an argument written as `Batch<T>`, such as \
-                   `orders: Batch<Json<Order>>`; add one, or remove `batch`";
-        return Err(Error::new_spanned(&batch.written, fix));
-    }
+fn free_function(attribute: TokenStream, mut inner: ItemFn) -> TokenStream {
+    let (name, vis) = (inner.sig.ident.clone(), inner.vis.clone());
+    let (outer_attributes, inner_attributes) = inner.attrs.drain(..).partition(describes_item);
+    let outer_attributes: Vec<Attribute> = outer_attributes;
+    (inner.attrs, inner.vis) = (inner_attributes, syn::Visibility::Inherited);
+    // Lints skip what comes from a macro, so an unused handler is reported once.
+    let inner_name = &mut inner.sig.ident;
+    inner_name.set_span(name.span().resolved_at(Span::call_site()));
+    let callee = inner_name.to_token_stream();
 
-    // Hygienic, so that they cannot hide a function of the same name.
-    let [declaration, input, states, returns, element] =
-        ["declaration", "input", "states", "returns", "element"]
-            .map(|name| Ident::new(name, Span::mixed_site()));
-    let (extractors, values): (Vec<_>, Vec<_>) = (arguments.iter().enumerate())
-        .map(|(index, argument)| {
-            let extractor = format_ident!("argument_{index}", span = Span::mixed_site());
-            match argument {
-                Argument::Batch { element: ty } => {
-                    (quote!(let #element = #declaration.argument::<#ty>();), quote!(#input))
-                }
-                Argument::Other(ty) if takes_batch => (
-                    quote!(let #extractor = #declaration.beside_batch::<#ty>();),
-                    quote!(#extractor(#states)?),
-                ),
-                Argument::Other(ty) => (
-                    quote!(let #extractor = #declaration.argument::<#ty>();),
-                    quote!(#extractor.extract(#input, #states)?),
-                ),
-            }
-        })
-        .unzip();
-
-    let name = &signature.ident;
-    let declared = declare(name, &attribute);
-    let output = output_type(signature);
-    // A future that is not `Send` is reported at the function's name.
-    let at_name = Span::call_site().located_at(name.span());
-    let run = quote_spanned!(at_name=> #returns.run(#name(#(#values),*)));
-    let call = quote!(move |#input, #states| ::core::result::Result::Ok(#run));
-    let (conversion, finish) = if takes_batch {
-        (quote!(for_batch), quote!(batch(#element, #call)))
-    } else {
-        (quote!(for_message), quote!(single(#call)))
+    // A refused function keeps its wrapper, so that `handlers![..]` adds no second error.
+    let body = build_handler(attribute, &inner.sig, callee.clone(), None)
+        .unwrap_or_else(Error::into_compile_error);
+    let (parameters, output, future) = match signature::arguments(&inner.sig) {
+        Err(_) => (Vec::new(), quote!(()), quote!(async {})),
+        Ok(_) => {
+            let (names, parameters): (Vec<_>, _) = parameters(&inner).unzip();
+            let output = match &inner.sig.output {
+                ReturnType::Default => quote!(()),
+                ReturnType::Type(_, output) => quote!(#output),
+            };
+            (parameters, output, quote!(#callee(#(#names),*)))
+        }
     };
-    Ok(quote! {
-        let mut #declaration = #declared;
-        #(#extractors)*
-        let #returns = ::rocketmq_actors::__private::#conversion::<#output>();
-        #declaration.#finish
+    let private = quote!(::rocketmq_actors::__private);
+    // With the user's span, the compiler warns of a handler that is in no list.
+    let head = quote_spanned! {name.span()=>
+        #vis fn #name(#(#parameters),*)
+            -> impl ::core::future::Future<Output = #output> + ::rocketmq_actors::__private::Consumer
+    };
+    let block = quote! {
+            #inner
+
+            struct __Declaration;
+
+            impl #private::Consumer for __Declaration {
+                fn handler() -> ::rocketmq_actors::Handler {
+                    #body
+                }
+            }
+
+            #private::marked(__Declaration, #future)
+    };
+    quote_spanned!(name.span()=> #(#outer_attributes)* #head { #block })
+}
+
+/// Other attributes, such as `tracing::instrument`, are about the body and stay with it.
+fn describes_item(attribute: &Attribute) -> bool {
+    const NAMES: [&str; 8] =
+        ["doc", "deprecated", "must_use", "allow", "expect", "warn", "deny", "forbid"];
+    matches!(attribute.style, syn::AttrStyle::Outer)
+        && NAMES.iter().any(|name| attribute.path().is_ident(name))
+}
+
+/// The wrapper's parameters, each with its name. That is the user's where they have given one.
+fn parameters(function: &ItemFn) -> impl Iterator<Item = (Ident, TokenStream)> {
+    let typed = function.sig.inputs.iter().filter_map(|input| match input {
+        FnArg::Typed(typed) => Some(typed),
+        FnArg::Receiver(_) => None,
+    });
+    typed.enumerate().map(|(index, typed)| {
+        let name = match &*typed.pat {
+            Pat::Ident(it) if it.ident != function.sig.ident => {
+                let mut name = it.ident.clone();
+                name.set_span(Span::mixed_site());
+                name
+            }
+            _ => format_ident!("argument_{index}", span = Span::mixed_site()),
+        };
+        let ty = &typed.ty;
+        (name.clone(), quote!(#name: #ty))
     })
-}
-
-fn output_type(signature: &Signature) -> TokenStream {
-    match &signature.output {
-        ReturnType::Default => quote!(()),
-        // `impl Display` cannot be named, only inferred.
-        ReturnType::Type(_, ty) if signature::has_impl_trait(ty.to_token_stream()) => quote!(_),
-        ReturnType::Type(_, ty) => quote!(#ty),
-    }
-}
-
-fn declare(name: &Ident, attribute: &Attribute) -> TokenStream {
-    let name = name.unraw().to_string();
-    let topic = &attribute.topic;
-    let (tag, timeout) = (option(attribute.tag.as_ref()), duration(attribute.timeout));
-    let sql = attribute.sql.as_ref().map(|sql| quote!(.sql(#sql)));
-    let retry = attribute.retry.as_ref().map(|retry| {
-        let attempts = option(retry.attempts);
-        let (backoff, max_backoff) = (duration(retry.backoff), duration(retry.max_backoff));
-        quote!(.retry(#attempts, #backoff, #max_backoff))
-    });
-    let breaker = attribute.breaker.as_ref().map(|breaker| {
-        let (is_on, rate, calls) =
-            (breaker.is_on, option(breaker.failure_rate), option(breaker.min_calls));
-        let patience = duration(breaker.patience);
-        quote!(.breaker(#is_on, #rate, #calls, #patience))
-    });
-    let undecodable = attribute.retries_undecodable.map(|it| quote!(.retries_undecodable(#it)));
-    let batch = attribute.batch.as_ref().map(|batch| {
-        let (size, bytes, wait) = (option(batch.size), option(batch.bytes), duration(batch.wait));
-        quote!(.batch_limits(#size, #bytes, #wait))
-    });
-    quote! {
-        ::rocketmq_actors::__private::Declaration::new(#name, #topic, #tag, #timeout)
-            #sql #retry #breaker #undecodable #batch
-    }
-}
-
-fn duration(value: Option<Duration>) -> TokenStream {
-    option(value.map(|value| {
-        let (seconds, nanos) = (value.as_secs(), value.subsec_nanos());
-        quote!(::core::time::Duration::new(#seconds, #nanos))
-    }))
-}
-
-fn option(value: Option<impl ToTokens>) -> TokenStream {
-    match value {
-        Some(value) => quote!(::core::option::Option::Some(#value)),
-        None => quote!(::core::option::Option::None),
-    }
 }

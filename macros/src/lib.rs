@@ -2,17 +2,19 @@
 //! re-exports both.
 
 mod attribute;
+mod declare;
 mod expand;
 mod list;
 mod signature;
 
 use proc_macro::TokenStream;
 
-/// Makes an `async fn` a message handler, to be listed in [`handlers!`].
+/// Makes an `async fn`, or a method that takes `&self` or `self: Arc<Self>`, a message handler, to be
+/// listed in [`handlers!`].
 ///
 /// | Key | Meaning |
 /// |---|---|
-/// | `topic = "orders"` | The topic to consume. Required. |
+/// | `topic = "orders"` | The topic to consume. Required. It may also be a constant, or a list such as `["orders", REFUNDS]`. |
 /// | `tag = "created \|\| paid"` | The tags to take. The default, `"*"`, takes every message. |
 /// | `sql = "region = 'eu' AND total > 100"` | An SQL92 condition on the properties, which a message must meet too. |
 /// | `timeout = "30s"` | How long a call may run before it is cancelled and retried. |
@@ -23,12 +25,11 @@ use proc_macro::TokenStream;
 ///
 /// The configuration file can override each of them under `[handlers.<name of the function>]`.
 ///
-/// Each argument implements `FromMessage`, except that a batch handler takes one `Batch<T>` and
-/// any number of `State<T>`. The function returns `()`, `Outcome` or, for a batch, `Vec<Outcome>`,
-/// or a `Result` of one of these whose error is `Display`.
+/// Each argument implements `FromMessage` or `AsyncFromMessage`, except that a batch handler takes
+/// one `Batch<T>` and any number of `State<T>` and `Extension<T>`. The function returns `()`,
+/// `Outcome` or, for a batch, `Vec<Outcome>`, or a `Result` of one of these whose error is `Display`.
 ///
-/// The function is left as written, so a test can call it. A hidden type of the same name is added
-/// beside it, so a module or crate of that name cannot be in scope there.
+/// A test can call the function and await it, as if it had no attribute.
 #[proc_macro_attribute]
 pub fn consumer(attribute: TokenStream, item: TokenStream) -> TokenStream {
     expand::consumer(attribute.into(), item.into()).into()
@@ -36,7 +37,8 @@ pub fn consumer(attribute: TokenStream, item: TokenStream) -> TokenStream {
 
 /// Lists functions marked [`#[consumer]`](macro@consumer) as a `Vec<Handler>`, for `App::handlers`.
 ///
-/// Each entry is a name or a path: `handlers![bill, refunds::refund]`.
+/// Each entry is a name, a path, or a method of a service that is in an `Arc`:
+/// `handlers![bill, refunds::refund, ledger.book]`.
 #[proc_macro]
 pub fn handlers(paths: TokenStream) -> TokenStream {
     list::handlers(paths.into()).unwrap_or_else(syn::Error::into_compile_error).into()

@@ -1,32 +1,55 @@
 //! `handlers![..]`.
 
 use proc_macro2::{Ident, Span, TokenStream};
-use quote::quote;
+use quote::{quote, quote_spanned};
 use syn::parse::Parser;
 use syn::punctuated::Punctuated;
-use syn::{Error, Path, Result, Token};
+use syn::spanned::Spanned;
+use syn::{Error, Expr, ExprField, Member, Result, Token};
+
+use crate::expand::companion_of;
+
+const FIX: &str = "expected names of functions, or of methods with their service, as in \
+                   `handlers![bill, refunds::refund, ledger.book]`";
 
 pub fn handlers(tokens: TokenStream) -> Result<TokenStream> {
-    let paths =
-        Punctuated::<Path, Token![,]>::parse_terminated.parse2(tokens).map_err(|error| {
-            let fix = "expected names of functions, as in `handlers![bill, refunds::refund]`";
-            Error::new(error.span(), fix)
-        })?;
-    let handlers = paths.iter().map(handler);
+    let entries = (Punctuated::<Expr, Token![,]>::parse_terminated.parse2(tokens))
+        .map_err(|error| Error::new(error.span(), FIX))?;
+    let handlers = entries.iter().map(handler).collect::<Result<Vec<_>>>()?;
     let list = quote!(::std::vec::Vec<::rocketmq_actors::Handler>);
     Ok(quote!(<#list as ::core::convert::From<_>>::from([#(#handlers),*])))
 }
 
-/// The import hides the outer type only if `#[consumer]` has put a type beside the function.
-/// Otherwise the outer one fails the bound, and the error can say what is missing.
-fn handler(path: &Path) -> TokenStream {
-    let span = path.segments.last().map_or_else(Span::call_site, |last| last.ident.span());
-    let listed = Ident::new("ListedFunction", Span::call_site().located_at(span));
-    quote!({
-        struct #listed {}
+fn handler(entry: &Expr) -> Result<TokenStream> {
+    match entry {
+        Expr::Group(group) => handler(&group.expr),
+        Expr::Path(path) => Ok(quote_spanned! {Span::call_site().located_at(path.span())=>
+            ::rocketmq_actors::__private::function(::rocketmq_actors::__private::Listed::output(&#path))
+        }),
+        Expr::Field(ExprField { base, member: Member::Named(name), .. }) => Ok(method(base, name)),
+        _ => Err(Error::new_spanned(entry, FIX)),
+    }
+}
+
+/// The trait's method is found only if `#[consumer]` has put none beside the user's. Its result
+/// then fails a bound, and the error can say what is missing.
+fn method(base: &Expr, name: &Ident) -> TokenStream {
+    let (companion, service) = (companion_of(name), Ident::new("service", Span::mixed_site()));
+    let shared = quote_spanned! {Span::call_site().located_at(base.span())=>
+        ::rocketmq_actors::__private::share(&#base)
+    };
+    quote_spanned! {companion.span()=>
         {
-            use #path as #listed;
-            <#listed as ::rocketmq_actors::__private::Consumer>::handler()
+            let #service = #shared;
+            {
+                trait __Unmarked {
+                    fn #companion<T>(&self, _: T) -> bool {
+                        false
+                    }
+                }
+                impl<T> __Unmarked for T {}
+                ::rocketmq_actors::__private::method((*#service).#companion(::std::sync::Arc::clone(&#service)))
+            }
         }
-    })
+    }
 }

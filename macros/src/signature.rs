@@ -2,7 +2,9 @@
 
 use proc_macro2::{TokenStream, TokenTree};
 use quote::ToTokens;
-use syn::{Error, FnArg, GenericArgument, PathArguments, Result, Safety, Signature, Type};
+use syn::{
+    Error, FnArg, GenericArgument, PathArguments, Receiver, Result, Safety, Signature, Type,
+};
 
 pub enum Argument<'a> {
     /// `Batch<element>`.
@@ -36,10 +38,14 @@ pub fn arguments(signature: &Signature) -> Result<Vec<Argument<'_>>> {
 
     let mut arguments = Vec::new();
     for input in &signature.inputs {
-        let FnArg::Typed(typed) = input else {
-            let fix = "a handler cannot be a method; make it a free function that takes the value \
-                       as `State<T>`";
-            return Err(Error::new_spanned(input, fix));
+        let typed = match input {
+            FnArg::Typed(typed) => typed,
+            FnArg::Receiver(receiver) if is_shared(receiver) => continue,
+            FnArg::Receiver(_) => {
+                let fix = "calls of a handler run at the same time, so it takes `&self` or \
+                           `self: Arc<Self>`; put what it changes behind a `Mutex`";
+                return Err(Error::new_spanned(input, fix));
+            }
         };
         let ty = &*typed.ty;
         if has_impl_trait(ty.to_token_stream()) {
@@ -65,6 +71,12 @@ pub fn arguments(signature: &Signature) -> Result<Vec<Argument<'_>>> {
         return Err(Error::new_spanned(&signature.generics, GENERIC));
     }
     Ok(arguments)
+}
+
+fn is_shared(receiver: &Receiver) -> bool {
+    let words = Vec::from_iter(receiver.to_token_stream().into_iter().map(|it| it.to_string()));
+    let has = |word: &str| words.iter().any(|it| it == word);
+    has("Arc") || (has("&") && !has("mut"))
 }
 
 /// A reference where an extractor belongs. One inside an extractor, as in `State<&'static str>`,

@@ -50,8 +50,8 @@ fn the_modules_of_the_actors_form_no_circle() {
 
 #[test]
 fn the_worker_does_not_import_its_pool_nor_the_protocol_a_message() {
-    assert!(code_of(&source("handler/pool.rs")).contains("worker::Worker"));
-    let worker = code_of(&source("handler/worker.rs")) + &code_of(&source("handler/shared.rs"));
+    assert!(code_of(&source("workers/pool.rs")).contains("worker::Worker"));
+    let worker = code_of(&source("workers/worker.rs")) + &code_of(&source("workers/shared.rs"));
     assert!(!worker.contains("pool::") && !mentions(&worker, "Pool"));
 
     let paths = fs::read_dir(source("protocol")).unwrap().map(|entry| entry.unwrap().path());

@@ -70,6 +70,12 @@ impl Process {
         Self::spawn(peer.args(arguments), |_| {})
     }
 
+    /// Starts the Spring Boot program that sends with a `RocketMQTemplate`.
+    pub fn spring(name_server: &str, topic: &str) -> Self {
+        let mut peer = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/spring-peer"));
+        Self::spawn(peer.args([name_server, topic]), |_| {})
+    }
+
     /// Starts the member for long runs.
     pub fn steady(settings: &str) -> Self {
         Self::spawn(own_program("steady").arg(settings), |_| {})

@@ -10,6 +10,7 @@ use super::child::{Child, Exit, Restarts, spawn};
 use super::command::{GroupCommand, Setup};
 use super::join::{Join, Started};
 use super::rebalance::Rebalance;
+use crate::ShortfallKind;
 
 pub struct Consumer {
     setup: Setup,
@@ -53,6 +54,8 @@ impl Consumer {
         ctx.run_later(self.setup.longest_handover() + margin, |this, _| {
             this.rebalance = None;
             this.setup.group.fall_short(
+                ShortfallKind::TimedOut,
+                None,
                 "some queues were not handed over: a handler blocks its thread, or a broker does \
                  not answer",
             );

@@ -18,11 +18,12 @@ use crate::flow::failure_log::FailureLog;
 use crate::flow::handover::Locking;
 use crate::flow::memory::GroupBudget;
 use crate::flow::request_failures::RequestFailures;
-use crate::handler::{Callbacks, Pool};
 use crate::offsets::{Offsets, StartPositions};
 use crate::protocol::{ConsumeType, ConsumerData, FromWhere, MessageModel, retry_topic};
 use crate::status::rough;
 use crate::telemetry::GroupMeters;
+use crate::workers::{Callbacks, Pool};
+use crate::{MessageQueue, Shortfall, ShortfallKind};
 
 /// What the app supplies for a group.
 pub(crate) struct GroupParts {
@@ -53,7 +54,7 @@ pub(crate) struct GroupContext {
     pub(super) request_failures: RefCell<RequestFailures>,
     liveness: Option<Arc<LivenessFile>>,
     /// It leads to the supervisor.
-    shortfalls: UnboundedSender<String>,
+    shortfalls: UnboundedSender<Shortfall>,
     #[cfg(all(test, feature = "testing"))]
     pub(crate) faults: super::faults::InjectedFaults,
 }
@@ -65,7 +66,7 @@ impl GroupContext {
         offsets: Offsets,
         client: Client,
         budget: GroupBudget,
-        shortfalls: UnboundedSender<String>,
+        shortfalls: UnboundedSender<Shortfall>,
     ) -> Result<Self, RequestError> {
         let GroupParts { plan, pool, strategy, filters, callbacks } = parts;
         let started_millis = epoch_millis(client.environment().now());
@@ -147,14 +148,20 @@ impl GroupContext {
     }
 
     /// Notes something for the result of a drain, if it happens during one.
-    pub(super) fn fall_short(&self, what: impl std::fmt::Display) {
-        let _ = self.shortfalls.send(format!("group {}: {what}", self.name()));
+    pub(super) fn fall_short(
+        &self,
+        kind: ShortfallKind,
+        queue: Option<&MessageQueue>,
+        what: impl std::fmt::Display,
+    ) {
+        let (group, queue, text) = (Some(self.name().to_owned()), queue.cloned(), what.to_string());
+        let _ = self.shortfalls.send(Shortfall { group, queue, kind, text });
     }
 
     pub(super) fn note_failure(&self, actor: &str, reason: &str) {
         tracing::error!(group = self.name(), reason, "the {actor} failed and restarts");
         self.meters.restarts.increment(1);
-        self.fall_short(format_args!("the {actor} failed: {reason}"));
+        self.fall_short(ShortfallKind::Failed, None, format_args!("the {actor} failed: {reason}"));
     }
 
     pub(super) fn outage(&self, broker: &str) -> Option<String> {

@@ -18,11 +18,11 @@ use super::orders::obey;
 use super::supervisor::Request;
 use crate::client::{DEAD_LETTER_REDUCED, Responder};
 use crate::flow::scheduler::{Replay, is_replay};
-use crate::handler::Turn;
 use crate::message::{self, Message};
 use crate::outcome::{Outcome, Verdict};
 use crate::protocol::{DirectResult, dead_letter_topic, stored};
 use crate::trouble::Trouble;
+use crate::workers::Turn;
 
 /// How long an operator's delivery waits for its turn. The broker waits 10 s for the answer.
 const TURN_PATIENCE: Duration = Duration::from_secs(8);
@@ -243,7 +243,7 @@ impl<'a> DirectDeliveries<'a> {
 
 impl Answer {
     fn new(verdict: Verdict, order: bool, began: Instant) -> Self {
-        let (result, remark) = match &verdict {
+        let (result, remark) = match verdict.cause() {
             Verdict::Returned(Outcome::Done) => ("CR_SUCCESS", None),
             Verdict::Panicked(text) | Verdict::Failed(text) => {
                 ("CR_THROW_EXCEPTION", Some(format!("{text:?}")))

@@ -19,14 +19,15 @@ use super::context::GroupContext;
 use super::drive::{Alarm, Driven, Driver, earliest};
 use super::process_queue::{Command, ProcessQueue, TopicState};
 use crate::MessageQueue;
+use crate::ShortfallKind;
 use crate::client::{GroupEvent, RequestError};
 use crate::flow::departures::{CONFIRM_AFTER, Departures};
 use crate::flow::handover::{Action, Handover, Locking};
 use crate::flow::health::Report;
 use crate::flow::scheduler::Permit;
-use crate::handler::QueueOwnership;
 use crate::status::{QueueStatus, rough};
 use crate::trouble::Trouble;
+use crate::workers::QueueOwnership;
 
 /// The least time between two rounds of asking for members, so that a burst of notices makes few.
 const ASK_GAP: Duration = Duration::from_millis(200);
@@ -272,7 +273,11 @@ impl Rebalance {
                     queue,
                     "lost the queue's lock; its handler calls are cancelled"
                 );
-                self.setup.group.fall_short(format_args!("{queue}: lost its lock"));
+                self.setup.group.fall_short(
+                    ShortfallKind::LockLost,
+                    Some(&queue),
+                    format_args!("lost its lock"),
+                );
                 self.children.remove(&queue);
             }
             Action::Waived(queue) => queue_event!(
@@ -367,7 +372,11 @@ impl Rebalance {
                 reason,
                 "cannot store a reset; make it again"
             );
-            group.fall_short(format_args!("{queue}: its reset was not stored: {reason}"));
+            group.fall_short(
+                ShortfallKind::NotStored,
+                Some(&queue),
+                format_args!("its reset was not stored: {reason}"),
+            );
         }
     }
 
@@ -416,7 +425,11 @@ impl Rebalance {
                     "the queue's actor failed and restarts from the stored offset"
                 );
                 group.meters.restarts.increment(1);
-                group.fall_short(format_args!("{queue}: its actor failed"));
+                group.fall_short(
+                    ShortfallKind::Failed,
+                    Some(&queue),
+                    format_args!("its actor failed"),
+                );
             }
             if group.is_ordered() {
                 group.pool.quiet(&queue).await;

@@ -22,6 +22,7 @@ use crate::config::GroupPlan;
 use crate::flow::control::{Controls, DesiredState, Membership, Scope};
 use crate::flow::dispatch::LaneId;
 use crate::flow::health::Report;
+use crate::{Shortfall, ShortfallKind};
 
 pub enum Request {
     Pause(Scope, Replies<()>),
@@ -31,7 +32,7 @@ pub enum Request {
     Reserve(Option<(MessageQueue, LaneId)>, Replies<()>),
     Reload(Box<GroupPlan>, Replies<()>),
     /// Drain and leave until resumed, and answer with what that left undone.
-    Drain(Replies<String>),
+    Drain(Replies<Shortfall>),
     ShutDown,
     Hurry,
     Controls(Replies<Arc<Controls>>),
@@ -43,10 +44,10 @@ pub struct Supervisor {
     setup: Setup,
     requests: UnboundedReceiver<Request>,
     /// What the actors below have left undone. It counts only during a drain.
-    reported_shortfalls: UnboundedReceiver<String>,
-    shortfalls: Vec<String>,
+    reported_shortfalls: UnboundedReceiver<Shortfall>,
+    shortfalls: Vec<Shortfall>,
     /// Those who wait for the end of the drain.
-    drains: Vec<Replies<String>>,
+    drains: Vec<Replies<Shortfall>>,
     membership: Membership,
     consumer: Option<Child<Consumer>>,
     restarts: Restarts,
@@ -60,7 +61,7 @@ impl Supervisor {
     pub fn new(
         setup: Setup,
         requests: UnboundedReceiver<Request>,
-        reported_shortfalls: UnboundedReceiver<String>,
+        reported_shortfalls: UnboundedReceiver<Shortfall>,
     ) -> Self {
         let desired = desired_by(&setup.controls.plan);
         Self {
@@ -80,7 +81,7 @@ impl Supervisor {
     /// Runs until the group has shut down, and gives what the last drain left undone.
     ///
     /// `started` fires once the group has joined, or has fixed its start if it begins paused.
-    pub async fn run(mut self, started: Started) -> Vec<String> {
+    pub async fn run(mut self, started: Started) -> Vec<Shortfall> {
         let (group, mut started) = (self.setup.group.clone(), Some(started));
         let is_not_out = |it: &Membership| it.desired != DesiredState::Out;
         if let Some(join) = self.first_join.clone() {
@@ -139,7 +140,7 @@ impl Supervisor {
                     let reason = "the handlers' runtime has shut down; await `shutdown` before it ends";
                     tracing::error!(group = group.name(), reason, "leaving the group");
                     self.desire(DesiredState::ShutDown);
-                    group.fall_short(reason);
+                    group.fall_short(ShortfallKind::Failed, None, reason);
                 }
                 Ok(()) = self.paused_on.changed() => self.follow_brokers(),
                 result = &mut work => return result,
@@ -178,7 +179,7 @@ impl Supervisor {
             }
             Request::Reserve(lane, done) => self.apply(done, |it| it.reserved = lane),
             Request::Reload(plan, done) => {
-                group.pool.feed(Instant::now(), |scheduler| scheduler.tune(&plan));
+                group.pool.tune(&plan);
                 group.callbacks.tune(&plan);
                 if plan.paused != self.setup.controls.plan.paused {
                     self.desire(desired_by(&plan));

@@ -4,7 +4,7 @@
 
 use std::{fmt, io};
 
-use crate::{BoxError, ConfigError, MessageQueue, RequestError};
+use crate::{BoxError, ConfigError, MessageQueue, RequestError, Shortfall, ShortfallKind};
 
 /// Why an app did not start.
 #[derive(thiserror::Error)]
@@ -18,16 +18,16 @@ pub enum StartError {
     Request(#[from] RequestError),
     /// A broadcasting group's offset file is in use or not understood, or its import failed.
     #[error("{0}")]
-    OffsetFile(BoxError),
+    OffsetFile(#[source] BoxError),
     /// A thread, a runtime, a port or a signal handler could not be had.
     #[error("cannot start: {0}")]
-    System(io::Error),
+    System(#[source] io::Error),
 }
 
 /// A drain that left something undone. No message is lost by that, but some will come again.
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
-#[error("the drain was not complete:\n  {}", .0.join("\n  "))]
-pub struct DrainError(pub(super) Vec<String>);
+#[error("the drain was not complete:\n  {}", Vec::from_iter(.0.iter().map(Shortfall::to_string)).join("\n  "))]
+pub struct DrainError(Vec<Shortfall>);
 
 /// Why [`App::run`](crate::App::run) failed.
 #[derive(thiserror::Error)]
@@ -69,7 +69,22 @@ pub enum ControlError {
 }
 
 impl DrainError {
-    pub(super) fn unless_empty(shortfalls: Vec<String>) -> Result<(), Self> {
+    /// What was left undone. There is at least one.
+    pub fn shortfalls(&self) -> &[Shortfall] {
+        &self.0
+    }
+
+    /// Whether any of it is because the drain ran out of time.
+    pub fn is_timeout(&self) -> bool {
+        self.0.iter().any(|shortfall| shortfall.kind() == ShortfallKind::TimedOut)
+    }
+
+    pub(super) fn thread_ended() -> Self {
+        let text = "the actors' thread ended before the drain".to_owned();
+        Self(vec![Shortfall { group: None, queue: None, kind: ShortfallKind::Failed, text }])
+    }
+
+    pub(super) fn unless_empty(shortfalls: Vec<Shortfall>) -> Result<(), Self> {
         if shortfalls.is_empty() { Ok(()) } else { Err(Self(shortfalls)) }
     }
 }

@@ -189,9 +189,7 @@ impl AppHandle {
     pub async fn stopped(&self) -> Result<(), DrainError> {
         let mut ended = self.ended.clone();
         let result = ended.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
-        result.unwrap_or_else(|| {
-            Err(DrainError(vec!["the actors' thread ended before the drain".into()]))
-        })
+        result.unwrap_or_else(|| Err(DrainError::thread_ended()))
     }
 }
 

@@ -1,9 +1,10 @@
 //! The app: put together by [`App`], run by [`root`], and controlled through an [`AppHandle`].
 
-pub(crate) mod error;
+mod error;
 mod handle;
 #[cfg(feature = "http")]
 pub mod http;
+mod layers;
 mod position;
 mod reload;
 mod root;
@@ -17,7 +18,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 use tokio::runtime::Handle;
 
-use self::error::{ControlError, DrainError, RunError, StartError};
+pub use self::error::{ControlError, DrainError, RunError, StartError};
 pub use self::handle::AppHandle;
 pub use self::position::Position;
 pub use self::reload::Reloaded;
@@ -27,11 +28,12 @@ use self::signals::{Signal, Signals};
 use crate::actors::GroupParts;
 use crate::allocate::{self, AllocationStrategy};
 use crate::client::{Client, Environment};
-use crate::config::{GroupPlan, Problem};
+use crate::config::{AppCode, GroupPlan, Problem};
 use crate::filter::FilterHooks;
-use crate::handler::{CallbackList, Callbacks, Pool, States};
-use crate::middleware::{Layers, Middleware};
+use crate::handler::States;
+use crate::message::KeyFunction;
 use crate::offsets::AnyStore;
+use crate::workers::{CallbackList, Callbacks, Pool};
 use crate::{Config, DeadLetter, Handler, Message, OffsetStore, QueueChange};
 
 /// Joins a [`Config`] with handlers and their state, and runs its groups.
@@ -57,7 +59,9 @@ pub struct App {
     gained: CallbackList,
     lost: CallbackList,
     dead_letters: CallbackList<DeadLetter>,
-    layers: Layers,
+    /// Outermost first.
+    layers: Vec<layers::Added>,
+    order_keys: BTreeMap<String, KeyFunction>,
     filters: FilterHooks,
     stores: BTreeMap<String, Arc<dyn AnyStore>>,
     runtime: Option<Handle>,
@@ -79,6 +83,7 @@ impl App {
             dead_letters,
             layers,
             filters,
+            order_keys: BTreeMap::new(),
             runtime: None,
         }
     }
@@ -89,25 +94,36 @@ impl App {
         self
     }
 
-    /// Adds handlers, as [`handlers!`](crate::handlers) lists them. It may be called many times.
+    /// Adds handlers, from [`handlers!`](crate::handlers) or [`Handler::from_fn`]. It may be called
+    /// many times.
     pub fn handlers(mut self, handlers: impl IntoIterator<Item = Handler>) -> Self {
         self.handlers.extend(handlers);
         self
     }
 
-    /// Runs `middleware` around every handler. What is added first is outermost.
-    pub fn middleware(mut self, middleware: impl Middleware) -> Self {
-        self.layers.push(None, middleware);
-        self
-    }
-
-    /// Runs `middleware` around the handler of this name, in turn with the app's.
-    pub fn middleware_for(
+    /// Computes the order key of `group`'s messages, for producers that put it in no property.
+    ///
+    /// The group needs `order = "key"`. `key` runs on the actors' thread, maybe more than once for
+    /// a message, so it must be quick and give the same answer each time. The messages of a queue
+    /// for which it gives `None` or panics run one at a time.
+    ///
+    /// ```
+    /// #[derive(serde::Deserialize)]
+    /// struct Payment {
+    ///     account: u64,
+    /// }
+    ///
+    /// # fn add(app: rocketmq_actors::App) -> rocketmq_actors::App {
+    /// app.order_key("billing", |message| Some(message.json::<Payment>().ok()?.account))
+    /// # }
+    /// ```
+    pub fn order_key<K: ToString>(
         mut self,
-        handler: impl Into<String>,
-        middleware: impl Middleware,
+        group: impl Into<String>,
+        key: impl Fn(&Message) -> Option<K> + Send + Sync + 'static,
     ) -> Self {
-        self.layers.push(Some(handler.into()), middleware);
+        let text = move |message: &Message| key(message).map(|key| key.to_string());
+        self.order_keys.insert(group.into(), KeyFunction(Arc::new(text)));
         self
     }
 
@@ -250,6 +266,7 @@ impl App {
         environment: Environment,
         launch: impl FnOnce(Root) -> std::io::Result<()>,
     ) -> Result<AppHandle, StartError> {
+        self.config.warn_of_ignored_variables();
         let settings = self.settings()?;
         #[cfg(feature = "http")]
         let server = settings.plan.operation.http_address.map(http::Server::bind).transpose()?;
@@ -275,33 +292,38 @@ impl App {
 
     /// Checks everything that needs no server.
     fn settings(&self) -> Result<Settings, StartError> {
-        let declared: Vec<_> = self.handlers.iter().map(Handler::declared).collect();
-        let strategies: Vec<_> = self.strategies.keys().map(String::as_str).collect();
+        let code = AppCode {
+            handlers: self.handlers.iter().map(|handler| handler.declared().clone()).collect(),
+            strategies: self.strategies.keys().cloned().collect(),
+            order_keys: self.order_keys.clone(),
+        };
         let mut problems = self.missing_states();
         problems.extend(self.stores.keys().filter_map(|group| self.config.check_own_store(group)));
+        problems.extend(self.misplaced_layers());
         let names: Vec<_> = self.handlers.iter().map(Handler::name).collect();
-        let named = (self.layers.named_handlers().map(|name| ("App::middleware_for", name)))
-            .chain(self.filters.named_handlers().map(|name| ("App::filter_for", name)));
-        let unknown = named.filter(|(_, name)| !names.contains(name));
-        problems.extend(unknown.map(|(key, name)| Problem::unknown_handler(key, name, &names)));
+        let unknown = self.filters.named_handlers().filter(|name| !names.contains(name));
+        problems.extend(unknown.map(|it| Problem::unknown_handler("App::filter_for", it, &names)));
         Ok(Settings {
-            plan: self.config.resolve(&declared, &strategies, problems)?,
+            plan: self.config.resolve(&code, problems)?,
             started_with: self.config.clone(),
+            in_force: self.config.clone(),
             adapt: Arc::new(|config| config),
-            handlers: declared.into_iter().cloned().collect(),
-            strategies: self.strategies.keys().cloned().collect(),
+            code,
         })
     }
 
+    fn handler(&self, name: &str) -> Option<&Handler> {
+        self.handlers.iter().find(|handler| handler.name() == name)
+    }
+
     fn group(&self, plan: &GroupPlan, settings: &Settings, runtime: &Handle) -> GroupSpec {
-        let named =
-            |name: &str| self.handlers.iter().find(|handler| handler.name() == name).cloned();
-        let handlers = plan.handlers.iter().filter_map(|handler| named(&handler.name)).collect();
+        let handlers = plan.handlers.iter().filter_map(|handler| self.handler(&handler.name));
+        let chains = handlers.map(|handler| self.chain(plan, handler)).collect();
         let is_ours =
             |(group, _): &(&String, _)| settings.plan.client.namespace.wrap(group) == plan.name;
         let parts = GroupParts {
             plan: plan.clone(),
-            pool: Pool::new(plan, handlers, &self.layers, self.states.clone(), runtime.clone()),
+            pool: Pool::new(plan, chains, runtime.clone()),
             strategy: allocate::from_plan(&plan.strategy, &self.strategies),
             filters: self.filters.clone(),
             callbacks: Callbacks::new(

@@ -13,7 +13,7 @@ use super::ControlError;
 use super::running::Running;
 use crate::Config;
 use crate::actors::Request;
-use crate::config::{Changes, Declared, Plan};
+use crate::config::{AppCode, Changes, Plan};
 
 /// What a reload did.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
@@ -29,21 +29,22 @@ pub struct Reloaded {
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub started_with: Config,
+    /// With the live keys of the last reload.
+    pub in_force: Config,
     /// Does to new settings what the test kit did to the first.
     pub adapt: Arc<dyn Fn(Config) -> Config + Send + Sync>,
     pub plan: Plan,
-    pub handlers: Vec<Declared>,
-    pub strategies: Vec<String>,
+    pub code: AppCode,
 }
 
 impl Settings {
     /// It reads files, so it may block.
     fn merged(mut self, config: Option<Config>) -> Result<(Self, Changes), ControlError> {
-        let config = (self.adapt)(config.map_or_else(|| self.started_with.reloaded(), Ok)?);
-        let handlers: Vec<_> = self.handlers.iter().collect();
-        let strategies: Vec<_> = self.strategies.iter().map(String::as_str).collect();
-        let new = config.resolve(&handlers, &strategies, Vec::new())?;
-        let changes = self.plan.merge(&new, (&self.started_with, &config));
+        let new = config.map_or_else(|| self.started_with.reloaded(), Ok)?;
+        let resolve = |config| (self.adapt)(config).resolve(&self.code, Vec::new());
+        let (merged, changes) = self.in_force.merged(&new, &self.code, resolve)?;
+        self.plan = resolve(merged.clone())?;
+        self.in_force = merged;
         Ok((self, changes))
     }
 }
@@ -63,6 +64,7 @@ impl Running {
                 self.meters.reloads_refused.increment(1);
             })?;
 
+        let [applied, need_restart] = [applied, need_restart].map(Vec::from_iter);
         self.budget.set_limit(self.body_memory.take_share_of(new.plan.client.memory));
         self.client.secrets().set_keys(new.plan.client.credentials.clone());
         let groups = self.groups.iter().zip(&new.plan.groups);

@@ -18,9 +18,9 @@ use super::{AppHandle, DrainError, StartError};
 use crate::actors::{GroupHandle, GroupParts, Request, Supervisor, answer_inquiries};
 use crate::client::{Client, RequestError, Tracer};
 use crate::flow::memory::Budget;
-use crate::handler::{BodyMemory, Observer};
 use crate::offsets::{AnyStore, Offsets};
 use crate::telemetry::AppMeters;
+use crate::workers::{BodyMemory, Observer};
 
 /// An app or a stream that has passed every check that needs no server.
 pub(crate) struct AppSpec {

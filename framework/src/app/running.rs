@@ -9,9 +9,9 @@ use super::{ControlError, Position};
 use crate::actors::{GroupHandle, Request, Scope};
 use crate::client::{Client, epoch_millis};
 use crate::flow::memory::Budget;
-use crate::handler::BodyMemory;
 use crate::telemetry::AppMeters;
 use crate::trouble::Trouble;
+use crate::workers::BodyMemory;
 use crate::{MessageQueue, Status};
 
 pub(crate) struct Running {

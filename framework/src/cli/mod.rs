@@ -41,7 +41,7 @@ const COMMON: &str = "Common options";
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-    /// The app's TOML file [default: consumers.toml, if it is there]
+    /// The app's TOML or YAML file [default: consumers.toml, if it is there]
     #[arg(
         short,
         long,
@@ -51,6 +51,9 @@ struct Arguments {
         help_heading = COMMON
     )]
     config: Option<PathBuf>,
+    /// The section of that file that holds the settings, such as rocketmq
+    #[arg(long, global = true, env = "RMQA_SECTION", value_name = "KEY", help_heading = COMMON)]
+    section: Option<String>,
     /// Overrides the file and NAMESRV_ADDR
     #[arg(short, long, global = true, value_name = "HOST:PORT", help_heading = COMMON)]
     name_server: Vec<String>,
@@ -181,7 +184,12 @@ impl Arguments {
     async fn connect(&self) -> Result<Session, BoxError> {
         let usual = Some(Path::new(USUAL_FILE)).filter(|file| file.exists());
         let file = self.config.as_deref().or(usual);
-        let mut config = file.map_or_else(Config::from_environment, Config::load)?;
+        let mut config = match (file, &self.section) {
+            (Some(file), Some(section)) => Config::load_section(file, section)?,
+            (Some(file), None) => Config::load(file)?,
+            (None, Some(_)) => Err(Usage("--section needs a file; name it with --config".into()))?,
+            (None, None) => Config::from_toml_and_env("")?,
+        };
         if !self.name_server.is_empty() {
             config = config.with_name_servers(&self.name_server);
         }

@@ -1,7 +1,7 @@
 //! How a request finds its server and comes back: connections, the one way out, and replies.
 
 use std::fmt::Display;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -93,22 +93,25 @@ impl Client {
         let tls = self.secrets().tls().await;
         let open = async {
             let stream = self.environment().connect(address).await;
-            let stream = stream.map_err(|error| Cause::Unreachable(error.to_string()))?;
+            let stream = stream.map_err(|error| Cause::Unreachable(error.into()))?;
             let Some(tls) = tls else { return Ok(stream) };
             match tls.secure(address, stream).await {
                 Ok(stream) => Ok(Box::new(stream) as Box<dyn Io>),
                 // That is how rustls reports what either side has refused.
                 Err(error) if error.kind() == ErrorKind::InvalidData => {
-                    Err(Cause::Tls(error.to_string()))
+                    Err(Cause::Tls(error.into()))
                 }
-                Err(error) => Err(Cause::Unreachable(format!(
-                    "the TLS handshake failed, so see `client.tls` and the server's \
+                Err(error) => Err(Cause::Unreachable(Arc::new(io::Error::new(
+                    error.kind(),
+                    format!(
+                        "the TLS handshake failed, so see `client.tls` and the server's \
                      `tls.server.mode`: {error}"
-                ))),
+                    ),
+                )))),
             }
         };
-        let late = |_| Cause::Unreachable(format!("no answer within {patience:?}"));
-        timeout(patience, open).await.map_err(late)?
+        let late = || io::Error::new(ErrorKind::TimedOut, format!("no answer within {patience:?}"));
+        timeout(patience, open).await.map_err(|_| Cause::Unreachable(late().into()))?
     }
 
     /// Makes a request that carries no messages either way, with the usual deadline.
@@ -170,8 +173,8 @@ impl Driver {
                 let serve = |request: &Frame| client.serve(request, responder(request));
                 match connection.run(stream, serve).await {
                     // Under TLS 1.3 a server refuses a client's certificate after the handshake.
-                    Cause::Lost(text) if text.starts_with("received fatal alert") => {
-                        Cause::Tls(text)
+                    Cause::Lost(error) if error.to_string().starts_with("received fatal alert") => {
+                        Cause::Tls(error)
                     }
                     cause => cause,
                 }

@@ -140,18 +140,20 @@ impl Connection {
         let (input, output) = tokio::io::split(stream);
         let error = tokio::select! {
             biased;
-            Err(error) = self.write_all(output) => error.to_string(),
-            result = self.read_all(input, serve) => match result {
-                Ok(()) if !self.state.lock().has_heard => {
-                    "the server closed it at once; it may be stopping, or require `client.tls`"
-                        .to_owned()
-                }
-                Ok(()) => "the server closed it".to_owned(),
-                Err(error) => error.to_string(),
-            },
-            () = self.keep_time() => format!("it was silent for {SILENCE:?} after a timeout"),
+            Err(error) = self.write_all(output) => error,
+            result = self.read_all(input, serve) => result.err().unwrap_or_else(|| {
+                let text = match self.state.lock().has_heard {
+                    true => "the server closed it",
+                    false => "the server closed it at once; it may be stopping, or require `client.tls`",
+                };
+                io::Error::new(io::ErrorKind::UnexpectedEof, text)
+            }),
+            () = self.keep_time() => {
+                let text = format!("it was silent for {SILENCE:?} after a timeout");
+                io::Error::new(io::ErrorKind::TimedOut, text)
+            }
         };
-        Cause::Lost(error)
+        Cause::Lost(error.into())
     }
 
     async fn write_all(&self, mut stream: impl AsyncWrite + Unpin) -> io::Result<()> {

@@ -1,7 +1,9 @@
 //! Why a request failed.
 
+use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io, slice};
 
 use super::refusal::{Refusal, describe};
 use crate::ConfigError;
@@ -13,10 +15,27 @@ const LONGEST_REMARK: usize = 400;
 /// A request to a name server or a broker failed.
 ///
 /// It displays as one line that names the server, the request and the cause.
-#[derive(Debug, Clone, thiserror::Error)]
-#[error(transparent)]
+#[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct RequestError(Arc<Failure>);
+
+impl fmt::Display for RequestError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Error for RequestError {
+    /// The connection's own error, if that is the cause.
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        self.causes().find_map(|cause| match cause {
+            Cause::Unreachable(error) | Cause::Lost(error) | Cause::Tls(error) => {
+                Some(&**error as _)
+            }
+            _ => None,
+        })
+    }
+}
 
 /// Why a [`Producer`](crate::Producer) or an [`Admin`](crate::Admin) could not connect.
 #[derive(Debug, thiserror::Error)]
@@ -83,9 +102,9 @@ pub(super) enum Failure {
 #[derive(Debug, Clone, thiserror::Error)]
 pub(super) enum Cause {
     #[error("cannot connect ({0}); check that the server is running and reachable")]
-    Unreachable(String),
+    Unreachable(Arc<io::Error>),
     #[error("the connection was lost ({0})")]
-    Lost(String),
+    Lost(Arc<io::Error>),
     #[error(
         "no reply within {0:?}; the server is stalled or `client.request_timeout` is too short"
     )]
@@ -93,7 +112,7 @@ pub(super) enum Cause {
     #[error("the server answered with code {code}, {remark:?}{advice}")]
     Refused { code: i32, remark: String, refusal: Refusal, advice: String },
     #[error("TLS failed, so see `client.tls` and the server's `tls.server.mode`: {0}")]
-    Tls(String),
+    Tls(Arc<io::Error>),
     #[error("the reply is malformed: {0}")]
     Malformed(String),
     #[error("it takes {0} bytes, and RocketMQ allows 16 MiB")]
@@ -126,6 +145,33 @@ impl RequestError {
     /// Whether the server refused it for want of valid keys or of a permission.
     pub fn is_denied(&self) -> bool {
         matches!(self.cause(), Some(Cause::Refused { refusal, .. }) if refusal.is_denial())
+    }
+
+    /// Whether a server did not answer in time. The request may still have taken effect.
+    pub fn is_timeout(&self) -> bool {
+        self.causes().any(|cause| match cause {
+            Cause::Unreachable(error) | Cause::Lost(error) => {
+                error.kind() == io::ErrorKind::TimedOut
+            }
+            cause => matches!(cause, Cause::TimedOut(_)),
+        })
+    }
+
+    /// Whether there was no server to connect to, or the connection was lost. In that last case
+    /// the request may still have taken effect.
+    pub fn is_unreachable(&self) -> bool {
+        matches!(*self.0, Failure::UnknownBroker(_) | Failure::NoMaster(_))
+            || self.causes().any(|cause| matches!(cause, Cause::Unreachable(_) | Cause::Lost(_)))
+    }
+
+    /// Whether the server refused it because it is overloaded.
+    pub fn is_busy(&self) -> bool {
+        self.code() == Some(response::SYSTEM_BUSY)
+    }
+
+    /// The server's `host:port`, if the request went to one.
+    pub fn server(&self) -> Option<&str> {
+        if let Failure::Request { server, .. } = &*self.0 { Some(server) } else { None }
     }
 
     /// Whether the broker has the group's `consumeEnable` off.
@@ -165,6 +211,13 @@ impl RequestError {
 
     pub(super) fn is_locked(&self) -> bool {
         matches!(*self.0, Failure::Locked { .. })
+    }
+
+    /// One for each server that was asked.
+    fn causes(&self) -> impl Iterator<Item = &Cause> {
+        let all =
+            if let Failure::NoNameServer(all) = &*self.0 { all } else { slice::from_ref(self) };
+        all.iter().filter_map(Self::cause)
     }
 
     fn cause(&self) -> Option<&Cause> {

@@ -68,7 +68,11 @@ impl Client {
     }
 
     pub fn has_master(&self, broker: &str) -> bool {
-        self.state().brokers.get(broker).is_some_and(|broker| broker.master().is_some())
+        self.master_of(broker).is_some()
+    }
+
+    pub fn master_of(&self, broker: &str) -> Option<Arc<str>> {
+        self.state().brokers.get(broker)?.master().cloned()
     }
 
     /// Since when neither the master nor a replica of `broker` has answered a heartbeat.

@@ -65,7 +65,7 @@ impl Tracer {
             Verdict::Interrupted | Verdict::Shed => return,
             Verdict::Returned(Outcome::Done) => 0,
             Verdict::TimedOut(_) => 1,
-            Verdict::Failed(_) | Verdict::Panicked(_) => 2,
+            Verdict::Failed(_) | Verdict::Panicked(_) | Verdict::Delayed(..) => 2,
             Verdict::Returned(_) | Verdict::Undecodable(_) | Verdict::Damaged(_) => 4,
         };
         let (group, began) = (self.client.plan().namespace.unwrap(group), self.began(took));

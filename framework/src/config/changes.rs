@@ -1,95 +1,114 @@
 //! What differs between the settings that an app runs with and new ones.
+//!
+//! It knows no key by name. The key table says which are live, and any other needs a restart.
 
+use std::collections::BTreeSet;
+
+use config::{Value, ValueKind};
+
+use super::document::{Document, Entries};
 use super::error::key_path;
-use super::{Config, GroupPlan, HandlerPlan, Plan};
+use super::{AppCode, Config, ConfigError, Plan, keys};
 
 /// The keys that differ.
 #[derive(Debug, Default)]
 pub(crate) struct Changes {
-    pub applied: Vec<String>,
-    pub need_restart: Vec<String>,
+    pub applied: BTreeSet<String>,
+    pub need_restart: BTreeSet<String>,
 }
 
-/// Copies each `live` field that differs, and only names each `fixed` one.
-macro_rules! merge {
-    ($changes:ident, $table:expr, $old:expr, $new:expr,
-     live [$($live:ident $live_key:literal),*], fixed [$($fixed:ident $fixed_key:literal),*]) => {
-        $(if $old.$live != $new.$live {
-            $old.$live = $new.$live;
-            $changes.applied.push(key_path($table, $live_key));
-        })*
-        $(if $old.$fixed != $new.$fixed {
-            $changes.need_restart.push(key_path($table, $fixed_key));
-        })*
-    };
-}
-
-impl Plan {
-    /// Takes over from `new` what can change while the app runs.
-    pub fn merge(&mut self, new: &Self, (started_with, now): (&Config, &Config)) -> Changes {
-        let mut changes = Changes::default();
-        merge!(changes, "client", self.client, new.client, live [memory "memory"], fixed [
-            name_servers "name_servers", instance "instance", id "id",
-            max_body_size "max_body_size", request_timeout "request_timeout",
-            heartbeat_interval "heartbeat_interval", route_interval "route_interval",
-            delay_levels "delay_levels", namespace "namespace", discovery "discovery",
-            trace_topic "trace"
-        ]);
-        let [old_keys, new_keys] = [&self.client, &new.client].map(|it| it.credentials.as_ref());
-        if old_keys.map(|it| &it.settings) != new_keys.map(|it| &it.settings) {
-            changes.applied.push(key_path("client", "credentials"));
-        }
-        self.client.credentials = new_keys.cloned();
-        let clients = (&started_with.settings.client, &now.settings.client);
-        merge!(changes, "client", clients.0, clients.1, live [], fixed [tls "tls"]);
-        merge!(changes, "app", self.operation, new.operation, live [], fixed [
-            http_address "http", watch_interval "watch"
-        ]);
-        let namespace = &self.client.namespace;
-        let table = |group: &GroupPlan| key_path("groups", namespace.unwrap(&group.name));
-        for old in &mut self.groups {
-            match new.groups.iter().find(|new| new.name == old.name) {
-                Some(new) => changes.group(&table(old), old, new),
-                None => changes.need_restart.push(table(old)),
+impl Config {
+    /// These settings with the live keys of `new`. `resolve` joins settings with the app's `code`.
+    pub(crate) fn merged(
+        &self,
+        new: &Self,
+        code: &AppCode,
+        resolve: impl Fn(Self) -> Result<Plan, ConfigError>,
+    ) -> Result<(Self, Changes), ConfigError> {
+        let (new_plan, old_plan) = (resolve(new.clone())?, resolve(self.clone()).ok());
+        let (old, wanted) = (self.by_handler_name(code), new.by_handler_name(code));
+        let (mut merged, mut changes) = (old.clone(), Changes::default());
+        let (mut tables, declarations) = (vec![vec!["client"], vec!["app"]], keys::declarations());
+        for group in
+            BTreeSet::from_iter([self, new].iter().flat_map(|it| it.settings.groups.keys()))
+        {
+            match [self, new].iter().all(|it| it.settings.groups.contains_key(group)) {
+                true => tables.push(vec!["groups", group]),
+                false => _ = changes.need_restart.insert(key_path("groups", group)),
             }
         }
-        let is_new = |group: &&GroupPlan| self.groups.iter().all(|old| old.name != group.name);
-        changes.need_restart.extend(new.groups.iter().filter(is_new).map(table));
-        for keys in [&mut changes.applied, &mut changes.need_restart] {
-            keys.sort();
-            keys.dedup();
+        tables.extend(code.handlers.iter().map(|handler| vec!["handlers", &handler.name]));
+
+        for table in tables {
+            let [before, after] = [&old, &wanted].map(|root| entries(root, &table));
+            let keys = BTreeSet::from_iter(before.keys().chain(after.keys()));
+            for key in keys.into_iter().filter(|key| before.get(*key) != after.get(*key)) {
+                let kind =
+                    if table.len() > 1 { format!("{}.NAME", table[0]) } else { table[0].into() };
+                let is_live = declarations.iter().any(|it| it.is_live && it.is_under(&kind, key));
+                if is_live {
+                    set(&mut merged, &table, key, after.get(key));
+                }
+                // Another spelling of the same value, or of the attribute's, is no change.
+                let mut alone = old.clone();
+                set(&mut alone, &table, key, after.get(key));
+                let plan = self.with_document(alone).and_then(&resolve).ok();
+                if plan.is_none() || plan != old_plan {
+                    let path = table.iter().fold(String::new(), |path, it| key_path(&path, it));
+                    let list =
+                        if is_live { &mut changes.applied } else { &mut changes.need_restart };
+                    list.insert(key_path(&path, key));
+                }
+            }
         }
-        changes
+
+        // Code can set these two without a key.
+        let mut merged = self.with_document(merged)?;
+        if merged.from_code.credentials != new.from_code.credentials {
+            merged.from_code.credentials = new.from_code.credentials.clone();
+            changes.applied.insert(key_path("client", "credentials"));
+        }
+        if old_plan.is_some_and(|it| it.client.name_servers != new_plan.client.name_servers) {
+            changes.need_restart.insert(key_path("client", "name_servers"));
+        }
+        Ok((merged, changes))
+    }
+
+    /// The document, in which a table that a variable has made bears its handler's exact name.
+    fn by_handler_name(&self, code: &AppCode) -> Entries {
+        let mut root = self.document.0.clone();
+        let mut tables = entries(&root, &["handlers"]);
+        let named = code.handlers.iter().filter_map(|handler| {
+            let (table, _) = self.handler_entry(&handler.name)?;
+            Some((handler.name.clone(), tables.remove(table)?))
+        });
+        root.insert("handlers".to_owned(), Value::new(None, Entries::from_iter(named)));
+        root
+    }
+
+    fn with_document(&self, root: Entries) -> Result<Self, ConfigError> {
+        let config = Self::from_document(Document(root), self.origins.clone(), Vec::new())?;
+        let Self { settings, document, .. } = config;
+        Ok(Self { settings, document, ..self.clone() })
     }
 }
 
-impl Changes {
-    fn group(&mut self, table: &str, old: &mut GroupPlan, new: &GroupPlan) {
-        merge!(self, table, old, new, live [
-            concurrency "concurrency", pull "pull", queue_limits "queue_limits",
-            topic_limits "topic_limits", drain_timeout "drain_timeout",
-            commit_interval "commit_interval", rebalance_interval "rebalance_interval",
-            paused "paused"
-        ], fixed [
-            start_from "start_from", model "model", order "order", order_key "order_key",
-            strategy "strategy", offset_file "offset_file", import_offsets "import_offsets"
-        ]);
-        if !old.handlers.iter().map(|it| &it.name).eq(new.handlers.iter().map(|it| &it.name)) {
-            self.need_restart.push(key_path(table, "handlers"));
-        }
-        for old in &mut old.handlers {
-            if let Some(new) = new.handlers.iter().find(|new| new.name == old.name) {
-                self.handler(old, new);
-            }
-        }
+fn entries(root: &Entries, table: &[&str]) -> Entries {
+    let Some((first, rest)) = table.split_first() else { return root.clone() };
+    match root.get(*first).map(|value| &value.kind) {
+        Some(ValueKind::Table(inner)) => entries(inner, rest),
+        _ => Entries::new(),
     }
+}
 
-    fn handler(&mut self, old: &mut HandlerPlan, new: &HandlerPlan) {
-        let table = &key_path("handlers", &new.name);
-        merge!(self, table, old, new, live [
-            timeout "timeout", retry "retry", batch "batch", concurrency "concurrency",
-            spacing "rate_limit", shed "shed", breaker "breaker",
-            on_undecodable "on_undecodable"
-        ], fixed [topics "topic", tags "tag", sql "sql"]);
+fn set(root: &mut Entries, table: &[&str], key: &str, value: Option<&Value>) {
+    match (table.split_first(), value) {
+        (None, Some(value)) => _ = root.insert(key.to_owned(), value.clone()),
+        (None, None) => _ = root.remove(key),
+        (Some((first, rest)), _) => {
+            let mut inner = entries(root, &[first]);
+            set(&mut inner, rest, key, value);
+            root.insert((*first).to_owned(), Value::new(None, inner));
+        }
     }
 }

@@ -51,7 +51,7 @@ pub(super) fn membership(plan: &GroupPlan, table: &mut Table<'_>) {
     let broadcasts = plan.model == Model::Broadcasting;
     needs(
         "order_key",
-        plan.order_key != DEFAULT_ORDER_KEY,
+        plan.order_key.property() != Some(DEFAULT_ORDER_KEY),
         "order",
         "key",
         plan.order == Order::Key,
@@ -93,7 +93,7 @@ pub(super) fn across_tables(config: &Config, problems: &mut Vec<Problem>) {
         problems.push(Problem::new("app.http", super::needs_feature("http")));
     }
     if settings.operation.watch_interval.is_some() && config.origins.file.is_none() {
-        let text = "there is no file to watch; read the settings with `Config::load`";
+        let text = "there is no file to watch; use `Config::load` or `Config::load_section`";
         problems.push(Problem::new("app.watch", text));
     }
     let mut offset_files = BTreeMap::new();
@@ -119,13 +119,29 @@ pub(super) fn across_tables(config: &Config, problems: &mut Vec<Problem>) {
     }
 }
 
-pub(super) fn own_store(config: &Config, group: &str) -> Option<Problem> {
+/// The group that `method` of the app has named.
+fn named_group<'a>(config: &'a Config, method: &str, name: &str) -> Result<&'a GroupPlan, Problem> {
     let groups = &config.settings.groups;
-    let Some(GroupSettings { plan, .. }) = groups.get(group) else {
-        let names: Vec<_> = groups.keys().map(String::as_str).collect();
-        let text =
-            format!("no group is named {group:?}; {}", alternatives(group, "groups", &names));
-        return Some(Problem::new("App::offset_store", text));
+    groups.get(name).map(|group| &group.plan).ok_or_else(|| {
+        let help = alternatives(name, "groups", &Vec::from_iter(groups.keys().map(String::as_str)));
+        Problem::new(method, format!("no group is named {name:?}; {help}"))
+    })
+}
+
+pub(super) fn own_key(config: &Config, group: &str) -> Option<Problem> {
+    let (key, text) = match named_group(config, "App::order_key", group).map(GroupPlan::key) {
+        Err(problem) => return Some(problem),
+        Ok(None) => ("order", "must be \"key\", since the app computes the group's order key"),
+        Ok(Some(key)) if key.property() == Some(DEFAULT_ORDER_KEY) => return None,
+        Ok(_) => ("order_key", "has no effect, since the app computes it; remove one of the two"),
+    };
+    Some(Problem::new(group_key(group, key), text))
+}
+
+pub(super) fn own_store(config: &Config, group: &str) -> Option<Problem> {
+    let plan = match named_group(config, "App::offset_store", group) {
+        Ok(plan) => plan,
+        Err(problem) => return Some(problem),
     };
     let keys = [("offset_file", &plan.offset_file), ("import_offsets", &plan.import_offsets)];
     let (key, _) = keys.into_iter().find(|(_, path)| path.is_some())?;

@@ -45,7 +45,7 @@ pub(super) fn client(table: &mut Table<'_>) -> ClientSettings {
             "The whole client id. Two live members with one id take the same queues and leave \
              others unread.",
         ),
-        memory: table.or(
+        memory: table.live().or(
             "memory",
             size(64 << 10),
             "64MiB",
@@ -112,7 +112,7 @@ pub(super) fn client(table: &mut Table<'_>) -> ClientSettings {
         hooks: Hooks::default(),
     };
     checks::client(&plan, table);
-    let credentials = table.optional_table("credentials", CredentialSettings::read);
+    let credentials = table.live().optional_table("credentials", CredentialSettings::read);
     ClientSettings { plan, credentials, tls: tls::read(table) }
 }
 

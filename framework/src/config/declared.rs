@@ -1,5 +1,6 @@
-//! What code says of a handler, and the checks that the compiler could not make.
+//! What the app's code adds to the settings, and the checks that the compiler could not make.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -11,6 +12,16 @@ use rocketmq_actors_syntax::{
 
 use super::checks::repeated;
 use super::{OnUndecodable, RetryPlan};
+use crate::message::KeyFunction;
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct AppCode {
+    pub handlers: Vec<Declared>,
+    /// The names of its own strategies.
+    pub strategies: Vec<String>,
+    /// By group.
+    pub order_keys: BTreeMap<String, KeyFunction>,
+}
 
 /// From a handler's attribute or builder. The file may override all but the name and the kind.
 #[derive(Debug, Clone, Default)]

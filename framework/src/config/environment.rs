@@ -44,8 +44,13 @@ impl Environment {
         environment
     }
 
-    pub fn without_overrides(self) -> Self {
-        Self { overrides: BTreeMap::new(), ..self }
+    pub fn current() -> Self {
+        Self::new(std::env::vars_os())
+    }
+
+    /// Removes the variables that override keys, and gives their names.
+    pub fn take_overrides(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.overrides).into_keys().collect()
     }
 
     /// Sets each variable's key in `root`. Returns the variable behind each key that was set.
@@ -109,8 +114,8 @@ impl Override<'_> {
             {
                 Entries::new()
             }
+            None | Some(Value { kind: ValueKind::Nil, .. }) => Entries::new(),
             Some(_) => return Err(format!("{path} is not a table, so it has no keys to set")),
-            None => Entries::new(),
         };
         self.set(&mut inner, &path, rest)?;
         if table.insert(name, Value::new(None, inner)).is_none() {

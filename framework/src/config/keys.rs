@@ -2,7 +2,8 @@
 //!
 //! To add a key, add its field to the plan and its row here. The row gives it validation, an
 //! environment variable, suggestions for typos and its place in `docs/configuration.md` and the
-//! schema, which `UPDATE_DOCS=1 cargo test -p rocketmq-actors --lib config::` rewrites.
+//! schema, which `UPDATE_DOCS=1 cargo test -p rocketmq-actors --lib config::` rewrites. A reload
+//! applies the key if its row says `live()`, and otherwise says that it needs a restart.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -20,6 +21,7 @@ use super::{
     Concurrency, GroupPlan, Model, OnUndecodable, OperationPlan, Order, Reader, RetryPlan,
     ShedPlan, checks, flow_keys, strategy,
 };
+use crate::message::OrderKey;
 
 /// A stream's messages count as calls until they are committed, and only memory bounds them.
 const UNCOMMITTED: Concurrency = Concurrency::fixed(1_000_000);
@@ -97,8 +99,9 @@ fn group(name: &str, table: &mut Table<'_>) -> GroupSettings {
     let listed = table.required(
         "handlers",
         list("a list of handlers' names", text("a handler's name")),
-        "The functions that handle the group's messages. While members list different ones, \
-         a message waits for a member that has a handler for it.",
+        "The handlers of the group's messages. `bill-*` stands for all whose names begin so. \
+         While members list different ones, a message waits for a member that has a handler \
+         for it.",
     );
     let plan = GroupPlan {
         order: table.or(
@@ -114,13 +117,13 @@ fn group(name: &str, table: &mut Table<'_>) -> GroupSettings {
         ),
         order_key: table.or(
             "order_key",
-            text("a property's name"),
+            text("a property's name").then(|name| Ok(OrderKey::Property(name))),
             DEFAULT_ORDER_KEY,
             "The property that holds the key under `order = \"key\"`, such as `KEYS`. If it is \
              unique to each message, nothing is ordered. Messages that lack it run one at a time.",
         ),
-        concurrency: flow_keys::concurrency(table),
-        paused: table.or(
+        concurrency: flow_keys::concurrency(table.live()),
+        paused: table.live().or(
             "paused",
             boolean(),
             "false",
@@ -185,10 +188,10 @@ fn membership(name: &str, table: &mut Table<'_>) -> GroupPlan {
             "A Java client's `offsets.json`, for a broadcasting member with no offsets yet. An \
              old copy repeats all that was handled since.",
         ),
-        pull: table.table("pull", flow_keys::pull),
-        queue_limits: table.table("queue_limits", flow_keys::queue_limits),
-        topic_limits: table.table("topic_limits", flow_keys::topic_limits),
-        drain_timeout: table.or(
+        pull: table.live().table("pull", flow_keys::pull),
+        queue_limits: table.live().table("queue_limits", flow_keys::queue_limits),
+        topic_limits: table.live().table("topic_limits", flow_keys::topic_limits),
+        drain_timeout: table.live().or(
             "drain_timeout",
             duration(),
             "25s",
@@ -196,14 +199,14 @@ fn membership(name: &str, table: &mut Table<'_>) -> GroupPlan {
              cancelled and repeat. Longer than your supervisor's grace period, and the process \
              is killed before it commits.",
         ),
-        commit_interval: table.or(
+        commit_interval: table.live().or(
             "commit_interval",
             duration(),
             "200ms",
             "How often progress is stored. Too short loads the brokers. Too long, and a crash \
              repeats more and the reported lag is stale.",
         ),
-        rebalance_interval: table.or(
+        rebalance_interval: table.live().or(
             "rebalance_interval",
             duration(),
             "10s",
@@ -211,7 +214,7 @@ fn membership(name: &str, table: &mut Table<'_>) -> GroupPlan {
              brokers. Too long, and queues sit unread after a lost notice.",
         ),
         order: Order::None,
-        order_key: DEFAULT_ORDER_KEY.to_owned(),
+        order_key: OrderKey::Property(DEFAULT_ORDER_KEY.to_owned()),
         concurrency: UNCOMMITTED,
         paused: false,
         reader: Reader::Subscriber,
@@ -246,16 +249,16 @@ fn handler(table: &mut Table<'_>) -> HandlerSettings {
             "A [condition](filters.md#sql) that a message's properties must meet too. What no \
              handler of the group takes is skipped. `TRUE` lifts the attribute's.",
         ),
-        timeout: table.layered(
+        timeout: table.live().layered(
             "timeout",
             duration(),
             "15m",
             "How long one call may run before it is cancelled and retried. Too short, and slow \
              messages never succeed. Too long, and a hung call holds back its queue's offset.",
         ),
-        retry: table.table("retry", retry),
-        breaker: BreakerSettings::read(table),
-        on_undecodable: table.optional(
+        retry: table.live().table("retry", retry),
+        breaker: BreakerSettings::read(table.live()),
+        on_undecodable: table.live().optional(
             "on_undecodable",
             choice(&[
                 (OnUndecodable::Retry, &["retry"]),
@@ -265,21 +268,21 @@ fn handler(table: &mut Table<'_>) -> HandlerSettings {
             "What happens to a message from which an argument cannot be made. `dead_letter` lets \
              its key go on without it. `retry` holds up its key until the handler is fixed.",
         ),
-        batch: table.table("batch", batch),
-        concurrency: table.optional(
+        batch: table.live().table("batch", batch),
+        concurrency: table.live().optional(
             "concurrency",
             flow_keys::calls(),
             "the group's",
             "The most calls of this handler at once, in each group of this process.",
         ),
-        spacing: table.optional(
+        spacing: table.live().optional(
             "rate_limit",
             flow_keys::rate(),
             "no limit",
             "The most messages that this handler is given, in each group of this process. Below \
              the rate at which they come, the backlog grows without end.",
         ),
-        shed: table.table("shed", flow_keys::shed),
+        shed: table.live().table("shed", flow_keys::shed),
     }
 }
 

@@ -56,7 +56,9 @@ impl<T: 'static> Kind<T> {
                 Err(format!("is empty; give {wanted}"))
             }
             ValueKind::String(text) => parse(text.trim()),
-            ValueKind::Array(_) | ValueKind::Table(_) => Err(mismatch(value, &wanted)),
+            ValueKind::Array(_) | ValueKind::Table(_) | ValueKind::Nil => {
+                Err(mismatch(value, &wanted))
+            }
             _ => Err(mismatch(value, &format!("{wanted}, in quotes"))),
         };
         Self { expects, schema: json!({ "type": "string" }), parser: Box::new(parser) }
@@ -66,7 +68,9 @@ impl<T: 'static> Kind<T> {
     pub fn scalar(expects: impl Into<String>, parse: impl Fn(&str) -> Parsed<T> + 'static) -> Self {
         let Self { expects, schema, parser } = Self::quoted(expects, parse);
         let parser = move |value: &ValueKind| match value {
-            ValueKind::I64(number) => parser(&number.to_string().into()),
+            ValueKind::I64(_) | ValueKind::U64(_) | ValueKind::I128(_) | ValueKind::U128(_) => {
+                parser(&value.to_string().into())
+            }
             // `Debug` keeps the point in `1.0`, which may have been typed as `1.000`.
             ValueKind::Float(number) => parser(&format!("{number:?}").into()),
             ValueKind::Boolean(flag) => parser(&flag.to_string().into()),
@@ -93,6 +97,7 @@ pub(super) fn mismatch(found: &ValueKind, expects: &str) -> String {
         ValueKind::Boolean(_) => "a boolean",
         ValueKind::Array(_) => "a list",
         ValueKind::Table(_) => "a table",
+        ValueKind::Nil => "empty",
         _ => "a number",
     };
     format!("is {found}; give {expects}")

@@ -1,6 +1,6 @@
 //! Typed settings, their validation and the environment's overrides.
 //!
-//! `document` parses the text, `environment` lays variables over it, and `keys` reads the result.
+//! `load` finds the text, `document` parses it, `environment` lays variables over it, and `keys` reads the result.
 //! `resolve` then joins that with the app's handlers into a `plan`.
 
 mod breaker_keys;
@@ -11,10 +11,11 @@ mod credentials;
 mod declared;
 mod document;
 mod environment;
-pub(crate) mod error;
+mod error;
 mod flow_keys;
 mod keys;
 mod kinds;
+mod load;
 #[cfg(feature = "cli")]
 mod outline;
 mod plan;
@@ -32,7 +33,6 @@ mod table;
 mod tests;
 mod tls;
 
-use std::io::ErrorKind;
 use std::path::Path;
 
 use config::{Value, ValueKind};
@@ -40,14 +40,16 @@ use config::{Value, ValueKind};
 pub(crate) use self::changes::Changes;
 use self::credentials::CredentialSettings;
 pub(crate) use self::credentials::{Credentials, Secret};
-pub(crate) use self::declared::Declared;
-use self::environment::{Environment, NAMESRV_ADDR};
-use self::error::ConfigError;
+pub(crate) use self::declared::{AppCode, Declared};
+use self::document::Document;
+use self::environment::NAMESRV_ADDR;
 pub(crate) use self::error::Problem;
+pub use self::error::{ConfigError, Problem as ConfigProblem};
 use self::error::{Origins, key_path};
 use self::keys::{HandlerSettings, Settings};
 #[cfg(feature = "cli")]
 pub(crate) use self::outline::{Outline, parse_start};
+pub use self::plan::OnUndecodable;
 pub(crate) use self::plan::*;
 use self::table::{Findings, Table};
 pub(crate) use self::tls::Tls;
@@ -75,8 +77,12 @@ use crate::RequestHook;
 #[derive(Debug, Clone)]
 pub struct Config {
     settings: Settings,
-    /// `NAMESRV_ADDR`, where the file names no server. It is checked only when used, so that a
-    /// stray one does no harm where code names others.
+    /// What `settings` were read from, with the variables laid over it.
+    document: Document,
+    /// The `RMQA__` variables that are set, and that `from_toml` has not applied.
+    ignored_variables: Vec<String>,
+    /// `NAMESRV_ADDR`. It is checked only when used, so that a stray one does no harm where the
+    /// file or code names others.
     default_name_servers: Option<String>,
     origins: Origins,
     text: Secret,
@@ -96,27 +102,6 @@ fn needs_feature(name: &str) -> String {
 }
 
 impl Config {
-    /// Reads a TOML file. A variable such as `RMQA__GROUPS__BILLING__CONCURRENCY` overrides any
-    /// key, and `NAMESRV_ADDR` is the default for `client.name_servers`.
-    ///
-    /// # Errors
-    ///
-    /// If the file cannot be read, or it or the variables have mistakes. All are listed at once.
-    pub fn load(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
-        Self::load_in(path.as_ref(), &Environment::new(std::env::vars_os()))
-    }
-
-    /// Reads TOML text. Of the environment it takes only `NAMESRV_ADDR`, as the default for
-    /// `client.name_servers`. Empty text gives the defaults, which is enough for a producer.
-    ///
-    /// # Errors
-    ///
-    /// If the text has mistakes. All are listed at once.
-    pub fn from_toml(text: impl AsRef<str>) -> Result<Self, ConfigError> {
-        let environment = Environment::new(std::env::vars_os()).without_overrides();
-        Self::read(text.as_ref(), &environment, Origins::default())
-    }
-
     /// Uses these name servers, each `host:port`, whatever the file and the environment say.
     #[must_use]
     pub fn with_name_servers(
@@ -155,34 +140,20 @@ impl Config {
         self.text.expose()
     }
 
-    /// Reads the file again.
-    pub(crate) fn reloaded(&self) -> Result<Self, ConfigError> {
-        let file = self.file().ok_or_else(|| {
-            let text =
-                "there is none; use `Config::load`, or give the new settings to `reconfigure`";
-            self.origins.error(vec![Problem::new("the file", text)])
-        })?;
-        Ok(Self { from_code: self.from_code.clone(), ..Self::load(file)? })
-    }
-
     /// The settings of the connection alone, as a producer needs them.
     pub(crate) fn client(&self) -> Result<ClientPlan, ConfigError> {
+        self.warn_of_ignored_variables();
         let mut problems = Vec::new();
         let client = self.client_plan(&mut problems);
         self.origins.verdict(client, problems)
     }
 
-    /// Joins the settings with the app's handlers and the names of its own strategies. The app's
-    /// other mistakes, in `more`, are reported with those found here.
-    pub(crate) fn resolve(
-        &self,
-        handlers: &[&Declared],
-        strategies: &[&str],
-        more: Vec<Problem>,
-    ) -> Result<Plan, ConfigError> {
+    /// Joins the settings with what the app's code gives. The app's other mistakes, in `more`, are
+    /// reported with those found here.
+    pub(crate) fn resolve(&self, code: &AppCode, more: Vec<Problem>) -> Result<Plan, ConfigError> {
         let mut problems = Vec::new();
         let client = self.client_plan(&mut problems);
-        let groups = resolve::groups(self, handlers, strategies, &mut problems);
+        let groups = resolve::groups(self, code, &mut problems);
         problems.extend(more);
         self.origins.verdict(Plan { client, groups, operation: self.settings.operation }, problems)
     }
@@ -192,68 +163,56 @@ impl Config {
         checks::own_store(self, group)
     }
 
-    fn load_in(path: &Path, environment: &Environment) -> Result<Self, ConfigError> {
-        let origins = Origins { file: Some(path.to_owned()), ..Origins::default() };
-        let text = std::fs::read_to_string(path).map_err(|error| {
-            let text = match error.kind() {
-                ErrorKind::InvalidData => "is not UTF-8 text; save it as UTF-8".to_owned(),
-                _ => {
-                    let tried = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-                    format!("cannot read {}: {error}", tried.display())
-                }
-            };
-            origins.error(vec![Problem::new("the file", text)])
-        })?;
-        Self::read(&text, environment, origins)
-    }
-
-    fn read(
-        text: &str,
-        environment: &Environment,
-        mut origins: Origins,
+    /// `problems` are those found so far.
+    fn from_document(
+        document: Document,
+        origins: Origins,
+        problems: Vec<Problem>,
     ) -> Result<Self, ConfigError> {
-        let mut root = document::parse(text).map_err(|problem| origins.error(vec![problem]))?;
-        let mut findings = Findings { known: keys::declarations(), ..Findings::default() };
-        origins.variables = environment.apply(&mut root, &mut findings.problems);
-        let root = Some(Value::new(None, root));
-        let settings = Table::read(String::new(), root, &mut findings, keys::root);
-
-        let client = &settings.client.plan;
-        let is_needed = client.name_servers.is_empty() && client.discovery.is_none();
-        let default_name_servers = environment
-            .name_servers
-            .clone()
-            .filter(|addresses| is_needed && !addresses.trim().is_empty());
-        let from_code = FromCode::default();
+        let mut findings = Findings { known: keys::declarations(), problems, declared: Vec::new() };
+        let root = Some(Value::new(None, document.0.clone()));
         let config = Self {
-            settings,
-            default_name_servers,
+            settings: Table::read(String::new(), root, &mut findings, keys::root),
+            document,
+            ignored_variables: Vec::new(),
+            default_name_servers: None,
             origins: origins.clone(),
-            text: Secret::new(text),
-            from_code,
+            text: Secret::default(),
+            from_code: FromCode::default(),
         };
         checks::across_tables(&config, &mut findings.problems);
         origins.verdict(config, findings.problems)
     }
 
+    /// Says so if variables are set that have no effect on these settings.
+    pub(crate) fn warn_of_ignored_variables(&self) {
+        if !self.ignored_variables.is_empty() {
+            tracing::warn!(
+                variables = self.ignored_variables.join(", "),
+                "`Config::from_toml` ignores these variables; `Config::from_toml_and_env` applies them"
+            );
+        }
+    }
+
     fn client_plan(&self, problems: &mut Vec<Problem>) -> ClientPlan {
         let (settings, from_code) = (&self.settings.client, &self.from_code);
         let mut client = ClientPlan { hooks: from_code.hooks.clone(), ..settings.plan.clone() };
-        let given = match (&from_code.name_servers, &self.default_name_servers) {
+        let is_needed = client.name_servers.is_empty() && client.discovery.is_none();
+        let default =
+            self.default_name_servers.as_ref().filter(|it| is_needed && !it.trim().is_empty());
+        let given = match (&from_code.name_servers, default) {
             (Some(addresses), _) => Some(("Config::with_name_servers", addresses.clone().into())),
-            (None, addresses) => addresses.clone().map(|it| (NAMESRV_ADDR, ValueKind::from(it))),
+            (None, addresses) => addresses.map(|it| (NAMESRV_ADDR, ValueKind::from(it.as_str()))),
         };
         match given {
             Some((origin, addresses)) => match kinds::name_servers().parse(&addresses) {
                 Ok(addresses) => (client.name_servers, client.discovery) = (addresses, None),
                 Err(text) => problems.push(Problem::new(origin, text)),
             },
-            None if client.name_servers.is_empty() && client.discovery.is_none() => {
-                problems.push(Problem::new(
-                    "client.name_servers",
-                    "is missing; give a list such as [\"127.0.0.1:9876\"], or set NAMESRV_ADDR",
-                ))
-            }
+            None if is_needed => problems.push(Problem::new(
+                "client.name_servers",
+                "is missing; give a list such as [\"127.0.0.1:9876\"], or set NAMESRV_ADDR",
+            )),
             None => {}
         }
         let credentials = from_code.credentials.as_ref().or(settings.credentials.as_ref());
@@ -266,10 +225,13 @@ impl Config {
 
     /// The path and the contents of the table that configures `handler`.
     fn handler_table(&self, handler: &str) -> Option<(String, &HandlerSettings)> {
+        self.handler_entry(handler).map(|(table, settings)| (key_path("handlers", table), settings))
+    }
+
+    fn handler_entry(&self, handler: &str) -> Option<(&String, &HandlerSettings)> {
         let tables = &self.settings.handlers;
-        let (table, settings) = (tables.get_key_value(handler))
-            .or_else(|| tables.iter().find(|(table, _)| self.is_table_of(table, handler)))?;
-        Some((key_path("handlers", table), settings))
+        (tables.get_key_value(handler))
+            .or_else(|| tables.iter().find(|(table, _)| self.is_table_of(table, handler)))
     }
 
     /// A table that only a variable made has lost its name's case and punctuation.

@@ -2,9 +2,7 @@
 
 use rocketmq_actors_syntax::Condition;
 
-use super::environment::Environment;
-use super::error::Origins;
-use super::{Config, ConfigError, Model, StartFrom, kinds};
+use super::{Config, Model, StartFrom, kinds};
 
 /// A group or a stream, with the names that brokers know.
 pub(crate) struct Outline {
@@ -18,11 +16,6 @@ pub(crate) struct Outline {
 }
 
 impl Config {
-    /// The settings where there is no file.
-    pub(crate) fn from_environment() -> Result<Self, ConfigError> {
-        Self::read("", &Environment::new(std::env::vars_os()), Origins::default())
-    }
-
     pub(crate) fn outlines(&self) -> Vec<Outline> {
         let namespace = &self.settings.client.plan.namespace;
         let groups = self.settings.groups.values().map(|group| (&group.plan, &group.listed[..]));

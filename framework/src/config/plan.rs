@@ -11,10 +11,11 @@ use super::tls::Tls;
 use super::{Credentials, Secret};
 use crate::MessageQueue;
 use crate::hook::Hooks;
+use crate::message::OrderKey;
 use crate::protocol::Namespace;
 
 /// A validated configuration, joined with the app's handlers.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Plan {
     pub client: ClientPlan,
     pub groups: Vec<GroupPlan>,
@@ -29,7 +30,7 @@ pub(crate) struct OperationPlan {
     pub watch_interval: Option<Duration>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct ClientPlan {
     /// Each is `host:port`. Empty only with `discovery`.
     pub name_servers: Vec<String>,
@@ -69,8 +70,8 @@ pub(crate) struct GroupPlan {
     pub start_from: StartFrom,
     pub model: Model,
     pub order: Order,
-    /// The property that holds a message's key under [`Order::Key`].
-    pub order_key: String,
+    /// It counts only under [`Order::Key`].
+    pub order_key: OrderKey,
     pub strategy: StrategyPlan,
     /// Where a broadcasting member keeps its offsets. `None` means the default place.
     pub offset_file: Option<PathBuf>,
@@ -89,6 +90,11 @@ pub(crate) struct GroupPlan {
 }
 
 impl GroupPlan {
+    /// Where its messages' keys come from, if it is ordered by key.
+    pub fn key(&self) -> Option<&OrderKey> {
+        (self.order == Order::Key).then_some(&self.order_key)
+    }
+
     /// What its handlers read. A topic comes once for each handler.
     pub fn topics(&self) -> impl Iterator<Item = &String> {
         self.handlers.iter().flat_map(|handler| &handler.topics)
@@ -222,9 +228,12 @@ pub(crate) struct BreakerPlan {
     pub patience: Duration,
 }
 
+/// What happens to a message from which a handler's argument cannot be made.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum OnUndecodable {
+pub enum OnUndecodable {
+    /// It is retried, and holds up its key. This is the default in an ordered group.
     Retry,
+    /// It is given up at once. This is the default without order.
     DeadLetter,
 }
 

@@ -15,6 +15,13 @@ fn section(page: &mut String, title: &str, keys: &[(String, &Declaration)]) {
         let cells = [&format!("`{name}`"), expects, default, *doc];
         writeln!(page, "| {} |", cells.map(|cell| cell.replace('|', "\\|")).join(" | ")).unwrap();
     }
+    let live = keys.iter().filter(|(_, key)| key.is_live);
+    let mut live = Vec::from_iter(live.filter_map(|(name, _)| name.split('.').next()));
+    live.dedup();
+    if !live.is_empty() {
+        writeln!(page, "\nA [reload](operations.md#reloading) applies `{}`.", live.join("`, `"))
+            .unwrap();
+    }
 }
 
 fn reference() -> String {

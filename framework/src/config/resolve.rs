@@ -1,28 +1,38 @@
 //! Joins the settings with the app's handlers and strategies.
 
+use std::collections::BTreeSet;
+
 use rocketmq_actors_syntax::{Condition, TagExpression, check_group, check_topic};
 
 use super::checks::{self, group_key, repeated};
 use super::error::{Problem, alternatives, key_path};
 use super::keys::{BatchSettings, GroupSettings, HandlerSettings};
 use super::{
-    BatchPlan, Config, Declared, GroupPlan, HandlerPlan, RetryPlan, StrategyPlan, strategy,
+    AppCode, BatchPlan, Config, Declared, GroupPlan, HandlerPlan, RetryPlan, StrategyPlan, strategy,
 };
 use crate::MessageQueue;
+use crate::message::OrderKey;
 use crate::protocol::{Namespace, RETRY_PREFIX};
 
 pub(super) fn groups(
     config: &Config,
-    handlers: &[&Declared],
-    strategies: &[&str],
+    code: &AppCode,
     problems: &mut Vec<Problem>,
 ) -> Vec<GroupPlan> {
+    let AppCode { handlers, strategies, order_keys } = code;
+    problems.extend(order_keys.keys().filter_map(|group| checks::own_key(config, group)));
     let names = handlers.iter().map(|handler| handler.name.as_str()).collect();
+    let strategies = &Vec::from_iter(strategies.iter().map(String::as_str));
     let mut join = Join { config, names, strategies, problems };
     join.check_registrations();
     join.check_handler_tables();
     let plans: Vec<_> = handlers.iter().filter_map(|declared| join.handler(declared)).collect();
-    config.settings.groups.values().map(|group| join.group(group, &plans)).collect()
+    let groups = config.settings.groups.iter().map(|(name, settings)| {
+        let group = join.group(settings, &plans);
+        let computed = order_keys.get(name).cloned().map(OrderKey::Computed);
+        GroupPlan { order_key: computed.unwrap_or(group.order_key), ..group }
+    });
+    groups.collect()
 }
 
 struct Join<'a> {
@@ -83,7 +93,7 @@ impl Join<'_> {
             None => (key_path("handlers", name), HandlerSettings::default()),
         };
         let groups = &self.config.settings.groups;
-        let is_listed = groups.values().any(|group| group.listed.iter().any(|it| it == name));
+        let is_listed = groups.values().any(|group| group.listed.iter().any(|it| lists(it, name)));
         if settings.enabled && !is_listed && !groups.is_empty() {
             let text = "is in no group, so it would never run; add it to a group's `handlers`, or \
                         set enabled = false here";
@@ -153,7 +163,8 @@ impl Join<'_> {
     fn group(&mut self, settings: &GroupSettings, handlers: &[HandlerPlan]) -> GroupPlan {
         let mut group = settings.plan.clone();
         let key = group_key(&group.name, "handlers");
-        for name in &settings.listed {
+        let listed = self.expand(&key, &settings.listed);
+        for name in &listed {
             if !self.names.contains(&name.as_str()) {
                 self.problems.push(Problem::unknown_handler(&key, name, &self.names));
             }
@@ -165,13 +176,34 @@ impl Join<'_> {
             group.handlers.push(handler.clone());
         }
         // With a handler missing, the group's topics are not all known.
-        let is_whole = group.handlers.len() == settings.listed.len();
+        let is_whole = group.handlers.len() == listed.len();
         let topics = group.handlers.iter().flat_map(|handler| &handler.topics);
         let topics: Vec<_> = topics.map(String::as_str).collect();
         let key = group_key(&group.name, "strategy");
         self.strategy(&key, &mut group.strategy, &group.name, is_whole.then_some(&topics));
         self.problems.extend(qualify(&mut group, &self.config.settings.client.plan.namespace));
         group
+    }
+
+    /// Puts in place of each `prefix*` the enabled handlers that it stands for, sorted by name.
+    fn expand(&mut self, key: &str, listed: &[String]) -> Vec<String> {
+        let mut names = Vec::new();
+        for entry in listed {
+            if !entry.ends_with('*') {
+                names.push(entry.clone());
+                continue;
+            }
+            let is_enabled = |name| self.config.handler_table(name).is_none_or(|it| it.1.enabled);
+            let all = self.names.iter().copied().filter(|it| lists(entry, it) && is_enabled(it));
+            let all = BTreeSet::from_iter(all.map(str::to_owned));
+            if all.is_empty() {
+                let help = alternatives(entry, "registered handlers", &self.names);
+                self.refuse(key, format!("{entry:?} stands for no enabled handler; {help}"));
+            }
+            let new = all.into_iter().filter(|it| !listed.contains(it) && !names.contains(it));
+            names.extend(Vec::from_iter(new));
+        }
+        names
     }
 
     fn strategy(
@@ -201,6 +233,11 @@ impl Join<'_> {
             _ => {}
         }
     }
+}
+
+/// Whether an entry of a group's `handlers` stands for `name`.
+fn lists(entry: &str, name: &str) -> bool {
+    entry.strip_suffix('*').map_or(entry == name, |prefix| name.starts_with(prefix))
 }
 
 /// A group has one offset for each queue, so a message can go to only one of its handlers.

@@ -28,6 +28,15 @@ pub(super) struct Declaration {
     pub schema: serde_json::Value,
     pub default: String,
     pub doc: &'static str,
+    /// A reload applies it.
+    pub is_live: bool,
+}
+
+impl Declaration {
+    /// Whether it is `key` of `table`, or lies within that.
+    pub fn is_under(&self, table: &str, key: &str) -> bool {
+        format!("{}.{}.", self.table, self.name).starts_with(&format!("{table}.{key}."))
+    }
 }
 
 /// The keys that `read` asks of an empty table.
@@ -55,6 +64,8 @@ pub(super) struct Table<'a> {
     unread: BTreeMap<String, Value>,
     asked: Vec<&'static str>,
     refused: Vec<&'static str>,
+    /// Places in `asked`.
+    live: Vec<usize>,
     /// Something else stood in the table's place, so its keys are not reported as missing.
     broken: bool,
     findings: &'a mut Findings,
@@ -69,7 +80,7 @@ impl Table<'_> {
         read: impl FnOnce(&mut Table<'_>) -> T,
     ) -> T {
         let (entries, broken) = match value.map(|value| value.kind) {
-            None => (Entries::new(), false),
+            None | Some(ValueKind::Nil) => (Entries::new(), false),
             Some(ValueKind::Table(entries)) => (entries, false),
             Some(other) => {
                 let text = mismatch(&other, &format!("a table, with its keys under [{path}]"));
@@ -78,10 +89,22 @@ impl Table<'_> {
             }
         };
         let unread = entries.into_iter().collect();
-        let mut table = Table { path, unread, asked: vec![], refused: vec![], broken, findings };
+        let (asked, refused, live) = Default::default();
+        let mut table = Table { path, unread, asked, refused, live, broken, findings };
+        let first = table.findings.declared.len();
         let result = read(&mut table);
+        for key in table.live.iter().filter_map(|place| table.asked.get(*place)) {
+            let declared = table.findings.declared[first..].iter_mut();
+            declared.filter(|it| it.is_under(&table.path, key)).for_each(|it| it.is_live = true);
+        }
         table.report_unread();
         result
+    }
+
+    /// Lets a reload apply the key that is asked for next. Any other needs a restart.
+    pub fn live(&mut self) -> &mut Self {
+        self.live.push(self.asked.len());
+        self
     }
 
     /// A key with a default, which is written as a user would write it.
@@ -244,7 +267,15 @@ impl Table<'_> {
     ) -> Option<T> {
         let (table, expects, schema) =
             (self.path.clone(), kind.expects.clone(), kind.schema.clone());
-        self.findings.declared.push(Declaration { table, name, expects, schema, default, doc });
+        self.findings.declared.push(Declaration {
+            table,
+            name,
+            expects,
+            schema,
+            default,
+            doc,
+            is_live: false,
+        });
         self.asked.push(name);
         let value = self.unread.remove(name)?;
         kind.parse(&value.kind).map_err(|text| self.refuse(name, text)).ok()
@@ -252,15 +283,40 @@ impl Table<'_> {
 
     fn report_unread(self) {
         let Findings { problems, known, .. } = self.findings;
+        let is_foreign = self.unread.values().any(holds_settings);
         for name in self.unread.keys() {
-            let help = match known.iter().find(|key| key.name == name) {
-                Some(key) => {
+            let help = match home_of(name, &self.path, known) {
+                Some(table) => {
                     let here = self.asked.join(", ");
-                    format!("it belongs under [{}]. The keys here are: {here}", key.table)
+                    format!("it belongs under [{table}]. The keys here are: {here}")
+                }
+                None if self.path.is_empty() && is_foreign => {
+                    let help = alternatives(name, "keys here", &self.asked);
+                    format!(
+                        "{help}. For one section of a larger file, use `Config::load_section` or `rmqa --section`"
+                    )
                 }
                 None => alternatives(name, "keys here", &self.asked),
             };
             problems.push(Problem::new(key_path(&self.path, name), format!("unknown key; {help}")));
         }
     }
+}
+
+/// The table that a misplaced key is most likely meant for: one inside `here`, or else the least nested.
+fn home_of<'a>(name: &str, here: &str, known: &'a [Declaration]) -> Option<&'a str> {
+    let homes = known.iter().filter_map(|key| match key.table.rsplit_once('.') {
+        _ if key.name == name => Some(key.table.as_str()),
+        Some((outer, last)) if last == name => Some(outer),
+        _ => None,
+    });
+    let depth = |table: &str| table.split('.').filter(|part| *part != "NAME").count();
+    let area = here.split('.').next();
+    homes.min_by_key(|table| (table.split('.').next() != area, depth(table)))
+}
+
+/// Whether `value` looks like the section that the user has meant.
+fn holds_settings(value: &Value) -> bool {
+    let ValueKind::Table(entries) = &value.kind else { return false };
+    entries.iter().any(|(key, value)| key == "groups" || key == "client" || holds_settings(value))
 }

@@ -71,7 +71,7 @@ fn details(table: &mut Table<'_>) -> TlsSettings {
 
 /// Without the feature there is no connector.
 #[cfg(not(feature = "tls"))]
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Tls {}
 
 #[cfg(not(feature = "tls"))]

@@ -83,6 +83,10 @@ impl InProcessCluster {
             .is_some()
     }
 
+    pub fn expire_locks(&self) {
+        self.0.with_brokers(|brokers, _| brokers.iter_mut().for_each(Broker::expire_locks));
+    }
+
     pub fn hurry(&self) {
         self.0.with_brokers(|brokers, now| brokers.iter_mut().for_each(|broker| broker.hurry(now)));
     }

@@ -212,6 +212,7 @@ pub enum ClusterError {
         /// The address that was asked for.
         address: SocketAddr,
         /// What the operating system said.
+        #[source]
         cause: io::Error,
     },
 }

@@ -9,6 +9,7 @@ mod hooks;
 mod members;
 mod merge;
 
+use std::borrow::Cow;
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
@@ -22,8 +23,9 @@ use self::hooks::Gate;
 pub(crate) use self::members::{Members, Source};
 pub(crate) use self::merge::subscriptions;
 use crate::Message;
-use crate::config::{GroupPlan, Model, Order, Reader};
+use crate::config::{GroupPlan, Model, Reader};
 use crate::flow::dispatch::{Destination, LaneId};
+use crate::message::OrderKey;
 use crate::protocol::{Subscription, retry_topic};
 
 const LANE_BITS: u32 = 42;
@@ -34,7 +36,7 @@ pub(crate) struct Router {
     topics: Vec<TopicFilter>,
     /// For each handler.
     gates: Vec<Gate>,
-    order_key: Option<String>,
+    order_key: Option<OrderKey>,
     warned_of_missing_key: Cell<bool>,
     warned_of_mismatch: Cell<bool>,
 }
@@ -107,7 +109,7 @@ impl Router {
             group: plan.name.clone(),
             topics,
             gates: plan.handlers.iter().map(|handler| hooks.gate(&plan.name, handler)).collect(),
-            order_key: (plan.order == Order::Key).then(|| plan.order_key.clone()),
+            order_key: plan.key().cloned(),
             warned_of_missing_key: Cell::new(false),
             warned_of_mismatch: Cell::new(false),
         }
@@ -203,24 +205,30 @@ impl Router {
     }
 
     /// The key by which the message is kept in order, in a group that has one.
-    pub fn key_of<'a>(&self, message: &'a Message) -> Option<&'a str> {
-        message.order_key(self.order_key.as_deref()?)
+    pub fn key_of<'a>(&self, message: &'a Message) -> Option<Cow<'a, str>> {
+        self.order_key.as_ref()?.of(message)
     }
 
     pub fn lane(&self, message: &Message) -> LaneId {
-        let Some(property) = &self.order_key else { return 0 };
-        let key = self.key_of(message);
-        if key.is_none() && !self.warned_of_missing_key.replace(true) {
+        let Some(order_key) = &self.order_key else { return 0 };
+        let key = order_key.of(message);
+        if key.is_none() && message.has_body() && !self.warned_of_missing_key.replace(true) {
+            let fix = match order_key {
+                OrderKey::Property(_) => {
+                    "Set the property in the producer, name another with `order_key`, or compute \
+                     the key with `App::order_key`"
+                }
+                OrderKey::Computed(_) => "The function of `App::order_key` gave none, or panicked",
+            };
             tracing::warn!(
                 group = self.group,
                 topic = message.topic(),
                 offset = message.offset(),
-                order_key = property,
-                "a message lacks the order key; all such messages of a queue run one at a time. \
-                 Set the property in the producer, or name another with `order_key`"
+                order_key = order_key.property(),
+                "a message lacks the order key; all such messages of a queue run one at a time. {fix}"
             );
         }
-        key.map_or(0, lane_of)
+        key.map_or(0, |key| lane_of(&key))
     }
 }
 

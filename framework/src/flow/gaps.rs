@@ -9,7 +9,7 @@ use super::dispatch::LaneId;
 const VERSION: u8 = 1;
 /// The most gaps in a record, with and without order. It then takes about 20 KiB at most.
 const MOST_LANES: usize = 1800;
-const MOST_OFFSETS: usize = 10_000;
+pub const MOST_OFFSETS: usize = 10_000;
 
 /// A message is finished if it lies below its handler's mark, and in no gap.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -18,7 +18,8 @@ pub struct Gaps {
     pub marks: Vec<u64>,
     /// The first offset of each gap, in order.
     pub offsets: Vec<u64>,
-    /// With order, a gap is all of one of these lanes from its offset on. Without, one message.
+    /// With order, a gap is all of one of these lanes from its offset on. Without order, or where
+    /// code computes the key, this is empty and a gap is one message.
     pub lanes: Vec<LaneId>,
 }
 

@@ -85,6 +85,9 @@ impl RetryPolicy {
             Verdict::Returned(Outcome::RetryAfter(delay)) => {
                 (Some(delay.min(LONGEST_DELAY)), "the handler asked for a retry".to_owned())
             }
+            Verdict::Delayed(cause, delay) => {
+                (Some(delay.min(LONGEST_DELAY)), cause.failure().unwrap_or_default())
+            }
             failure => (None, failure.failure().unwrap_or_default()),
         };
         if self.attempts.is_some_and(|attempts| attempt >= attempts) {

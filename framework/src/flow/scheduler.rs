@@ -22,6 +22,7 @@ use super::concurrency::{Governor, Sample};
 use super::handler_queue::HandlerQueue;
 use super::wakeups::Wakeups;
 use crate::config::{GroupPlan, Order, Reader};
+use crate::message::OrderKey;
 use crate::outcome::{Outcome, Verdict, Verdicts};
 use crate::{Message, MessageQueue};
 
@@ -95,8 +96,7 @@ pub struct Scheduler {
     /// In an ordered group with handlers, replays wait here and not for a worker.
     pub replays: VecDeque<Replay>,
     keeps_replays: bool,
-    /// The property that holds a message's key, in a group that is ordered by key.
-    order_key: Option<String>,
+    order_key: Option<OrderKey>,
     /// Each handler's latest probe, until it has ended.
     probes: Vec<Option<(EpochId, Ticket)>>,
     awaits_breaker: bool,
@@ -118,7 +118,7 @@ impl Scheduler {
             epochs: Slab::new(),
             replays: VecDeque::new(),
             keeps_replays: plan.order != Order::None && matches!(plan.reader, Reader::Handlers),
-            order_key: (plan.order == Order::Key).then(|| plan.order_key.clone()),
+            order_key: plan.key().cloned(),
             probes: vec![None; plan.handlers.len()],
             awaits_breaker: false,
             governor: Governor::new(plan.concurrency),

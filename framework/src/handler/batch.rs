@@ -1,10 +1,14 @@
 //! Many messages in one call, with a verdict for each.
 
 use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{slice, vec};
 
-use super::erased::{Sequence, catch_panic};
-use crate::Message;
+use futures::FutureExt;
+use futures::future::join_all;
+
+use super::arguments::Extractor;
+use super::{Input, Rejection};
 use crate::outcome::{Verdict, Verdicts};
 
 /// A handler argument: many messages, each made into a `T` by [`FromMessage`](crate::FromMessage).
@@ -95,25 +99,42 @@ pub(super) struct Rejections {
 }
 
 impl Rejections {
-    pub fn extract<T>(
-        messages: &[Message],
-        sequence: Sequence,
-        extract: impl Fn(&Message) -> Result<T, Verdict>,
+    pub async fn extract<T>(element: &Extractor<T>, input: Input<'_>) -> (Batch<T>, Self) {
+        let each =
+            input.messages.iter().enumerate().map(|(index, it)| (it, input.states_of(index)));
+        // A body that makes a decoder panic must not use up its neighbours' attempts.
+        match element {
+            Extractor::Immediate(extract) => {
+                let attempt = |(it, states)| catch_unwind(AssertUnwindSafe(|| extract(it, states)));
+                Self::sort(each.map(attempt), input.is_ordered)
+            }
+            Extractor::Awaited(extract) => {
+                let attempts = Vec::from_iter(each.map(|(it, states)| {
+                    AssertUnwindSafe(async move { extract(it, states).await }).catch_unwind()
+                }));
+                Self::sort(join_all(attempts).await.into_iter(), input.is_ordered)
+            }
+        }
+    }
+
+    fn sort<T>(
+        attempts: impl ExactSizeIterator<Item = std::thread::Result<Result<T, Rejection>>>,
+        is_ordered: bool,
     ) -> (Batch<T>, Self) {
-        let mut items = Vec::with_capacity(messages.len());
-        let mut rejected = Vec::new();
-        for (position, message) in messages.iter().enumerate() {
-            // A body that makes a decoder panic must not use up its neighbours' attempts.
-            let verdict = match catch_panic(|| extract(message)) {
-                Ok(item) => {
+        let count = attempts.len();
+        let (mut items, mut rejected) = (Vec::with_capacity(count), Vec::new());
+        for (position, attempt) in attempts.enumerate() {
+            let verdict = match attempt {
+                Ok(Ok(item)) => {
                     items.push(item);
                     continue;
                 }
-                Err(verdict) => verdict,
+                Ok(Err(rejection)) => rejection.into_verdict::<T>(),
+                Err(panic) => Verdict::from_panic(&*panic),
             };
             rejected.push((position, verdict));
-            if sequence == Sequence::Kept {
-                let rest = position + 1..messages.len();
+            if is_ordered {
+                let rest = position + 1..count;
                 rejected.extend(rest.map(|position| (position, Verdict::Interrupted)));
                 break;
             }

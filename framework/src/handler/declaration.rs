@@ -1,187 +1,120 @@
-//! How the code that `#[consumer]` writes puts a [`Handler`] together. Only that code names these.
+//! How a [`Handler`] is put together from a function. Only `from_fn` and macro output name these.
 
-use std::future::ready;
-use std::time::Duration;
+use std::sync::Arc;
 
-use futures::FutureExt;
 use futures::future::BoxFuture;
 
+use super::arguments::{Argument, BesideBatch, Extractor, Extractors};
 use super::batch::Rejections;
-use super::erased::catch_panic;
-use super::returns::Running;
-use super::{Batch, FromMessage, Handler, Rejection, RequiredStates, State, States};
-use crate::Message;
-use crate::config::{Declared, OnUndecodable, RetryPlan};
+use super::erased::{Function, Input};
+use super::returns::{Answer, ReturnType};
+use super::{Batch, Handler, RequiredStates};
+use crate::config::Declared;
 use crate::outcome::{Verdict, Verdicts};
 
-/// Implemented by the type that `#[consumer]` puts beside a function.
-#[diagnostic::on_unimplemented(
-    message = "this function is not a handler",
-    label = "it has no `#[consumer]` attribute",
-    note = "write `#[consumer(topic = \"..\")]` above the function"
-)]
-pub trait Consumer {
-    /// The function, with its types erased.
-    fn handler() -> Handler;
-}
-
-/// An argument that is the same for every message of a batch.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` cannot be an argument beside a `Batch`",
-    label = "only `State<T>` can",
-    note = "what belongs to each message goes inside the batch, as in `Batch<(Message, Json<T>)>`"
-)]
-pub trait BesideBatch: FromMessage {
-    /// Makes the argument, once for the batch.
-    fn from_states(states: &States) -> Result<Self, Rejection>;
-}
-
-impl<T: Clone + Send + Sync + 'static> BesideBatch for State<T> {
-    fn from_states(states: &States) -> Result<Self, Rejection> {
-        states.get().cloned().map(Self)
-    }
-}
-
-/// The verdict on a message that an argument rejected.
-pub struct Rejected(Verdict);
-
-/// Proof that `T` is an extractor.
-pub struct Extractor<T>(fn(&Message, &States) -> Result<T, Rejection>);
-
-impl<T> Extractor<T> {
-    /// Makes the argument.
-    pub fn extract(&self, message: &Message, states: &States) -> Result<T, Rejected> {
-        (self.0)(message, states).map_err(reject::<T>)
-    }
-}
-
-fn reject<T>(rejection: Rejection) -> Rejected {
-    Rejected(rejection.into_verdict::<T>())
-}
-
 /// A handler in the making.
-pub struct Declaration {
-    declared: Declared,
-    required: RequiredStates,
-}
+#[derive(Default)]
+pub struct Declaration(RequiredStates);
 
 impl Declaration {
-    /// Starts from the attribute's plain keys.
-    pub fn new(
-        name: &'static str,
-        topic: &'static str,
-        tag: Option<&'static str>,
-        timeout: Option<Duration>,
-    ) -> Self {
-        let declared = Declared {
-            name: name.into(),
-            topics: vec![topic.into()],
-            tag: tag.map(Into::into),
-            timeout,
-            ..Declared::default()
-        };
-        Self { declared, required: RequiredStates::default() }
-    }
-
-    /// Adds the key `sql`.
-    pub fn sql(mut self, condition: &'static str) -> Self {
-        self.declared.sql = Some(condition.into());
-        self
-    }
-
-    /// Adds the keys of `retry(..)`.
-    pub fn retry(
-        mut self,
-        attempts: Option<u32>,
-        backoff: Option<Duration>,
-        max_backoff: Option<Duration>,
-    ) -> Self {
-        self.declared.retry = RetryPlan { attempts, backoff, max_backoff };
-        self
-    }
-
-    /// Adds the key `breaker`, or the keys of `breaker(..)`.
-    pub fn breaker(
-        mut self,
-        is_on: bool,
-        failure_rate: Option<f64>,
-        min_calls: Option<u64>,
-        patience: Option<Duration>,
-    ) -> Self {
-        self.declared.has_breaker = Some(is_on);
-        self.declared.breaker_failure_rate = failure_rate;
-        self.declared.breaker_min_calls = min_calls;
-        self.declared.breaker_patience = patience;
-        self
-    }
-
-    /// Adds the key `on_undecodable`.
-    pub fn retries_undecodable(mut self, retries: bool) -> Self {
-        let choice = if retries { OnUndecodable::Retry } else { OnUndecodable::DeadLetter };
-        self.declared.on_undecodable = Some(choice);
-        self
-    }
-
-    /// Adds the keys of `batch(..)`.
-    pub fn batch_limits(
-        mut self,
-        size: Option<usize>,
-        bytes: Option<usize>,
-        wait: Option<Duration>,
-    ) -> Self {
-        self.declared.batch_size = size;
-        self.declared.batch_bytes = bytes;
-        self.declared.batch_wait = wait;
-        self
-    }
-
     /// Adds an argument, or the element of a batch.
-    pub fn argument<T: FromMessage>(&mut self) -> Extractor<T> {
-        T::require_states(&mut self.required);
-        Extractor(T::from_message)
+    pub fn argument<T: Argument<Kind>, Kind>(&mut self) -> Extractor<T> {
+        T::extractor(&mut self.0)
     }
 
     /// Adds an argument of a batch handler other than its batch.
-    pub fn beside_batch<T: BesideBatch>(&mut self) -> fn(&States) -> Result<T, Rejected> {
-        T::require_states(&mut self.required);
-        |states| T::from_states(states).map_err(reject::<T>)
+    pub fn beside_batch<T: BesideBatch>(&mut self) -> Extractor<T> {
+        T::beside_batch(&mut self.0)
     }
 
-    /// Finishes a handler of single messages.
-    pub fn single<F>(self, call: F) -> Handler
+    /// Finishes a handler of single messages. The compiler quotes the `Send` bound to the user.
+    pub fn single<E, R: 'static, F>(
+        self,
+        extractors: E,
+        returns: ReturnType<R>,
+        call: impl Fn(E::Values) -> F + Send + Sync + 'static,
+    ) -> Handler
     where
-        F: Fn(&Message, &States) -> Result<Running, Rejected> + Send + Sync + 'static,
+        E: Extractors,
+        F: Future<Output = R>,
+        F: Send, // Use a `Send` type (`Arc`, tokio's `Mutex`), or end its scope before the await.
     {
-        Handler::new(self.declared, self.required, move |messages, states, _| match messages {
-            [message] => start(|| call(message, states)),
-            _ => {
-                let text = format!("a handler without a `Batch` got {} messages", messages.len());
-                ready(Verdicts::All(Verdict::Failed(text))).boxed()
-            }
-        })
+        self.finish(false, Single { extractors, returns, call })
     }
 
     /// Finishes a batch handler.
-    pub fn batch<T: 'static, F>(mut self, element: Extractor<T>, call: F) -> Handler
+    pub fn batch<T: Send + 'static, E, R: 'static, F>(
+        self,
+        element: Extractor<T>,
+        extractors: E,
+        returns: ReturnType<R>,
+        call: impl Fn(Batch<T>, E::Values) -> F + Send + Sync + 'static,
+    ) -> Handler
     where
-        F: Fn(Batch<T>, &States) -> Result<Running, Rejected> + Send + Sync + 'static,
+        E: Extractors,
+        F: Future<Output = R>,
+        F: Send, // Use a `Send` type (`Arc`, tokio's `Mutex`), or end its scope before the await.
     {
-        self.declared.takes_batch = true;
-        Handler::new(self.declared, self.required, move |messages, states, sequence| {
-            let (batch, rejections) = Rejections::extract(messages, sequence, |message| {
-                element.extract(message, states).map_err(|rejected| rejected.0)
-            });
-            if batch.is_empty() {
-                return ready(rejections.line_up(Verdicts::Each(Vec::new()))).boxed();
+        self.finish(true, Batched { element, extractors, returns, call })
+    }
+
+    fn finish(self, takes_batch: bool, function: impl Function + 'static) -> Handler {
+        let declared = Declared { takes_batch, ..Declared::default() };
+        Handler { declared, required: self.0, function: Arc::new(function) }
+    }
+}
+
+struct Single<E, R, C> {
+    extractors: E,
+    returns: ReturnType<R>,
+    call: C,
+}
+
+impl<E, R, C, F> Function for Single<E, R, C>
+where
+    E: Extractors,
+    C: Fn(E::Values) -> F + Send + Sync,
+    F: Future<Output = R> + Send,
+{
+    fn call<'a>(&'a self, Input { messages, states, .. }: Input<'a>) -> BoxFuture<'a, Answer> {
+        Box::pin(async move {
+            let [message] = messages else {
+                let text = format!("a handler without a `Batch` got {} messages", messages.len());
+                return Verdict::Failed(text).into();
+            };
+            match self.extractors.extract(message, states).await {
+                Ok(values) => self.returns.answer((self.call)(values).await),
+                Err(rejected) => rejected.0.into(),
             }
-            start(|| call(batch, states)).map(|returned| rejections.line_up(returned)).boxed()
         })
     }
 }
 
-fn start(call: impl FnOnce() -> Result<Running, Rejected>) -> BoxFuture<'static, Verdicts> {
-    match catch_panic(|| call().map_err(|rejected| rejected.0)) {
-        Ok(Running(future)) => future,
-        Err(verdict) => ready(Verdicts::All(verdict)).boxed(),
+struct Batched<T, E, R, C> {
+    element: Extractor<T>,
+    extractors: E,
+    returns: ReturnType<R>,
+    call: C,
+}
+
+impl<T: Send, E, R, C, F> Function for Batched<T, E, R, C>
+where
+    E: Extractors,
+    C: Fn(Batch<T>, E::Values) -> F + Send + Sync,
+    F: Future<Output = R> + Send,
+{
+    fn call<'a>(&'a self, input: Input<'a>) -> BoxFuture<'a, Answer> {
+        Box::pin(async move {
+            let (batch, rejections) = Rejections::extract(&self.element, input).await;
+            let mut answer = match input.messages.first().filter(|_| !batch.is_empty()) {
+                None => Answer { verdicts: Verdicts::Each(Vec::new()), error: None },
+                Some(first) => match self.extractors.extract(first, input.states).await {
+                    Ok(values) => self.returns.answer((self.call)(batch, values).await),
+                    Err(rejected) => rejected.0.into(),
+                },
+            };
+            answer.verdicts = rejections.line_up(answer.verdicts);
+            answer
+        })
     }
 }

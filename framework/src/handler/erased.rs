@@ -1,74 +1,74 @@
 //! A handler with its types erased.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
 
+use super::returns::Answer;
 use super::{RequiredStates, States};
 use crate::Message;
 use crate::config::Declared;
-use crate::outcome::{Verdict, Verdicts};
 
-/// A function marked [`#[consumer]`](crate::consumer), as [`handlers!`](crate::handlers) lists it.
+/// A function or method marked [`#[consumer]`](crate::consumer), as [`handlers!`](crate::handlers)
+/// lists it, or a closure given to [`from_fn`](Self::from_fn).
+///
+/// Its methods set what the attribute's keys set. Their values are checked when the app starts,
+/// and `[handlers.NAME]` in the settings overrides them.
 #[derive(Clone)]
-pub struct Handler(Arc<Inner<Call>>);
+#[must_use = "a handler does nothing until it is given to `App::handlers`"]
+pub struct Handler {
+    pub(super) declared: Declared,
+    pub(super) required: RequiredStates,
+    pub(super) function: Arc<dyn Function>,
+}
 
-type Call = dyn Fn(&[Message], &States, Sequence) -> BoxFuture<'static, Verdicts> + Send + Sync;
+/// Makes the arguments and calls the user's code. A panic is the caller's to catch.
+pub(super) trait Function: Send + Sync {
+    fn call<'a>(&'a self, input: Input<'a>) -> BoxFuture<'a, Answer>;
+}
 
-struct Inner<F: ?Sized> {
-    declared: Declared,
-    required: RequiredStates,
-    call: F,
+/// What one call makes its arguments from.
+#[derive(Clone, Copy)]
+pub(crate) struct Input<'a> {
+    /// Exactly one, unless the handler takes a `Batch`.
+    pub messages: &'a [Message],
+    pub states: &'a States,
+    /// For each message, what replaces `states` because its middleware has added to them. It may
+    /// be empty.
+    pub own_states: &'a [Option<States>],
+    /// A batch then ends before a message that an extractor refuses, so that the function never
+    /// sees its successors first.
+    pub is_ordered: bool,
+}
+
+impl<'a> Input<'a> {
+    pub fn new(messages: &'a [Message], states: &'a States, is_ordered: bool) -> Self {
+        Self { messages, states, own_states: &[], is_ordered }
+    }
+
+    pub fn states_of(&self, index: usize) -> &'a States {
+        self.own_states.get(index).and_then(Option::as_ref).unwrap_or(self.states)
+    }
 }
 
 impl Handler {
-    pub(super) fn new<F>(declared: Declared, required: RequiredStates, call: F) -> Self
-    where
-        F: Fn(&[Message], &States, Sequence) -> BoxFuture<'static, Verdicts>
-            + Send
-            + Sync
-            + 'static,
-    {
-        Self(Arc::new(Inner { declared, required, call }))
-    }
-
-    /// The function's name, by which the configuration refers to it.
+    /// The name by which the settings refer to it: the function's, unless it was given another.
     pub fn name(&self) -> &str {
-        &self.0.declared.name
+        &self.declared.name
     }
 
     pub(crate) fn declared(&self) -> &Declared {
-        &self.0.declared
+        &self.declared
     }
 
     /// The names of the types that the arguments need and `states` lacks.
     pub(crate) fn missing_states(&self, states: &States) -> Vec<&'static str> {
-        self.0.required.missing_from(states)
+        self.required.missing_from(states)
     }
 
-    /// Runs the extractors now, and the function when the future is polled. A panic in an extractor
-    /// becomes a verdict; one in the function is the caller's to catch.
-    ///
-    /// A handler that takes no `Batch` must be given exactly one message.
-    pub(crate) fn call(
-        &self,
-        messages: &[Message],
-        states: &States,
-    ) -> BoxFuture<'static, Verdicts> {
-        (self.0.call)(messages, states, Sequence::Free)
-    }
-
-    /// [`call`](Self::call) for an ordered group. A batch ends before a message that an extractor
-    /// refuses, so that the function never sees its successors first. Those are
-    /// [`Verdict::Interrupted`].
-    pub(crate) fn call_in_order(
-        &self,
-        messages: &[Message],
-        states: &States,
-    ) -> BoxFuture<'static, Verdicts> {
-        (self.0.call)(messages, states, Sequence::Kept)
+    pub(crate) fn call<'a>(&'a self, input: Input<'a>) -> BoxFuture<'a, Answer> {
+        self.function.call(input)
     }
 }
 
@@ -76,17 +76,4 @@ impl fmt::Debug for Handler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Handler").field(&self.name()).finish()
     }
-}
-
-/// Whether a message of a batch may reach the function before an earlier one that will be retried.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Sequence {
-    Free,
-    Kept,
-}
-
-/// Runs extractors, whose panic is a verdict on their message.
-pub(super) fn catch_panic<T>(extract: impl FnOnce() -> Result<T, Verdict>) -> Result<T, Verdict> {
-    catch_unwind(AssertUnwindSafe(extract))
-        .unwrap_or_else(|panic| Err(Verdict::from_panic(&*panic)))
 }

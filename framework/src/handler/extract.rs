@@ -27,13 +27,6 @@ use crate::outcome::Verdict;
 ///     }
 /// }
 /// ```
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` cannot be a handler's argument",
-    label = "not an extractor",
-    note = "take `Json<T>`, `String` or `Bytes` for the body, `Message` for all of it, `State<T>` \
-            for a value given to `App::state`, or `Batch<T>` (by that name) for many messages",
-    note = "take each by value, or implement `FromMessage` for a type of your own"
-)]
 pub trait FromMessage: Sized {
     /// Makes the argument. It runs on the handler's task just before the call, and must not block.
     ///
@@ -44,6 +37,39 @@ pub trait FromMessage: Sized {
 
     /// Names the state types that [`from_message`](Self::from_message) reads, so that a missing one
     /// is an error at start.
+    fn require_states(_required: &mut RequiredStates) {}
+}
+
+/// An extractor that may wait, for example for a database or a schema registry.
+///
+/// Its time counts against the handler's timeout. In a [`Batch`](crate::Batch), it runs for all
+/// the messages at once.
+///
+/// ```
+/// use rocketmq_actors::{AsyncFromMessage, Message, Rejection, States};
+///
+/// struct Customer(String);
+///
+/// impl AsyncFromMessage for Customer {
+///     async fn from_message(message: &Message, _: &States) -> Result<Self, Rejection> {
+///         let id = message.keys().next().ok_or_else(|| Rejection::undecodable("no key"))?;
+///         find_name(id).await.map(Customer).map_err(Rejection::retry)
+///     }
+/// }
+/// # async fn find_name(id: &str) -> std::io::Result<String> { Ok(id.to_owned()) }
+/// ```
+pub trait AsyncFromMessage: Sized + Send {
+    /// Makes the argument.
+    ///
+    /// # Errors
+    ///
+    /// A [`Rejection`] keeps this message, and no other, from the handler.
+    fn from_message(
+        message: &Message,
+        states: &States,
+    ) -> impl Future<Output = Result<Self, Rejection>> + Send;
+
+    /// As [`FromMessage::require_states`].
     fn require_states(_required: &mut RequiredStates) {}
 }
 
@@ -108,8 +134,17 @@ impl FromMessage for Bytes {
 /// The body as text. A body that is not UTF-8 is undecodable.
 impl FromMessage for String {
     fn from_message(message: &Message, _: &States) -> Result<Self, Rejection> {
-        str::from_utf8(message.body()).map(str::to_owned).map_err(Rejection::undecodable)
+        text(message.body()).map(str::to_owned)
     }
+}
+
+fn text(body: &[u8]) -> Result<&str, Rejection> {
+    str::from_utf8(body).map_err(|error| {
+        let place = error.valid_up_to();
+        Rejection::undecodable(format_args!(
+            "the body is not UTF-8 at byte {place}; send it as UTF-8"
+        ))
+    })
 }
 
 /// A handler argument: the body, parsed as JSON. A body that is not a `T` is undecodable.
@@ -136,7 +171,22 @@ pub struct Json<T>(pub T);
 
 impl<T: DeserializeOwned> FromMessage for Json<T> {
     fn from_message(message: &Message, _: &States) -> Result<Self, Rejection> {
-        serde_json::from_slice(message.body()).map(Self).map_err(Rejection::undecodable)
+        message.json().map(Self)
+    }
+}
+
+impl Message {
+    /// The body as [`Json<T>`] decodes it, for filters, middleware and order keys.
+    ///
+    /// # Errors
+    ///
+    /// If the body is not a `T`.
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Rejection> {
+        // Windows tools and .NET writers put a byte order mark in front.
+        let json = self.body().strip_prefix("\u{feff}".as_bytes()).unwrap_or(self.body());
+        serde_json::from_slice(json).map_err(|error| {
+            text(self.body()).err().unwrap_or_else(|| Rejection::undecodable(error))
+        })
     }
 }
 

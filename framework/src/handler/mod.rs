@@ -1,33 +1,30 @@
 //! Handlers: their arguments, their return values, and the one type that holds any of them.
 
+pub(crate) mod arguments;
 mod batch;
-mod callbacks;
 pub(crate) mod declaration;
 mod erased;
+mod extension;
 mod extract;
-mod inflate;
-mod meters;
-mod permanent;
-mod pool;
+mod from_fn;
+pub(crate) mod listing;
+pub(crate) mod permanent;
+#[cfg(feature = "protobuf")]
+mod protobuf;
 pub(crate) mod returns;
-mod shared;
+mod settings;
 mod state;
-mod stream_reader;
 #[cfg(test)]
 mod tests;
-mod time_slice;
-mod turn;
-mod worker;
 
 pub use batch::Batch;
-pub(crate) use callbacks::{CallbackList, Callbacks, QueueOwnership};
-pub use callbacks::{DeadLetter, QueueChange};
 pub use erased::Handler;
-pub use extract::{FromMessage, Json, Rejection};
-pub(crate) use inflate::BodyMemory;
+pub(crate) use erased::Input;
+pub use extension::Extension;
+pub use extract::{AsyncFromMessage, FromMessage, Json, Rejection};
+pub use from_fn::HandlerFn;
 pub use permanent::{Permanent, ResultExt};
-pub(crate) use pool::Pool;
-pub(crate) use shared::Observer;
+#[cfg(feature = "protobuf")]
+pub use protobuf::Protobuf;
+pub use settings::IntoTopics;
 pub use state::{RequiredStates, State, States};
-pub(crate) use stream_reader::StreamReader;
-pub(crate) use turn::Turn;

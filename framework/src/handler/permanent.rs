@@ -79,7 +79,7 @@ impl<T, E: Into<BoxError>> ResultExt<T> for Result<T, E> {
 }
 
 /// The verdict on a call that has returned `error`.
-pub(super) fn verdict_of(error: &dyn Display) -> Verdict {
+pub(crate) fn verdict_of(error: &dyn Display) -> Verdict {
     WAS_WRITTEN.set(false);
     // With `#`, anyhow and eyre add the chain of causes.
     let text = shortened(format_args!("{error:#}"));

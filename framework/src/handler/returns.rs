@@ -1,9 +1,9 @@
-//! What handlers may return, and the verdicts that it stands for. Only macro output names these.
+//! What handlers may return, and the verdicts that it stands for. Users never name these.
 
+use std::any::Any;
 use std::fmt::Display;
-
-use futures::FutureExt;
-use futures::future::BoxFuture;
+use std::ops::Deref;
+use std::sync::Arc;
 
 use super::permanent::verdict_of;
 use crate::Outcome;
@@ -16,10 +16,7 @@ use crate::outcome::{Verdict, Verdicts};
     note = "return `()`, `Outcome`, or a `Result` of either whose error is `Display`",
     note = "`Vec<Outcome>` is for a handler that takes a `Batch<T>`"
 )]
-pub trait MessageReturn {
-    /// What the value means for the message.
-    fn decide(self) -> Decision;
-}
+pub trait MessageReturn: Returned {}
 
 /// A return type of a batch handler.
 #[diagnostic::on_unimplemented(
@@ -28,72 +25,141 @@ pub trait MessageReturn {
     note = "return `()`, `Outcome`, `Vec<Outcome>`, or a `Result` of one of these whose error is \
             `Display`"
 )]
-pub trait BatchReturn {
-    /// What the value means for the batch's messages.
-    fn decide(self) -> Decision;
+pub trait BatchReturn: Returned {}
+
+impl MessageReturn for () {}
+impl MessageReturn for Outcome {}
+impl<T: MessageReturn, E: Display + 'static> MessageReturn for Result<T, E> {}
+
+impl BatchReturn for () {}
+impl BatchReturn for Outcome {}
+impl BatchReturn for Vec<Outcome> {}
+impl<T: BatchReturn, E: Display + 'static> BatchReturn for Result<T, E> {}
+
+/// What either kind of handler returns.
+pub trait Returned: 'static {
+    /// What the value means for the call's messages.
+    fn decide(&self) -> Decision;
+
+    /// The error in it.
+    fn error(&self) -> Option<&dyn Any> {
+        None
+    }
 }
 
 /// Keeps the verdicts out of the public API.
 pub struct Decision(Verdicts);
 
-macro_rules! same_for_every_message {
-    ($kind:ident) => {
-        impl $kind for () {
-            fn decide(self) -> Decision {
-                $kind::decide(Outcome::Done)
-            }
-        }
-
-        impl $kind for Outcome {
-            fn decide(self) -> Decision {
-                Decision(Verdicts::All(Verdict::from_outcome(self)))
-            }
-        }
-
-        impl<T: $kind, E: Display> $kind for Result<T, E> {
-            fn decide(self) -> Decision {
-                match self {
-                    Ok(value) => value.decide(),
-                    Err(error) => Decision(Verdicts::All(verdict_of(&error))),
-                }
-            }
-        }
-    };
+impl Returned for () {
+    fn decide(&self) -> Decision {
+        Decision(Verdicts::All(Verdict::Returned(Outcome::Done)))
+    }
 }
 
-same_for_every_message!(MessageReturn);
-same_for_every_message!(BatchReturn);
+impl Returned for Outcome {
+    fn decide(&self) -> Decision {
+        Decision(Verdicts::All(Verdict::from_outcome(self.clone())))
+    }
+}
 
-impl BatchReturn for Vec<Outcome> {
-    fn decide(self) -> Decision {
-        Decision(Verdicts::Each(self.into_iter().map(Verdict::from_outcome).collect()))
+impl Returned for Vec<Outcome> {
+    fn decide(&self) -> Decision {
+        Decision(Verdicts::Each(self.iter().cloned().map(Verdict::from_outcome).collect()))
+    }
+}
+
+impl<T: Returned, E: Display + 'static> Returned for Result<T, E> {
+    fn decide(&self) -> Decision {
+        match self {
+            Ok(value) => value.decide(),
+            Err(error) => Decision(Verdicts::All(verdict_of(error))),
+        }
+    }
+
+    fn error(&self) -> Option<&dyn Any> {
+        self.as_ref().map_or_else(|error| Some(error as &dyn Any), T::error)
+    }
+}
+
+/// A value that holds a handler's error, or `()` if that error cannot cross threads.
+pub(crate) type KeptError = Arc<dyn Returned + Send + Sync>;
+
+/// How a call has ended.
+pub(crate) struct Answer {
+    pub verdicts: Verdicts,
+    /// It is there if the function has returned an error.
+    pub error: Option<KeptError>,
+}
+
+impl From<Verdict> for Answer {
+    fn from(verdict: Verdict) -> Self {
+        Self { verdicts: Verdicts::All(verdict), error: None }
     }
 }
 
 /// Proof that a handler may return `R`.
-pub struct ReturnType<R>(fn(R) -> Decision);
+pub struct ReturnType<R>(fn(R) -> Answer);
+
+impl<R> Clone for ReturnType<R> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<R> Copy for ReturnType<R> {}
 
 /// Checks the return type of a handler of single messages.
 pub fn for_message<R: MessageReturn>() -> ReturnType<R> {
-    ReturnType(R::decide)
+    ReturnType(|returned| answer(returned, |_| Arc::new(())))
 }
 
 /// Checks the return type of a batch handler.
 pub fn for_batch<R: BatchReturn>() -> ReturnType<R> {
-    ReturnType(R::decide)
+    ReturnType(|returned| answer(returned, |_| Arc::new(())))
 }
 
-/// A call of a handler, not yet polled.
-pub struct Running(pub(super) BoxFuture<'static, Verdicts>);
+fn answer<R: Returned>(returned: R, keep: impl FnOnce(R) -> KeptError) -> Answer {
+    let verdicts = returned.decide().0;
+    Answer { verdicts, error: returned.error().is_some().then(|| keep(returned)) }
+}
 
-impl<R: 'static> ReturnType<R> {
-    /// Boxes the handler's future. The compiler quotes the line of the `Send` bound to the user.
-    pub fn run<F>(&self, future: F) -> Running
-    where
-        F: Future<Output = R> + 'static,
-        F: Send, // Use a `Send` type (`Arc`, tokio's `Mutex`), or end its scope before the await.
-    {
-        let decide = self.0;
-        Running(Box::pin(future.map(move |returned| decide(returned).0)))
+impl<R> ReturnType<R> {
+    pub(super) fn answer(&self, returned: R) -> Answer {
+        (self.0)(returned)
+    }
+}
+
+impl<R: Returned + Send + Sync> ReturnType<R> {
+    /// Keeps an error for middleware to look at.
+    pub fn with_error(self) -> Self {
+        Self(|returned| answer(returned, |returned| Arc::new(returned)))
+    }
+}
+
+/// Method lookup reaches this where `R` cannot cross threads, as with `Box<dyn Error>`.
+pub struct OnlyText<R>(pub ReturnType<R>);
+
+/// Lets macro output keep an error if its type allows that, and accept the handler either way.
+pub struct WithError<R>(pub OnlyText<R>);
+
+impl<R: Returned + Send + Sync> WithError<R> {
+    /// With the error.
+    pub fn best(&self) -> ReturnType<R> {
+        self.0.0.with_error()
+    }
+}
+
+impl<R> OnlyText<R> {
+    /// Without the error.
+    pub fn best(&self) -> ReturnType<R> {
+        self.0
+    }
+}
+
+impl<R> Deref for WithError<R> {
+    type Target = OnlyText<R>;
+
+    fn deref(&self) -> &OnlyText<R> {
+        &self.0
     }
 }

@@ -1,3 +1,4 @@
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -5,6 +6,7 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
+use super::Input;
 use crate::config::RetryPlan;
 use crate::outcome::{Verdict, Verdicts};
 use crate::{
@@ -32,7 +34,9 @@ fn message(body: &[u8]) -> Message {
 }
 
 fn call(handlers: Vec<Handler>, messages: &[Message], states: &States) -> Verdicts {
-    handlers[0].call(messages, states).now_or_never().unwrap()
+    let call = AssertUnwindSafe(handlers[0].call(Input::new(messages, states, false)));
+    let answer = call.catch_unwind().now_or_never().unwrap();
+    answer.map_or_else(|panic| Verdicts::All(Verdict::from_panic(&*panic)), |it| it.verdicts)
 }
 
 fn verdict(handlers: Vec<Handler>, body: impl AsRef<[u8]>) -> Verdict {
@@ -194,7 +198,10 @@ fn only_text_is_a_string_but_anything_is_bytes() {
     async fn raw(_: Bytes) {}
 
     let reason = undecodable(verdict(handlers![text], b"ab\xff"));
-    assert!(reason.starts_with("cannot extract String: invalid utf-8"), "{reason}");
+    assert!(
+        reason.starts_with("cannot extract String: the body is not UTF-8 at byte 2"),
+        "{reason}"
+    );
     assert_eq!(verdict(handlers![raw], b"ab\xff"), DONE);
 }
 
@@ -265,7 +272,8 @@ fn an_ordered_batch_ends_before_a_message_that_may_come_again() {
         let calls = Calls::default();
         let states = States::default().with(calls.clone());
         let messages = messages(&["2", "4", obstacle, "6"]);
-        let verdicts = handlers![retry_odd][0].call_in_order(&messages, &states).now_or_never();
+        let input = Input::new(&messages, &states, true);
+        let verdicts = handlers![retry_odd][0].call(input).now_or_never().map(|it| it.verdicts);
         let expected = vec![DONE, DONE, moody_verdict(obstacle), Verdict::Interrupted];
         assert_eq!(verdicts, Some(Verdicts::Each(expected)));
         assert_eq!(*calls.lock(), [[2, 4]]);

@@ -1,147 +1,198 @@
-//! Takes each message of a call through the middleware, and those that come out to the handler.
+//! The middleware of one handler, and a call's way through it.
 
+use std::collections::HashSet;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, Either, join, join_all, select};
-use tokio::sync::oneshot;
+use futures::future::BoxFuture;
+use tokio::time::Instant;
 
-use super::{AnyMiddleware, Middleware, Next};
+use super::batch::{AnyBatchMiddleware, BatchMiddleware, BatchNext};
+use super::failure::{self, Ending, Failure};
+use super::single::{AnyMiddleware, Middleware, Next};
 use crate::config::{GroupPlan, Order};
+use crate::handler::Input;
+use crate::handler::returns::{Answer, KeptError};
+use crate::message::OrderKey;
 use crate::outcome::{Verdict, Verdicts};
-use crate::{Message, Outcome};
+use crate::{Handler, Message, Outcome, States};
 
-/// An app's middleware, outermost first, each with the one handler that it is for, if any.
-#[derive(Default)]
-pub(crate) struct Layers(Vec<(Option<String>, Arc<dyn AnyMiddleware>)>);
+#[derive(Clone)]
+pub(crate) enum Layer {
+    /// Around each message.
+    Message(Arc<dyn AnyMiddleware>),
+    /// Around each call of a batch handler.
+    Batch(Arc<dyn AnyBatchMiddleware>),
+    /// Around each call of any handler.
+    #[cfg(feature = "tower")]
+    Call(Arc<dyn AnyBatchMiddleware>),
+}
 
-impl Layers {
-    pub fn push(&mut self, handler: Option<String>, middleware: impl Middleware) {
-        self.0.push((handler, Arc::new(middleware)));
+impl Layer {
+    pub fn message(middleware: impl Middleware) -> Self {
+        Self::Message(Arc::new(middleware))
     }
 
-    /// The handlers that have middleware of their own.
-    pub fn named_handlers(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().filter_map(|(handler, _)| handler.as_deref())
+    pub fn batch(middleware: impl BatchMiddleware) -> Self {
+        Self::Batch(Arc::new(middleware))
     }
 
-    pub fn chain(&self, group: &GroupPlan, handler: &str) -> Option<Arc<Chain>> {
-        let applying =
-            self.0.iter().filter(|(only, _)| only.as_ref().is_none_or(|it| it == handler));
-        let layers: Vec<_> = applying.map(|(_, layer)| layer.clone()).collect();
-        let order_key = (group.order == Order::Key).then(|| group.order_key.clone());
-        let retries_undecodable = group
-            .handlers
-            .iter()
-            .any(|it| it.name == handler && it.retries_undecodable(group.order));
-        let (group, ordered) = (group.name.clone(), group.order != Order::None);
-        (!layers.is_empty()).then(|| {
-            Arc::new(Chain {
-                group,
-                handler: handler.into(),
-                ordered,
-                order_key,
-                retries_undecodable,
-                layers,
-            })
-        })
+    pub fn applies_to(&self, handler: &Handler) -> bool {
+        !matches!(self, Self::Batch(_)) || handler.declared().takes_batch
     }
 }
 
 /// The middleware of one handler in one group, outermost first.
 pub(crate) struct Chain {
-    pub group: String,
-    pub handler: String,
-    pub ordered: bool,
-    pub order_key: Option<String>,
-    pub retries_undecodable: bool,
-    pub layers: Vec<Arc<dyn AnyMiddleware>>,
+    pub(super) group: String,
+    pub(super) handler: Handler,
+    pub(super) states: States,
+    pub(super) layers: Vec<Layer>,
+    pub(super) is_ordered: bool,
+    order_key: Option<OrderKey>,
+    retries_undecodable: AtomicBool,
 }
 
-/// How far a message got before the handler's call.
-enum Way<'a> {
-    Answered(Verdict),
-    /// Its middleware waits for the handler's outcome.
-    Arrived(oneshot::Sender<Outcome>, BoxFuture<'a, Outcome>),
+/// The messages of a call, with what middleware has added so far.
+#[derive(Clone)]
+pub(super) struct Delivery {
+    pub messages: Vec<Message>,
+    /// In place of the app's.
+    pub states: Option<States>,
+    /// As in [`Input`].
+    pub own_states: Vec<Option<States>>,
+    /// Until then, a batch that middleware has split may begin another part.
+    pub begin_until: Option<Instant>,
 }
 
 impl Chain {
-    pub async fn call(
-        self: &Arc<Self>,
-        messages: &[Message],
-        handle: impl FnOnce(&[Message]) -> BoxFuture<'static, Verdicts>,
-    ) -> Verdicts {
-        let ways = join_all(messages.iter().map(|message| self.enter(message))).await;
-        // In an ordered group, nothing may overtake a message that is to come again.
-        let comes_again = |way: &Way<'_>| matches!(way, Way::Answered(it) if it.may_come_again());
-        let cut = ways.iter().position(comes_again).filter(|_| self.ordered).unwrap_or(ways.len());
-        let passing = messages.iter().zip(&ways[..cut]);
-        let arrived = passing.filter(|(_, way)| matches!(way, Way::Arrived(..)));
-        let arrived: Vec<_> = arrived.map(|(message, _)| message.clone()).collect();
-
-        let verdicts = if arrived.is_empty() {
-            Verdicts::Each(Vec::new())
-        } else {
-            let result = AssertUnwindSafe(handle(&arrived)).catch_unwind().await;
-            result.unwrap_or_else(|panic| Verdicts::All(Verdict::from_panic(&*panic)))
-        };
-        let mut verdicts = (0..arrived.len()).map(|index| verdicts.of(index));
-        let mut failed_lanes = Vec::new();
-        let leaving = ways.into_iter().zip(messages).map(|(way, message)| {
-            let verdict = matches!(way, Way::Arrived(..)).then(|| verdicts.next()).flatten();
-            let verdict = verdict.unwrap_or(Verdict::Interrupted);
-            let lane =
-                (message.queue(), self.order_key.as_deref().and_then(|it| message.order_key(it)));
-            // It is delivered again, so no middleware may remember it as done.
-            let repeats = failed_lanes.contains(&lane)
-                || (self.retries_undecodable && matches!(verdict, Verdict::Undecodable(_)));
-            if self.ordered && verdict.may_come_again() {
-                failed_lanes.push(lane);
-            }
-            leave(way, verdict, repeats)
-        });
-        Verdicts::Each(join_all(leaving.collect::<Vec<_>>()).await)
+    pub fn new(plan: &GroupPlan, handler: Handler, states: States, layers: Vec<Layer>) -> Self {
+        let (group, is_ordered) = (plan.name.clone(), plan.order != Order::None);
+        let (order_key, retries_undecodable) = (plan.key().cloned(), AtomicBool::default());
+        let chain =
+            Self { group, handler, states, layers, is_ordered, order_key, retries_undecodable };
+        chain.tune(plan);
+        chain
     }
 
-    async fn enter(self: &Arc<Self>, message: &Message) -> Way<'static> {
-        let (arrival, arrived) = oneshot::channel();
-        let next = Next { chain: self.clone(), depth: 0, message: message.clone(), arrival };
-        let (outcome, error) = match select(next.run().boxed(), arrived).await {
-            Either::Left((outcome, mut arrived)) => {
-                (outcome, arrived.try_recv().ok().and_then(Result::err))
-            }
-            Either::Right((Ok(Ok(answer)), rest)) => return Way::Arrived(answer, rest),
-            Either::Right((stopped, rest)) => (rest.await, stopped.ok().and_then(Result::err)),
-        };
-        Way::Answered(own_verdict(outcome, error))
+    pub fn handler(&self) -> &Handler {
+        &self.handler
     }
-}
 
-/// Middleware has no errors, so its plain retry stands for one, and counts for the breaker.
-fn own_verdict(outcome: Outcome, error: Option<String>) -> Verdict {
-    match outcome {
-        Outcome::Retry => {
-            Verdict::Failed(error.unwrap_or_else(|| "middleware asked for a retry".to_owned()))
+    /// Takes over what a reload has changed.
+    pub fn tune(&self, plan: &GroupPlan) {
+        let own = plan.handlers.iter().find(|it| it.name == self.handler.name());
+        let retries = own.is_some_and(|it| it.retries_undecodable(plan.order));
+        self.retries_undecodable.store(retries, Ordering::Relaxed);
+    }
+
+    /// Makes one call, which will be cancelled at `deadline`. A panic is the caller's to catch.
+    pub fn call<'a>(
+        self: &'a Arc<Self>,
+        messages: &'a [Message],
+        deadline: Instant,
+    ) -> BoxFuture<'a, Answer> {
+        match messages {
+            _ if self.layers.is_empty() => {
+                self.handler.call(Input::new(messages, &self.states, self.is_ordered))
+            }
+            [message] if !self.handler.declared().takes_batch => Box::pin(async move {
+                failure::verdict(Next::enter(self, 0, message, None, None).await).into()
+            }),
+            _ => Box::pin(async move {
+                let now = Instant::now();
+                let delivery = Delivery {
+                    messages: messages.to_vec(),
+                    states: None,
+                    own_states: Vec::new(),
+                    begin_until: Some(now + deadline.saturating_duration_since(now) / 2),
+                };
+                let endings = self.call_from(0, delivery).await;
+                let verdicts = Verdicts::Each(endings.into_iter().map(failure::verdict).collect());
+                Answer { verdicts, error: None }
+            }),
         }
-        outcome => Verdict::from_outcome(outcome),
+    }
+
+    /// Takes `delivery` through the layers from `depth` on, and gives an ending for each message.
+    pub(super) fn call_from(
+        self: &Arc<Self>,
+        depth: usize,
+        delivery: Delivery,
+    ) -> BoxFuture<'_, Vec<Ending>> {
+        Box::pin(async move {
+            let messages = &delivery.messages;
+            let endings = async {
+                match self.layers.get(depth) {
+                    None => self.call_handler(&delivery).await,
+                    Some(Layer::Message(_)) if self.handler.declared().takes_batch => {
+                        super::gather::run(self, depth, &delivery).await
+                    }
+                    Some(Layer::Message(_)) => {
+                        let states = delivery.states.clone();
+                        vec![Next::enter(self, depth, &messages[0], states, None).await]
+                    }
+                    Some(Layer::Batch(layer)) => {
+                        BatchNext::enter(self, depth, &**layer, delivery.clone()).await
+                    }
+                    #[cfg(feature = "tower")]
+                    Some(Layer::Call(layer)) => {
+                        BatchNext::enter(self, depth, &**layer, delivery.clone()).await
+                    }
+                }
+            };
+            let mut endings = catch_panic(endings)
+                .await
+                .unwrap_or_else(|failure| messages.iter().map(|_| Err(failure.clone())).collect());
+            self.repeat_followers(messages, &mut endings);
+            endings
+        })
+    }
+
+    async fn call_handler(&self, delivery: &Delivery) -> Vec<Ending> {
+        let Delivery { messages, states, own_states, .. } = delivery;
+        let states = states.as_ref().unwrap_or(&self.states);
+        let input = Input { messages, states, own_states, is_ordered: self.is_ordered };
+        let Answer { verdicts, error } = self.handler.call(input).await;
+        (0..messages.len()).map(|index| self.ending(verdicts.of(index), error.clone())).collect()
+    }
+
+    /// The handler's verdict as middleware is shown it.
+    #[inline]
+    pub(super) fn ending(&self, verdict: Verdict, error: Option<KeptError>) -> Ending {
+        match verdict {
+            Verdict::Returned(outcome) if error.is_none() => Ok(outcome),
+            Verdict::Returned(_) | Verdict::Failed(_) => Err(Failure::new(verdict, error)),
+            Verdict::Undecodable(_) if !self.retries_undecodable.load(Ordering::Relaxed) => {
+                Err(Failure::new(verdict, None).given_up())
+            }
+            _ => Err(Failure::new(verdict, None)),
+        }
+    }
+
+    /// What follows a retry in its lane comes again, so no middleware may remember it as done.
+    fn repeat_followers(&self, messages: &[Message], endings: &mut [Ending]) {
+        if !self.is_ordered || endings.iter().all(|it| matches!(it, Ok(Outcome::Done))) {
+            return;
+        }
+        let mut held = HashSet::new();
+        for (message, ending) in messages.iter().zip(endings) {
+            let lane = (message.queue(), self.order_key.as_ref().and_then(|it| it.of(message)));
+            if failure::comes_again(ending) {
+                held.insert(lane);
+            } else if held.contains(&lane) {
+                *ending = Err(Failure::interrupted());
+            }
+        }
     }
 }
 
-/// Shows the middleware the handler's verdict. That stands, with its reason, unless it is changed.
-async fn leave(way: Way<'_>, verdict: Verdict, repeats: bool) -> Verdict {
-    let (answer, rest) = match way {
-        Way::Answered(verdict) => return verdict,
-        // The handler never saw the message, so there is no outcome to show.
-        Way::Arrived(..) if verdict == Verdict::Interrupted => return verdict,
-        Way::Arrived(answer, rest) => (answer, rest),
-    };
-    let shown = match &verdict {
-        _ if repeats => Outcome::Retry,
-        Verdict::Returned(outcome) => outcome.clone(),
-        Verdict::Undecodable(reason) => Outcome::dead_letter(reason),
-        _ => Outcome::Retry,
-    };
-    let (_, outcome) = join(async { answer.send(shown.clone()) }, rest).await;
-    if outcome == shown { verdict } else { own_verdict(outcome, None) }
+/// So that outer middleware sees a panic as a failure.
+pub(super) fn catch_panic<T>(
+    work: impl Future<Output = T>,
+) -> impl Future<Output = Result<T, Failure>> {
+    let failure = |panic: Box<_>| Failure::new(Verdict::from_panic(&*panic), None);
+    AssertUnwindSafe(work).catch_unwind().map(move |result| result.map_err(failure))
 }

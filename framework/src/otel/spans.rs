@@ -1,6 +1,7 @@
 //! The spans with the feature `otel`. Attributes bypass `tracing`, so that log lines stay short.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use opentelemetry::propagation::{Extractor, Injector, TextMapPropagator};
 use opentelemetry::trace::{Status, TraceContextExt};
@@ -9,8 +10,9 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::Message;
 use crate::outcome::{Outcome, Verdict, Verdicts};
+use crate::protocol::Namespace;
+use crate::{Message, Receipt, SendError};
 
 /// The span of one handler call: a child of its message's, or linked to those of its batch.
 pub fn process(group: &str, handler: &str, messages: &[Message]) -> Span {
@@ -47,18 +49,21 @@ pub fn process(group: &str, handler: &str, messages: &[Message]) -> Span {
         messages.iter().for_each(|it| span.add_link(context_of(it).span().span_context().clone()));
         span.set_attribute("messaging.batch.message_count", messages.len() as i64);
     }
-    describe(&span, "process", first.topic());
+    describe(&span, "process", first.topic(), first.namespace());
+    set_server(&span, &first.store_host().to_string());
+    let group =
+        first.namespace().and_then(|it| group.strip_prefix(it)?.strip_prefix('%')).unwrap_or(group);
     span.set_attribute("messaging.consumer.group.name", group.to_owned());
     span
 }
 
 /// Marks the span of a call in which any message failed.
 pub fn finish(span: &Span, verdicts: &Verdicts) {
-    let kind = |verdict: &Verdict| match verdict {
+    let kind = |verdict: &Verdict| match verdict.cause() {
         Verdict::Returned(Outcome::Done) | Verdict::Shed => None,
         Verdict::Returned(Outcome::DeadLetter(_)) => Some("dead_letter"),
         Verdict::Returned(_) => Some("retry"),
-        Verdict::Failed(_) => Some("error"),
+        Verdict::Failed(_) | Verdict::Delayed(..) => Some("error"),
         Verdict::Panicked(_) => Some("panic"),
         Verdict::TimedOut(_) => Some("timeout"),
         Verdict::Undecodable(_) | Verdict::Damaged(_) => Some("undecodable"),
@@ -71,12 +76,49 @@ pub fn finish(span: &Span, verdicts: &Verdicts) {
 }
 
 /// The span of one send, which the message's properties name from now on.
-pub fn send(topic: &str, properties: &mut BTreeMap<String, String>) -> Span {
+pub fn send(topic: &str, namespace: &Namespace, properties: &mut BTreeMap<String, String>) -> Span {
+    let topic = namespace.unwrap(topic);
     let name = format!("send {}", topic.escape_debug());
     let span = tracing::info_span!("send", otel.name = name, otel.kind = "producer");
-    describe(&span, "send", topic);
+    describe(&span, "send", topic, namespace.name());
     span.in_scope(|| carry_on(properties));
     span
+}
+
+/// Adds how the send has ended. `master` gives the address of a broker.
+pub fn finish_send(
+    span: &Span,
+    result: &Result<Receipt, SendError>,
+    master: impl FnOnce(&str) -> Option<Arc<str>>,
+) {
+    if span.is_disabled() {
+        return;
+    }
+    if let Ok(receipt) | Err(SendError::NotDurable(receipt)) = result {
+        span.set_attribute("messaging.message.id", receipt.id().to_owned());
+        span.set_attribute("messaging.destination.partition.id", receipt.queue().id().to_string());
+        master(receipt.queue().broker()).inspect(|address| set_server(span, address));
+    }
+    let Err(error) = result else { return };
+    error.request_error().and_then(|it| it.server()).inspect(|address| set_server(span, address));
+    let kind = match error {
+        SendError::Invalid(_) => "invalid",
+        SendError::NoQueue(_) => "no_queue",
+        SendError::NotDurable(_) => "not_durable",
+        _ if error.is_timeout() => "timeout",
+        _ if error.is_unreachable() => "unreachable",
+        _ if error.is_denied() => "denied",
+        _ if error.is_busy() => "busy",
+        _ => "refused",
+    };
+    span.set_attribute("error.type", kind);
+    span.set_status(Status::error(kind));
+}
+
+fn set_server(span: &Span, address: &str) {
+    let Some((host, port)) = address.rsplit_once(':') else { return };
+    span.set_attribute("server.address", host.trim_matches(['[', ']']).to_owned());
+    port.parse::<i64>().into_iter().for_each(|port| span.set_attribute("server.port", port));
 }
 
 /// Names the current span in the properties, unless the user has named one.
@@ -88,7 +130,8 @@ pub fn carry_on(properties: &mut BTreeMap<String, String>) {
     }
 }
 
-fn describe(span: &Span, operation: &'static str, topic: &str) {
+fn describe(span: &Span, operation: &'static str, topic: &str, namespace: Option<&str>) {
+    span.set_attribute("messaging.rocketmq.namespace", namespace.unwrap_or_default().to_owned());
     span.set_attribute("messaging.system", "rocketmq");
     span.set_attribute("messaging.operation.name", operation);
     span.set_attribute("messaging.operation.type", operation);

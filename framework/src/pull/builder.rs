@@ -16,8 +16,8 @@ use crate::actors::GroupParts;
 use crate::app::{AppSpec, GroupSpec, Root};
 use crate::config::StrategyPlan;
 use crate::filter::FilterHooks;
-use crate::handler::{CallbackList, Callbacks, Pool};
 use crate::offsets::AnyStore;
+use crate::workers::{CallbackList, Callbacks, Pool};
 use crate::{AllocationStrategy, MessageQueue, OffsetStore, QueueChange, StartError, allocate};
 
 /// A stream that has not started, from [`PullClient::stream`].
@@ -129,8 +129,7 @@ impl<Commit> StreamBuilder<Commit> {
         let strategies = BTreeMap::from_iter(self.strategy.map(|own| (String::new(), own)));
         let runtime = Handle::current();
         crate::telemetry::describe();
-        let pool =
-            Pool::new(&plan, Vec::new(), &Default::default(), Default::default(), runtime.clone());
+        let pool = Pool::new(&plan, Vec::new(), runtime.clone());
         let reader = pool.stream_reader();
         let parts = GroupParts {
             pool,

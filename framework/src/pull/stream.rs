@@ -11,8 +11,8 @@ use futures::Stream;
 use parking_lot::Mutex;
 
 use crate::actors::Scope;
-use crate::handler::StreamReader;
 use crate::outcome::Verdict;
+use crate::workers::StreamReader;
 use crate::{
     AppHandle, ControlError, DrainError, Message, MessageQueue, Outcome, Position, Status,
 };

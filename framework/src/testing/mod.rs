@@ -26,6 +26,7 @@
 //! # Ok(()) }
 //! ```
 
+mod downstream;
 mod member;
 mod network;
 mod record;
@@ -45,6 +46,7 @@ use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+pub use self::downstream::{Downstream, Unavailable};
 pub use self::member::Member;
 pub use self::network::{Fault, code};
 use self::network::{Interceptor, Network, Plug};
@@ -90,6 +92,8 @@ pub struct TestKit {
     /// That of the latest app.
     namespace: Mutex<Namespace>,
     producer: OnceCell<Producer>,
+    /// Sends for `publish`, past every fault.
+    publisher: OnceCell<Producer>,
     _ends_everything: DropGuard,
 }
 
@@ -143,6 +147,7 @@ impl TestKitBuilder {
             journal: Journal::default(),
             namespace: Mutex::default(),
             producer: OnceCell::new(),
+            publisher: OnceCell::new(),
             _ends_everything: ended.drop_guard(),
         }
     }
@@ -183,15 +188,23 @@ impl TestKit {
     pub async fn publish(&self, message: Outgoing) -> Receipt {
         let topic = self.whole(message.topic());
         self.ensure_topic(&topic);
-        match self.producer().await.send(message.in_topic(topic)).await {
+        let publisher = self.publisher.get_or_init(async || Producer::new(self.own_client().await));
+        match publisher.await.send(message.in_topic(topic)).await {
             Ok(receipt) => receipt,
             Err(error) => panic!("the message was not sent: {error}"),
         }
     }
 
     /// A producer for this cluster, to give to handlers that send. It applies no namespace.
+    ///
+    /// [`intercept`](Self::intercept) and [`throttle`](Self::throttle) apply to it as to a member.
+    ///
+    /// # Panics
+    ///
+    /// If it is first asked for while a fault keeps it from the name server.
     pub async fn producer(&self) -> Producer {
-        self.producer.get_or_init(async || Producer::new(self.own_client().await)).await.clone()
+        let connect = async || Producer::new(self.client(Some("producer".to_owned())).await);
+        self.producer.get_or_init(connect).await.clone()
     }
 
     /// Every delivery that has ended, in that order.
@@ -232,7 +245,8 @@ impl TestKit {
         self.offsets(group, topic).into_iter().filter_map(|(_, offset)| offset).sum()
     }
 
-    /// Shows `decide` each request of every member from now on, in place of any earlier one.
+    /// Shows `decide` each request of every member and of the [`producer`](Self::producer) from now
+    /// on, in place of any earlier one.
     ///
     /// ```
     /// use rocketmq_actors::testing::{Fault, TestKit, code};
@@ -247,6 +261,13 @@ impl TestKit {
     pub fn intercept(&self, mut decide: impl FnMut(&Request<'_>) -> Fault + Send + 'static) {
         let interceptor: Interceptor = Box::new(move |_, request| decide(request));
         self.network.intercept(interceptor);
+    }
+
+    /// Expires every queue lock now, as the brokers would after a minute without a renewal.
+    ///
+    /// The queues of a member that has crashed are then free. Running members take theirs again.
+    pub fn expire_locks(&self) {
+        self.cluster.expire_locks();
     }
 
     /// Kills a broker. It keeps its messages, and loses its locks and up to 5 s of commits.
@@ -274,11 +295,16 @@ impl TestKit {
     }
 
     pub(crate) async fn own_client(&self) -> Client {
+        self.client(None).await
+    }
+
+    /// Faults apply to one that has a name.
+    async fn client(&self, name: Option<String>) -> Client {
         let config = Config::from_toml("")
             .map(|config| config.with_name_servers([InProcessCluster::NAME_SERVER]));
         let plan = config.and_then(|config| config.client()).expect("the defaults are valid");
-        let client = Client::connect(plan, self.environment(self.network.plug(None))).await;
-        client.expect("the name server always runs")
+        let client = Client::connect(plan, self.environment(self.network.plug(name))).await;
+        client.unwrap_or_else(|error| panic!("call `producer` before `intercept`: {error}"))
     }
 
     fn environment(&self, plug: Arc<Plug>) -> Environment {

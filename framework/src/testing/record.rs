@@ -6,8 +6,8 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::config::GroupPlan;
-use crate::handler::Observer;
 use crate::outcome::Verdict;
+use crate::workers::Observer;
 use crate::{Message, Outcome};
 
 /// One message in one call that has ended.
@@ -49,6 +49,7 @@ impl Journal {
                 Verdict::Interrupted | Verdict::Shed => return,
                 Verdict::Returned(outcome) => (outcome, None),
                 Verdict::Failed(text) | Verdict::Panicked(text) => (Outcome::Retry, Some(text)),
+                Verdict::Delayed(cause, delay) => (Outcome::RetryAfter(delay), cause.failure()),
                 Verdict::TimedOut(time) => {
                     (Outcome::Retry, Some(format!("timed out after {time:?}")))
                 }

@@ -124,20 +124,32 @@ impl TestKit {
         if self.running().is_empty() {
             lines.push("no member is running".to_owned());
         }
+        let mut waits_for_lock = false;
         for (member, status) in self.statuses().await {
             lines.push(format!("{}:", member.name()));
             lines
                 .extend(status.problems.iter().chain(&status.warnings).map(|it| format!("  {it}")));
-            for group in &status.groups {
+            for (group, membership) in status.groups.iter().zip(&member.groups) {
                 lines.push(format!("  group {} is {:?}", group.name, group.state));
                 lines.extend(group.warnings.iter().map(|it| format!("    {it}")));
                 lines.extend(group.open_breakers.iter().map(|it| format!("    {}", it.reason)));
-                for QueueStatus { queue, position, lag, reason, .. } in &group.queues {
-                    let (position, reason) =
-                        (position.unwrap_or(0), reason.as_deref().unwrap_or("-"));
+                for QueueStatus { queue, position, reason, .. } in &group.queues {
+                    // A member knows neither end of a queue that has not started.
+                    let stored = || self.cluster.committed(&membership.name, queue);
+                    let position = position.or_else(stored).unwrap_or(0);
+                    let end =
+                        self.cluster.ends(queue.topic()).into_iter().find(|it| it.0 == *queue);
+                    let lag = end.map_or(0, |(_, end)| end.saturating_sub(position));
+                    let reason = reason.as_deref().unwrap_or("-");
                     lines.push(format!("    {queue} is at {position}, {lag} behind: {reason}"));
+                    waits_for_lock |= reason.starts_with("waiting for its lock");
                 }
             }
+        }
+        if waits_for_lock {
+            lines.push(
+                "a crashed member's locks last a minute; `expire_locks` ends them".to_owned(),
+            );
         }
         let deliveries = self.deliveries();
         let last = &deliveries[deliveries.len().saturating_sub(LAST_DELIVERIES)..];

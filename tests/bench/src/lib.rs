@@ -41,6 +41,9 @@ pub struct Options {
     pub orderly: bool,
     #[arg(long)]
     pub echo: bool,
+    /// Puts middleware that does nothing around the handler.
+    #[arg(long)]
+    pub middleware: bool,
     /// This many groups each read the whole topic, and `messages` counts for them all.
     #[arg(long, default_value_t = 1)]
     pub groups: u8,

@@ -15,7 +15,7 @@ use crate::actors::command::Setup;
 use crate::actors::context::GroupContext;
 use crate::actors::peers::Peers;
 use crate::client::{Idling, paused_on_broker};
-use crate::config::{GroupPlan, Order};
+use crate::config::GroupPlan;
 use crate::filter::{Coverage, Interest, TopicFilter};
 use crate::flow::control::Controls;
 use crate::flow::memory::Account;
@@ -147,8 +147,9 @@ impl QueueContext {
         let handlers = handlers.into_iter().map(|handler| &plan.handlers[handler]);
         let interests = (handlers.flat_map(Interest::of))
             .filter(|it| self.filter().is_retry() || it.topic == self.queue.topic());
-        let order =
-            (self.group.is_ordered(), (plan.order == Order::Key).then_some(&plan.order_key));
+        // No property has an empty name, so that can stand for a computed key.
+        let key = plan.key().map(|key| key.property().unwrap_or_default());
+        let order = (self.group.is_ordered(), key);
         let queue = (self.queue.topic(), self.queue.broker(), self.queue.id());
         let max_body_size = self.group.client.plan().max_body_size;
         let settings = (queue, order, Vec::from_iter(interests), max_body_size);

@@ -34,6 +34,7 @@ use self::reread::{Rereads, Widening};
 use self::verifier::Verifier;
 use super::command::{Refusal, Replies, Setup};
 use super::drive::{Alarm, Driven, Driver, earliest};
+use crate::ShortfallKind;
 use crate::backoff::Backoff;
 use crate::flow::backlog::Backlog;
 use crate::flow::control::Controls;
@@ -288,7 +289,9 @@ impl ProcessQueue {
                 let is_recorded = |backlog: &Backlog, cx: &mut task::Context<'_>| {
                     let ask = || self.context.clone().members_read_gaps().boxed_local();
                     let answer = self.members_read_gaps.get_or_insert_with(ask).poll_unpin(cx);
-                    answer.map(|all| all && position.can_record(&backlog.gaps()))
+                    answer.map(|all| {
+                        all && backlog.knows_its_gaps() && position.can_record(&backlog.gaps())
+                    })
                 };
                 let may_call = !self.paused && !position.is_rewinding();
                 if !epoch.is_drained(is_recorded, may_call.then_some(deadline), cx, now) {
@@ -301,9 +304,11 @@ impl ProcessQueue {
                     if repeats > 0 {
                         let what = "the drain timed out; messages will repeat";
                         queue_event!(warn, group, queue, offset, repeats, "{what}");
-                        group.fall_short(format_args!(
-                            "{queue}: the drain timed out, and {repeats} messages will repeat"
-                        ));
+                        group.fall_short(
+                            ShortfallKind::TimedOut,
+                            Some(&queue),
+                            format_args!("the drain timed out, and {repeats} messages will repeat"),
+                        );
                     }
                 }
                 position.set_gaps(epoch.backlog.gaps());
@@ -323,9 +328,11 @@ impl ProcessQueue {
                             repeats,
                             "{cause}; messages will repeat"
                         );
-                        group.fall_short(format_args!(
-                            "{queue}: {cause}, and up to {repeats} messages will repeat"
-                        ));
+                        group.fall_short(
+                            ShortfallKind::NotStored,
+                            Some(&queue),
+                            format_args!("{cause}, and up to {repeats} messages will repeat"),
+                        );
                     }
                     queue_event!(debug, group, queue, offset, "handed over the queue");
                 } else if now >= deadline {
@@ -339,9 +346,11 @@ impl ProcessQueue {
                         reason,
                         "the last commit failed; messages will repeat"
                     );
-                    group.fall_short(format_args!(
-                        "{queue}: offset {offset} was not committed: {reason}"
-                    ));
+                    group.fall_short(
+                        ShortfallKind::NotStored,
+                        Some(&queue),
+                        format_args!("offset {offset} was not committed: {reason}"),
+                    );
                 } else {
                     return false;
                 }

@@ -6,8 +6,9 @@ use super::{ProcessQueue, QueueContext, Stage};
 use crate::Message;
 use crate::actors::command::Refusal;
 use crate::config::ShedPlan;
+use crate::filter::lane_of;
 use crate::flow::backlog::Backlog;
-use crate::flow::dispatch::{Destination, Stage as Wait};
+use crate::flow::dispatch::{Destination, Entry, Stage as Wait};
 use crate::flow::fate::{Action, Fate, Order, Place, Query, Sighting, State, Wanted};
 use crate::flow::retry::Decision;
 use crate::message;
@@ -24,14 +25,17 @@ impl ProcessQueue {
         };
         epoch.collect(position, now);
         let (context, backlog) = (&*self.context, &epoch.backlog);
-        let QueueContext { group, queue, .. } = context;
-        let is_wanted = |wanted: &Wanted, message: &Message| {
-            let order_key = || group.router.key_of(message).or(message.property(SHARDING_KEY));
-            wanted.matches(message) || matches!(wanted, Wanted::Key(it) if order_key() == Some(it))
+        let queue = &context.queue;
+        let is_wanted = |wanted: &Wanted, Entry { message, destination, .. }: &Entry| {
+            // The lane stands for the order key, which a message without its body may not show.
+            let has_key = |key: &str| {
+                destination.lane == lane_of(key) || message.property(SHARDING_KEY) == Some(key)
+            };
+            wanted.matches(message) || matches!(wanted, Wanted::Key(key) if has_key(key))
         };
         let found = query.wanted.iter().flat_map(|wanted| {
             let entries = backlog.dispatch.window().iter();
-            entries.filter(move |(_, entry)| is_wanted(wanted, &entry.message)).take(MOST_FOUND)
+            entries.filter(move |(_, entry)| is_wanted(wanted, entry)).take(MOST_FOUND)
         });
         let found = found.filter_map(|(offset, _)| in_memory(context, backlog, offset, now));
         let places = query.places.iter().filter(|place| place.queue == *queue);
@@ -115,7 +119,7 @@ fn elsewhere(
     now: Instant,
 ) -> Option<Sighting> {
     let (group, (topic, properties)) = (&context.group, outline.as_ref()?);
-    let message = message::outline(topic, properties);
+    let message = message::outline(topic, properties).without_body();
     let handler = group.router.handler_for(&message);
     // A retry that nobody takes is not filtered out, but becomes a dead letter.
     let is_taken = handler.is_some()

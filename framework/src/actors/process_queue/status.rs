@@ -119,7 +119,8 @@ fn blockade(context: &QueueContext, epoch: &QueueEpoch, head: &Entry, now: Insta
     let named = |name, text: Option<&str>| {
         text.map(|it| format!(", {name} {}", quoted(it))).unwrap_or_default()
     };
-    let key = named("key", context.group.router.key_of(message).or_else(|| message.keys().next()));
+    let key =
+        named("key", context.group.router.key_of(message).as_deref().or(message.keys().next()));
     let failure = head.last_error().map(|error| match head.is_attempt_unspent {
         true => format!("attempt {} failed with {}; ", message.attempt(), quoted(error)),
         false => format!(

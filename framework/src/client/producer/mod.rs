@@ -132,8 +132,11 @@ impl Producer {
     /// [`SendError::NotDurable`].
     pub async fn send(&self, message: Outgoing) -> Result<Receipt, SendError> {
         let mut message = self.in_namespace(message);
-        let span = otel::send(&message.topic, &mut message.properties);
-        self.send_untraced(message).instrument(span).await
+        let span =
+            otel::send(&message.topic, &self.client.plan().namespace, &mut message.properties);
+        let result = self.send_untraced(message).instrument(span.clone()).await;
+        otel::finish_send(&span, &result, |broker| self.client.master_of(broker));
+        result
     }
 
     pub(super) async fn send_untraced(&self, message: Outgoing) -> Result<Receipt, SendError> {

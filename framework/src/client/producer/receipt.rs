@@ -90,6 +90,7 @@ pub enum SendError {
         /// The messages with `None` that are as in [`SendError::NotDurable`], by their index.
         not_durable: BTreeMap<usize, Receipt>,
         /// The first failure.
+        #[source]
         cause: Box<SendError>,
     },
 }

@@ -94,7 +94,8 @@ fn two_variables_for_one_key_are_refused() {
 #[test]
 fn text_takes_only_the_name_servers_from_the_environment() {
     let variables = [("NAMESRV_ADDR", "a:1;b:2"), ("RMQA__CLIENT__ID", "x")];
-    let environment = Environment::new(variables).without_overrides();
+    let mut environment = Environment::new(variables);
+    environment.take_overrides();
     let client = Config::read("", &environment, Origins::default()).unwrap().client().unwrap();
     assert_eq!((client.name_servers, client.id), (vec!["a:1".into(), "b:2".into()], None));
 }

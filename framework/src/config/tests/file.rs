@@ -11,7 +11,7 @@ use crate::config::{document, kinds};
 fn load(bytes: &[u8]) -> Result<Config, ConfigError> {
     let file = tempfile::NamedTempFile::with_suffix(".toml").unwrap();
     std::fs::write(&file, bytes).unwrap();
-    Config::load_in(file.path(), &Environment::default())
+    Config::load_in(file.path(), None, &Environment::default())
 }
 
 #[test]

@@ -24,7 +24,8 @@ fn handler(name: &'static str) -> Declared {
 }
 
 fn join(config: Result<Config, ConfigError>, handlers: &[Declared]) -> Result<Plan, ConfigError> {
-    config?.resolve(&handlers.iter().collect::<Vec<_>>(), &["by_zone"], Vec::new())
+    let (handlers, strategies) = (handlers.to_vec(), vec!["by_zone".to_owned()]);
+    config?.resolve(&super::AppCode { handlers, strategies, ..Default::default() }, Vec::new())
 }
 
 /// The group `billing`, with these further lines.

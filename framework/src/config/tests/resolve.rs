@@ -114,9 +114,11 @@ fn tags_may_overlap_only_across_groups_or_topics() {
 fn the_apps_own_mistakes_are_listed_with_the_rest() {
     let config = Config::read("", &Environment::default(), Origins::default()).unwrap();
     let bill = handler("bill");
+    let strategies = ["mine", "mine", "even"].map(str::to_owned).to_vec();
+    let code = crate::config::AppCode { handlers: vec![bill; 2], strategies, ..Default::default() };
     let more = vec![Problem::new("App::state", "no Db")];
     assert_mistakes(
-        config.resolve(&[&bill, &bill], &["mine", "mine", "even"], more),
+        config.resolve(&code, more),
         &[
             ("client.name_servers", "is missing"),
             ("groups", r#"add [groups.my_group] with handlers = ["bill"]"#),

@@ -77,6 +77,13 @@ fn problem(key: &str, text: impl fmt::Display) -> Problem {
     Problem::new(format!("client.tls.{key}"), text.to_string())
 }
 
+/// The files' contents do not count, since the client follows those by itself.
+impl PartialEq for Tls {
+    fn eq(&self, other: &Self) -> bool {
+        self.origin.0 == other.origin.0
+    }
+}
+
 impl Tls {
     pub(in crate::config) fn load(settings: &TlsSettings) -> Result<Self, Problem> {
         Self::new(settings, Files::read(settings)?)

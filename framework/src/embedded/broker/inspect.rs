@@ -15,6 +15,10 @@ impl Broker {
         self.offsets.crash();
     }
 
+    pub fn expire_locks(&mut self) {
+        self.locks = Default::default();
+    }
+
     pub fn boot(&mut self, now: Now) {
         if !std::mem::replace(&mut self.is_up, true) {
             self.booted = now;

@@ -134,6 +134,7 @@ impl Backlog {
                 cursor.offsets.start = cursor.offsets.start.min(offset);
                 cursor.extend(offset, class, size);
                 ids.insert(id);
+                self.owed.iter_mut().for_each(|owed| owed.note_dropped(offset, id));
             } else {
                 kept[class] += size;
                 continue;

@@ -6,6 +6,7 @@
 
 mod dropping;
 mod orders;
+mod owed;
 mod progress;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,6 +16,7 @@ use std::time::SystemTime;
 use tokio::time::Instant;
 
 pub use self::dropping::Pressure;
+use self::owed::Owed;
 use super::dispatch::{Destination, Dispatch, Entry, LaneId, MESSAGE_OVERHEAD, Reply};
 use super::memory::{Account, Charge};
 use super::scheduler::{EpochId, Scheduler};
@@ -72,6 +74,8 @@ pub struct Backlog {
     _cursors_charge: Charge,
     /// Messages that are to be read again one by one.
     singles: BTreeSet<u64>,
+    /// Only where code computes the order key.
+    owed: Option<Owed>,
     /// The unreadable messages that have been taken, and that a second read may pass again.
     unreadable: BTreeSet<u64>,
     /// What `queue_limits` and `topic_limits` let the queue hold, in bytes.
@@ -106,6 +110,7 @@ impl Backlog {
             lowest_cursor: None,
             _cursors_charge: account.force(0),
             singles: BTreeSet::new(),
+            owed: plan.key().filter(|key| key.property().is_none()).map(|_| Owed::default()),
             unreadable: BTreeSet::new(),
             limit: usize::MAX,
             oldest: None,
@@ -216,7 +221,11 @@ impl Backlog {
 
     fn note_cursors(&mut self) {
         self.lowest_cursor = self.cursors.values().map(|cursor| cursor.offsets.start).min();
-        self._cursors_charge = self.account.force(self.cursors.len() * CURSOR_SIZE);
+        if let Some(owed) = self.owed.as_mut().filter(|_| self.cursors.is_empty()) {
+            owed.forget_dropped();
+        }
+        let owed = self.owed.as_ref().map_or(0, Owed::bytes);
+        self._cursors_charge = self.account.force(self.cursors.len() * CURSOR_SIZE + owed);
     }
 
     /// The bytes that one handler's waiting messages may keep when memory is short.
@@ -316,18 +325,26 @@ impl Backlog {
             let (offset, id) = (message.offset(), self.cursor_id(&destination));
             let class = self.dispatch.class_of(&destination);
             let mut entry = Entry::new(message, destination, reply.clone());
+            let is_passed = offset < self.dispatch.classes[class].finished_until;
+            let is_owed = self.owed.as_ref().is_some_and(|owed| owed.contains(offset));
+            let is_known = self.owed.as_ref().is_some_and(|owed| offset < owed.known_until());
             let is_unfinished = match self.cursors.get_mut(&id) {
                 // Nobody can tell whose an unreadable message is, so a cursor may stand for it.
                 _ if !entry.message.is_readable() => self.unreadable.insert(offset),
                 _ if self.singles.contains(&offset) => true,
+                _ if is_passed && is_known && !is_owed => false,
                 Some(cursor) if offset >= cursor.offsets.start => {
+                    self.owed.iter_mut().for_each(|owed| owed.note_dropped(offset, id));
                     cursor.extend(offset, class, entry.size());
                     self.received_until = self.received_until.max(offset.saturating_add(1));
                     self.oldest.get_or_insert_with(|| entry.message.stored_at());
                     served.contains(&id)
                 }
-                _ => is_first_read && offset >= self.dispatch.classes[class].finished_until,
+                _ => is_first_read && (is_owed || !is_passed),
             };
+            if let Some(owed) = self.owed.as_mut().filter(|_| is_unfinished) {
+                owed.note_taken(offset);
+            }
             let Destination { handler, defect, .. } = &entry.destination;
             let handler = handler.filter(|_| defect.is_none());
             if is_unfinished && handler.is_none_or(|handler| admits(handler, &entry.message)) {
@@ -341,6 +358,7 @@ impl Backlog {
         }
         if is_first_read {
             self.frontier = offsets.end;
+            self.owed.iter_mut().for_each(|owed| owed.note_first_read(offsets.end));
         }
         // One that is still without its body has expired, or a filter drops it now.
         let mut gone = Vec::new();

@@ -20,13 +20,23 @@ impl Backlog {
             return fate;
         }
         let cursor = self.cursors.get(&self.cursor_id(destination));
-        let is_dropped =
-            self.singles.contains(&offset) || cursor.is_some_and(|it| offset >= it.offsets.start);
+        let is_dropped = match &self.owed {
+            Some(owed) if (owed.known_until()..self.top()).contains(&offset) => {
+                return State::Unknown.into();
+            }
+            Some(owed) => owed.contains(offset) || offset >= owed.known_until(),
+            None => {
+                self.singles.contains(&offset)
+                    || cursor.is_some_and(|it| offset >= it.offsets.start)
+            }
+        };
         let class = &self.dispatch.classes[self.dispatch.class_of(destination)];
         if offset < self.start {
             Fate::passed()
         } else if is_dropped || offset >= self.frontier.max(class.finished_until) {
-            let behind = self.dispatch.leader(destination.lane, offset);
+            // A computed key cannot be told without the body.
+            let lane = self.owed.as_ref().map_or(Some(destination.lane), |it| it.lane_of(offset));
+            let behind = lane.and_then(|lane| self.dispatch.leader(lane, offset));
             Fate { behind, ..State::NotReached.into() }
         } else {
             State::Done.into()

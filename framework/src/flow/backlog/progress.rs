@@ -1,11 +1,11 @@
 //! From a backlog to its [`Gaps`], and back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Backlog, Cursor};
+use super::{Backlog, Cursor, Owed};
 use crate::config::Order;
 use crate::flow::gaps::Gaps;
 
@@ -15,7 +15,8 @@ const LASTING: Duration = Duration::from_secs(1);
 impl Backlog {
     /// Goes on where the last owner has stopped, unless the gaps do not fit this queue.
     pub fn inherit(&mut self, gaps @ Gaps { marks, offsets, lanes }: &Gaps) {
-        let gaps_with_lanes = if self.order == Order::None { 0 } else { offsets.len() };
+        let names_lanes = self.order != Order::None && self.owed.is_none();
+        let gaps_with_lanes = if names_lanes { offsets.len() } else { 0 };
         if (marks.len(), lanes.len()) != (self.classes.len(), gaps_with_lanes) {
             return;
         }
@@ -23,7 +24,10 @@ impl Backlog {
             self.dispatch.classes[*class].finished_until = *mark;
         }
         let cursor = |from, class| Cursor { offsets: from..gaps.top(), class, size: 0 };
-        if self.order == Order::None {
+        if let Some(owed) = &mut self.owed {
+            // The first read passes over all the gaps, since only it can tell their lanes.
+            owed.inherit(offsets);
+        } else if self.order == Order::None {
             let behind = self.classes.iter().zip(marks).filter(|(_, mark)| **mark < gaps.top());
             self.cursors =
                 behind.map(|(class, it)| (*class as u64, cursor(*it, Some(*class)))).collect();
@@ -52,6 +56,9 @@ impl Backlog {
         let (window, classes) = (self.dispatch.window(), &self.dispatch.classes);
         let unreadable = window.iter().find(|(_, entry)| !entry.message.is_readable());
         let top = unreadable.map_or(self.top(), |(offset, _)| offset.min(self.top()));
+        if let Some(owed) = &self.owed {
+            return self.gaps_by_offset(owed, top.min(owed.known_until()));
+        }
         // Each is an offset with its lane and its class. Without order, a message is its own lane.
         let loaded =
             window.iter().take_while(|(offset, _)| *offset < top).map(|(offset, entry)| {
@@ -93,5 +100,20 @@ impl Backlog {
         }
         gaps.marks = self.classes.iter().map(|class| marks[*class].min(top)).collect();
         gaps
+    }
+
+    /// False if more was dropped below the top than [`gaps`](Self::gaps) can name.
+    pub fn knows_its_gaps(&self) -> bool {
+        self.owed.as_ref().is_none_or(|owed| owed.known_until() >= self.top())
+    }
+
+    fn gaps_by_offset(&self, owed: &Owed, top: u64) -> Gaps {
+        let mark = |class: usize| self.dispatch.classes[class].finished_until.min(top);
+        let loaded = (self.dispatch.window().iter())
+            .filter(|(offset, entry)| *offset < mark(self.dispatch.class_of(&entry.destination)));
+        let marks = Vec::from_iter(self.classes.iter().map(|class| mark(*class)));
+        let top = marks.iter().copied().max().unwrap_or_default();
+        let all = loaded.map(|(offset, _)| offset).chain(owed.offsets().filter(|it| *it < top));
+        Gaps { marks, offsets: BTreeSet::from_iter(all).into_iter().collect(), lanes: Vec::new() }
     }
 }

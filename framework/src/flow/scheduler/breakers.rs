@@ -141,7 +141,7 @@ impl Scheduler {
         let failures = undecodable.into_iter().chain(least_tried).map(|(message, _)| {
             let origin = message.origin();
             let id = hasher.hash_one((&origin.queue, origin.offset));
-            let key = self.order_key.as_deref().and_then(|name| message.order_key(name));
+            let key = self.order_key.as_ref().and_then(|key| key.of(message));
             let is_old =
                 message.attempt() > 1 && passed_at.is_none_or(|it| message.born_at() <= it);
             Failure { message: id, key: key.map_or(id, |key| hasher.hash_one(key)), is_old }

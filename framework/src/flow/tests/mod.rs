@@ -15,7 +15,7 @@ use super::backlog::{Backlog, Read, Received};
 use super::dispatch::{Destination, Dispatch, LaneId};
 use super::memory::{Account, Budget};
 use super::scheduler::{Call, EpochId, Permit, Scheduler};
-use crate::config::{Config, Declared, GroupPlan};
+use crate::config::{AppCode, Config, Declared, GroupPlan};
 use crate::outcome::{Outcome, Verdict, Verdicts};
 use crate::{Message, MessageQueue};
 
@@ -45,7 +45,8 @@ impl Rig {
         let batched = Declared { takes_batch: true, batch_size: Some(3), ..one.clone() };
         let many = Declared { name: "many".into(), tag: Some("b".into()), ..batched };
         let config = Config::from_toml(text).unwrap();
-        let plan = config.resolve(&[&one, &many], &[], Vec::new()).unwrap().groups.remove(0);
+        let code = AppCode { handlers: vec![one, many], ..AppCode::default() };
+        let plan = config.resolve(&code, Vec::new()).unwrap().groups.remove(0);
         let (scheduler, budget) = (Scheduler::new(&plan), Budget::new(1 << 16));
         let account = budget.add_group().open();
         let mut rig = Self {

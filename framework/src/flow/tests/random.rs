@@ -11,6 +11,7 @@ use crate::flow::backlog::Pressure;
 use crate::flow::dispatch::HandBack;
 use crate::flow::fate::{Action, State};
 use crate::flow::gaps::{Binding, Gaps};
+use crate::message::{KeyFunction, OrderKey};
 use crate::outcome::Purpose;
 
 const QUEUES: usize = 2;
@@ -197,6 +198,10 @@ impl World {
             let record = old.has_gaps().then(|| gaps.to_record(binding, gaps.top(), [0; 2]));
             self.rig.scheduler.end(*epoch, self.rig.now);
             self.rig.queues[queue] = self.rig.begin(queue, binding.offset);
+            // A deploy can change a computed key in any way.
+            if self.rig.plan.order_key.property().is_none() {
+                self.models[queue].log.values_mut().for_each(|it| it.1 = self.rng.u64(..6));
+            }
             if let Some(record) = record {
                 self.rig.queues[queue].1.inherit(&Gaps::from_record(&record, binding).unwrap().0);
             }
@@ -264,13 +269,21 @@ proptest! {
 
     #[test]
     fn every_message_finishes_once_and_in_order_whatever_happens(
-        order in prop::sample::select(&["none", "key", "key", "queue"][..]),
+        order in prop::sample::select(&["none", "key", "key", "computed", "queue"][..]),
         concurrency in 1..6,
         actions in 0..1200,
         seed: u64,
     ) {
-        let settings = format!("order = '{order}'\nconcurrency = {concurrency}");
-        let (rig, rng) = (Rig::new(&settings, QUEUES), Rng::with_seed(seed));
+        let named = order.replace("computed", "key");
+        let settings = format!("order = '{named}'\nconcurrency = {concurrency}");
+        let (mut rig, rng) = (Rig::new(&settings, QUEUES), Rng::with_seed(seed));
+        if order == "computed" {
+            rig.plan.order_key = OrderKey::Computed(KeyFunction(std::sync::Arc::new(|_| None)));
+            for queue in 0..QUEUES {
+                rig.scheduler.end(rig.queues[queue].0, rig.now);
+                rig.queues[queue] = rig.begin(queue, 0);
+            }
+        }
         let mut world = World { rig, rng, models: Default::default(), calls: Vec::new(), is_outage: false };
         (0..actions).for_each(|_| world.act());
         world.settle();

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use nix::sys::signal::{Signal, raise};
+use rocketmq_actors::middleware::Next;
 use rocketmq_actors::{App, Config, Message, Outcome, State, consumer, handlers};
 use rocketmq_actors_bench::{Options, Tally, echo, number};
 
@@ -55,7 +56,10 @@ async fn main() -> anyhow::Result<()> {
         tally: Tally::new(&options),
     }));
 
-    let app = App::new(Config::from_toml(settings)?).state(work).handlers(handlers![count]);
+    let mut app = App::new(Config::from_toml(settings)?).state(work).handlers(handlers![count]);
+    if options.middleware {
+        app = app.middleware(async |_: Message, next: Next| next.run().await);
+    }
     // The input also ends if the driver is killed.
     std::thread::spawn(|| {
         std::io::stdin().lines().for_each(drop);

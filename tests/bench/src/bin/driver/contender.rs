@@ -14,6 +14,8 @@ const OTHER_BUILD: &str = "The other build";
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Ours,
+    /// Ours with an option, to show what that costs.
+    Variant,
     Peer,
     Floor,
 }
@@ -58,6 +60,10 @@ impl Contender {
         let mut add =
             |name, role, program, arguments| all.push(Self { name, role, program, arguments });
         add("rocketmq-actors".into(), Role::Ours, beside("consumer")?, Vec::new());
+        if case.workload == Workload::Ceiling {
+            let name = "rocketmq-actors, with middleware".into();
+            add(name, Role::Variant, beside("consumer")?, vec!["--middleware"]);
+        }
         for &(label, options) in tunings {
             let java = [&["bench"], options].concat();
             add(format!("Java{label}"), Role::Peer, script("java-peer"), java);

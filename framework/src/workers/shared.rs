@@ -4,7 +4,6 @@ use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
-use futures::future::{BoxFuture, FutureExt};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
@@ -14,7 +13,6 @@ use tokio_util::sync::CancellationToken;
 use super::inflate::BodyMemory;
 use super::meters::HandlerMeters;
 use super::time_slice::Overruns;
-use super::{Handler, States};
 use crate::Message;
 use crate::flow::scheduler::{Call, Scheduler};
 use crate::middleware::Chain;
@@ -26,11 +24,9 @@ pub(crate) type Observer = Box<dyn Fn(usize, &Message, &Verdict, Duration) + Sen
 
 pub(super) struct Shared {
     pub group: String,
-    pub ordered: bool,
     /// Empty for a stream.
-    pub handlers: Vec<GroupHandler>,
+    pub handlers: Vec<Arc<Chain>>,
     pub meters: Vec<ByTopic<HandlerMeters>>,
-    pub user_states: States,
     pub observers: OnceLock<Vec<Observer>>,
     pub body_memory: OnceLock<BodyMemory>,
     pub state: Mutex<PoolState>,
@@ -42,13 +38,6 @@ pub(super) struct Shared {
     /// Wakes the pool's `keep_time`.
     pub look_again: Notify,
     pub runtime: Handle,
-}
-
-/// A handler as one group runs it.
-pub(super) struct GroupHandler {
-    pub handler: Handler,
-    /// `None` without middleware.
-    pub chain: Option<Arc<Chain>>,
 }
 
 impl Shared {
@@ -70,17 +59,6 @@ impl Shared {
     pub fn wake_more_workers(&self) {
         self.state.lock().scheduler.wakeups.call_waits();
         self.look_again.notify_one();
-    }
-
-    /// Makes one call, through the middleware.
-    pub fn call<'a>(&'a self, handler: usize, messages: &'a [Message]) -> BoxFuture<'a, Verdicts> {
-        let GroupHandler { handler, chain } = &self.handlers[handler];
-        let call = if self.ordered { Handler::call_in_order } else { Handler::call };
-        let handle = move |messages: &[Message]| call(handler, messages, &self.user_states);
-        match chain {
-            Some(chain) => chain.call(messages, handle).boxed(),
-            None => handle(messages),
-        }
     }
 }
 

@@ -12,15 +12,15 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::StreamReader;
 use super::inflate::{BodyMemory, Fitting};
 use super::meters::HandlerMeters;
-use super::shared::{GroupHandler, Observer, PoolState, Shared, Signals};
+use super::shared::{Observer, PoolState, Shared, Signals};
 use super::turn::Turn;
 use super::worker::Worker;
-use super::{Handler, States, StreamReader};
-use crate::config::{GroupPlan, Order};
+use crate::config::GroupPlan;
 use crate::flow::scheduler::{Call, EpochId, Replay, Scheduler};
-use crate::middleware::Layers;
+use crate::middleware::Chain;
 use crate::outcome::{Verdict, Verdicts};
 use crate::status::rough;
 use crate::telemetry::ByTopic;
@@ -34,16 +34,7 @@ pub(crate) struct Pool(Arc<Shared>);
 
 impl Pool {
     /// `handlers` are in the order of the plan's.
-    pub fn new(
-        plan: &GroupPlan,
-        handlers: Vec<Handler>,
-        layers: &Layers,
-        states: States,
-        runtime: Handle,
-    ) -> Self {
-        let bound = handlers
-            .into_iter()
-            .map(|handler| GroupHandler { chain: layers.chain(plan, handler.name()), handler });
+    pub fn new(plan: &GroupPlan, handlers: Vec<Arc<Chain>>, runtime: Handle) -> Self {
         let state = PoolState {
             scheduler: Scheduler::new(plan),
             workers: Vec::new(),
@@ -58,8 +49,7 @@ impl Pool {
         };
         Self(Arc::new(Shared {
             group: plan.name.clone(),
-            ordered: plan.order != Order::None,
-            handlers: bound.collect(),
+            handlers,
             meters: plan
                 .handlers
                 .iter()
@@ -67,7 +57,6 @@ impl Pool {
                 .collect(),
             observers: OnceLock::new(),
             body_memory: OnceLock::new(),
-            user_states: states,
             state: Mutex::new(state),
             quieted: Notify::new(),
             has_replays: Notify::new(),
@@ -79,6 +68,12 @@ impl Pool {
 
     pub fn meters(&self, handler: usize) -> &ByTopic<HandlerMeters> {
         &self.0.meters[handler]
+    }
+
+    /// Takes over what a reload has changed.
+    pub fn tune(&self, plan: &GroupPlan) {
+        self.0.handlers.iter().for_each(|chain| chain.tune(plan));
+        self.feed(Instant::now(), |scheduler| scheduler.tune(plan));
     }
 
     /// Gives the pool what the app has only once it runs.
@@ -103,7 +98,7 @@ impl Pool {
         if let Some((handler, deadline)) =
             deadlines.find(|(_, deadline)| now > *deadline + HUNG_AFTER)
         {
-            let (name, late) = (self.0.handlers[*handler].handler.name(), rough(now - deadline));
+            let (name, late) = (self.0.handlers[*handler].handler().name(), rough(now - deadline));
             return Some(format!("a call of {name:?} timed out {late} ago, and blocks its thread"));
         }
         let waited = now.saturating_duration_since(state.waking_since);
@@ -163,8 +158,9 @@ impl Pool {
                 fitting.reservation = Some(fitting.reserve(memory).await);
                 fitting.inflate_reserved(&messages);
             }
-            let verdicts = tokio::time::timeout(timeout, pool.call(handler, &messages)).await;
-            Some(verdicts.map_or(Verdict::TimedOut(timeout), |it| it.of(0)))
+            let deadline = Instant::now() + timeout;
+            let answer = timeout_at(deadline, pool.handlers[handler].call(&messages, deadline));
+            Some(answer.await.map_or(Verdict::TimedOut(timeout), |it| it.verdicts.of(0)))
         };
         let call = self.0.runtime.spawn(async move {
             let Some(turn) = turn else { return call.await };

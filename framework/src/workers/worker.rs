@@ -208,26 +208,26 @@ impl Worker {
 
     async fn invoke(&mut self, started: Instant, quick: bool, span: &Span) -> Verdicts {
         let timeout = self.call.timeout;
-        let running = span.in_scope(|| self.pool.call(self.call.handler, &self.call.messages));
+        let (chain, deadline) = (&self.pool.handlers[self.call.handler], started + timeout);
+        let running = chain.call(&self.call.messages, deadline);
         let mut running = running.instrument(span.clone());
-        if let Some(verdicts) = poll_immediate(&mut running).await {
-            return verdicts;
+        if let Some(answer) = poll_immediate(&mut running).await {
+            return answer.verdicts;
         }
         before_waiting(&self.pool, &mut self.slice, quick);
-        let deadline = started + timeout;
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
         timer.as_mut().reset(deadline);
         tokio::select! {
             biased;
             () = cancelled(&self.pool, &self.signals, &self.call) => Verdicts::All(Verdict::Interrupted),
-            verdicts = running => verdicts,
+            answer = running => answer.verdicts,
             // A handler that uses up the task's budget at every poll must time out all the same.
             () = coop::unconstrained(timer) => Verdicts::All(Verdict::TimedOut(timeout)),
         }
     }
 
     fn span(&self) -> Span {
-        let handler = self.pool.handlers[self.call.handler].handler.name();
+        let handler = self.pool.handlers[self.call.handler].handler().name();
         otel::process(&self.pool.group, handler, &self.call.messages)
     }
 }

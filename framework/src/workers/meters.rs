@@ -69,6 +69,7 @@ impl HandlerMeters {
 
     pub fn count_failure(&self, verdict: &Verdict) {
         match verdict {
+            Verdict::Delayed(cause, _) => self.count_failure(cause),
             Verdict::Failed(_) => self.errors.increment(1),
             Verdict::Panicked(_) => self.panics.increment(1),
             Verdict::TimedOut(_) => self.timeouts.increment(1),

@@ -1,0 +1,65 @@
+//! Values that middleware passes to a handler.
+
+use std::any::type_name;
+use std::ops::{Deref, DerefMut};
+
+use super::{FromMessage, Rejection, States};
+use crate::Message;
+
+/// A handler argument: a clone of the `T` that middleware has given to
+/// [`Next::insert`](crate::middleware::Next::insert).
+///
+/// Without one the call fails, and is retried. In a test, write `Extension(value)`.
+///
+/// ```
+/// use rocketmq_actors::middleware::Next;
+/// use rocketmq_actors::{Extension, Message, Outcome, consumer};
+///
+/// #[derive(Clone)]
+/// struct Tenant(String);
+///
+/// async fn find_tenant(message: Message, mut next: Next) -> Outcome {
+///     next.insert(Tenant(message.property("tenant").unwrap_or("default").to_owned()));
+///     next.run().await
+/// }
+///
+/// #[consumer(topic = "orders")]
+/// async fn bill(Extension(Tenant(name)): Extension<Tenant>) {
+///     println!("billing {name:?}");
+/// }
+/// ```
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Extension<T>(pub T);
+
+impl<T: Clone + 'static> Extension<T> {
+    /// `adder` is the method that adds middleware which could supply it.
+    pub(super) fn find(states: &States, adder: &str) -> Result<Self, Rejection> {
+        states.get().cloned().map_err(|_| {
+            let name = type_name::<T>();
+            Rejection::retry(format_args!(
+                "no middleware has supplied a `{name}`; add one with `{adder}` that calls \
+                 `next.insert::<{name}>(..)` before `next.run()`"
+            ))
+        })
+    }
+}
+
+impl<T: Clone + Send + Sync + 'static> FromMessage for Extension<T> {
+    fn from_message(_: &Message, states: &States) -> Result<Self, Rejection> {
+        Self::find(states, "App::middleware")
+    }
+}
+
+impl<T> Deref for Extension<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Extension<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
