@@ -4,7 +4,7 @@ use harness::{Fixture, Journal, Recorder, stop};
 use opentelemetry::trace::{SpanKind, Status, TracerProvider};
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData, SpanExporter};
-use rocketmq_actors::{Outcome, Outgoing};
+use rocketmq_actors::{Outcome, Outgoing, Producer};
 use tracing::Instrument;
 use tracing_subscriber::prelude::*;
 
@@ -71,6 +71,20 @@ async fn a_handlers_span_continues_the_senders_trace_and_a_batch_links_to_each()
     ] {
         assert_eq!(attribute(&calls[1], name), value);
     }
+    for span in [&send, &calls[1]] {
+        let server = ["server.address", "server.port"].map(|name| attribute(span, name)).join(":");
+        assert_eq!(server, fixture.referee.servers[harness::BROKER_A]);
+        assert!(span.attributes.iter().any(|it| it.key.as_str() == "messaging.rocketmq.namespace"));
+    }
+    let in_shop = Producer::connect(&fixture.config("client.namespace = 'shop'")).await.unwrap();
+    in_shop.send(Outgoing::new("orders", "")).await.unwrap_err();
+    let failed = spans.find("the failed send", |span| span.name == "send orders").await;
+    let attributes =
+        ["error.type", "messaging.rocketmq.namespace"].map(|it| attribute(&failed, it));
+    assert_eq!(
+        (attributes, failed.status),
+        (["invalid".into(), "shop".into()], Status::error("invalid"))
+    );
     let batch = spans
         .find("the batch", |span| attribute(span, "messaging.batch.message_count") == "2")
         .await;

@@ -57,7 +57,7 @@ pub fn build_handler(
     let call = match service {
         None => quote!(#callee(#(#values),*)),
         Some(service) => quote!({
-            let #service = ::std::sync::Arc::clone(&#service);
+            let #service = ::core::clone::Clone::clone(&#service);
             async move { #callee(#(#values),*).await }
         }),
     };

@@ -48,7 +48,7 @@ fn method(base: &Expr, name: &Ident) -> TokenStream {
                     }
                 }
                 impl<T> __Unmarked for T {}
-                ::rocketmq_actors::__private::method((*#service).#companion(::std::sync::Arc::clone(&#service)))
+                ::rocketmq_actors::__private::method((*#service).#companion(::core::clone::Clone::clone(&#service)))
             }
         }
     }

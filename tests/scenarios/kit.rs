@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use harness::Journal;
-use rocketmq_actors::testing::{Fault, TestKit, code};
+use rocketmq_actors::testing::{Downstream, Fault, TestKit, code};
 use rocketmq_actors::{App, Config, Outcome, Outgoing, consumer, handlers};
 use tokio::time::Instant;
 
@@ -355,4 +355,55 @@ async fn the_next_owner_waits_for_a_long_drain_and_then_for_a_long_callback() {
 
     let seen = Vec::from_iter(events.all().iter().map(|(what, it)| (*what, it.is_abrupt())));
     assert_eq!(seen[2..], [("lost", false), ("gained", false)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn faults_reach_the_kits_producer_and_not_publish() {
+    let kit = TestKit::new();
+    let producer = kit.producer().await;
+    kit.intercept(|request| match request.code() {
+        code::SEND | code::SEND_BATCH => Fault::Drop,
+        _ => Fault::None,
+    });
+    publish(&kit, 1).await;
+    assert!(producer.send(order("valid")).await.unwrap_err().is_timeout());
+    assert!(producer.send_batch(vec![order("valid"); 8]).await.unwrap_err().is_timeout());
+    assert_eq!(kit.messages("orders").len(), 1);
+}
+
+#[tokio::test]
+async fn on_the_real_clock_a_crashed_members_queues_show_their_lag_until_its_locks_are_expired() {
+    let (kit, ordered) = (TestKit::builder().queues(1).build(), "groups.billing.order = 'queue'");
+    let first = kit.start(app(ordered)).await.unwrap();
+    publish(&kit, 5).await;
+    kit.settled().await;
+    first.crash();
+    publish(&kit, 75).await;
+    let second = kit.start(app(ordered)).await.unwrap();
+    harness::until_status(second.handle(), |it| it.queues().any(|it| it.queue.topic() == "orders"))
+        .await;
+
+    let waited = AssertUnwindSafe(kit.settled_within(Duration::ZERO)).catch_unwind().await;
+    let report = waited.unwrap_err().downcast::<String>().unwrap();
+    assert!(report.contains("is at 5, 75 behind") && report.contains("expire_locks"), "{report}");
+    kit.expire_locks();
+    kit.settled().await;
+    assert_eq!(kit.deliveries().len(), 80);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_downstream_that_stops_or_hangs_and_restarts_costs_no_message() {
+    for outage in [Downstream::stop, Downstream::hang] {
+        let (kit, database) = (TestKit::new(), Downstream::new("the database"));
+        let settings =
+            "handlers.bill = { timeout = '1s', retry = { attempts = 2, backoff = '1s' } }";
+        let member = kit.start(app(settings).middleware(database.clone())).await.unwrap();
+        outage(&database);
+        publish(&kit, 40).await;
+        kit.until(|all| all.len() > 100).await;
+        assert_eq!(member.handle().status().await.groups[0].open_breakers.len(), 1);
+        database.restart();
+        kit.settled().await;
+        assert_eq!((database.served(), kit.dead_letters("billing").len()), (40, 0));
+    }
 }

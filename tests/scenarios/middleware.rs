@@ -2,7 +2,7 @@
 
 use harness::{Draft, Fixture, Journal, Recorder, bodies, numbers, start, stop};
 use rocketmq_actors::middleware::{Deduplicate, Middleware, Next, RecentKeys, SeenStore};
-use rocketmq_actors::{BoxError, Message, Outcome};
+use rocketmq_actors::{App, BoxError, Handler, Message, Outcome};
 
 const QUICK_RETRY: &str = "handlers.record.retry.backoff = '1s'";
 
@@ -165,4 +165,22 @@ async fn what_follows_a_failure_in_an_ordered_batch_is_no_duplicate() {
     fixture.until_committed(2).await;
     stop(app).await;
     assert_eq!(Vec::from_iter(seen.began.all().iter().map(|it| it.number())), [0, 1, 0, 1]);
+}
+
+#[tokio::test]
+async fn the_log_the_metrics_and_the_dead_letter_keep_an_error_whose_retry_middleware_delays() {
+    let later = async |_: Message, next: Next| {
+        next.try_run().await.unwrap_or(Outcome::retry_after(std::time::Duration::from_secs(1)))
+    };
+    let (fixture, fails) = (Fixture::new(1).await, async || Err::<(), _>("no database"));
+    let logs = fixture.logs();
+    let config = fixture.config("handlers.record = { retry.attempts = 2, breaker = false }");
+    let app = App::new(config).handlers([Handler::from_fn("record", fails)]).middleware(later);
+    let app = start(app).await;
+    fixture.publish([0]).await;
+    let letter = fixture.dead_letters(1).await.remove(0);
+    stop(app).await;
+    assert_eq!(letter.property("DEAD_LETTER_REASON"), "gave up at attempt 2: no database");
+    assert!(logs.all().iter().any(|it| it.field("reason") == "no database"), "{:?}", logs.all());
+    assert_eq!(fixture.metric("handler_failures_total", &[("cause", "error")]), Some(2.0));
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use harness::{
     BROKER_A, Behaviour, Draft, Fixture, Recorder, Request, bodies, code, numbers, stop,
 };
+use rocketmq_actors::Outcome;
 use serde_json::json;
 
 fn tagged(tag: &str) -> Draft {
@@ -107,4 +108,24 @@ async fn a_retried_message_that_no_handler_wants_any_longer_is_dead_lettered() {
     assert_eq!(fixture.dead_letters(1).await[0].body, "old");
     stop(app).await;
     assert!(seen.began.all().is_empty());
+}
+
+#[tokio::test]
+async fn one_handler_reads_a_list_of_topics_and_each_keeps_its_retries_and_its_metrics() {
+    let first = Fixture::new(1).await;
+    let second = first.other_topic(&[harness::BROKER_A], 1).await;
+    let seen =
+        Recorder::with(async |it| if it.attempt == 1 { Outcome::Retry } else { Outcome::Done });
+    let topics = [&first.topic, &second.topic];
+    let settings = format!("handlers.record = {{ topic = {topics:?}, retry.backoff = '1s' }}");
+    let app = first.start(&seen, &settings).await;
+    first.publish([0]).await;
+    second.publish(1..3).await;
+    seen.done.count(3).await;
+    stop(app).await;
+    for (topic, count) in topics.into_iter().zip([1, 2]) {
+        assert_eq!(seen.done.matching(|it| it.topic == *topic).len(), count);
+        let done = first.metric("messages_total", &[("topic", topic), ("outcome", "done")]);
+        assert_eq!(done, Some(count as f64));
+    }
 }

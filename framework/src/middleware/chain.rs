@@ -94,13 +94,12 @@ impl Chain {
         messages: &'a [Message],
         deadline: Instant,
     ) -> BoxFuture<'a, Answer> {
-        match messages {
-            _ if self.layers.is_empty() => {
-                self.handler.call(Input::new(messages, &self.states, self.is_ordered))
+        match (self.layers.first(), messages) {
+            (None, _) => self.handler.call(Input::new(messages, &self.states, self.is_ordered)),
+            (Some(Layer::Message(layer)), [message]) if !self.handler.declared().takes_batch => {
+                let ending = Next::enter(self, 0, &**layer, message, None, None);
+                ending.map(|ending| failure::verdict(ending).into()).boxed()
             }
-            [message] if !self.handler.declared().takes_batch => Box::pin(async move {
-                failure::verdict(Next::enter(self, 0, message, None, None).await).into()
-            }),
             _ => Box::pin(async move {
                 let now = Instant::now();
                 let delivery = Delivery {
@@ -127,12 +126,12 @@ impl Chain {
             let endings = async {
                 match self.layers.get(depth) {
                     None => self.call_handler(&delivery).await,
-                    Some(Layer::Message(_)) if self.handler.declared().takes_batch => {
-                        super::gather::run(self, depth, &delivery).await
+                    Some(Layer::Message(layer)) if self.handler.declared().takes_batch => {
+                        super::gather::run(self, depth, &**layer, &delivery).await
                     }
-                    Some(Layer::Message(_)) => {
+                    Some(Layer::Message(layer)) => {
                         let states = delivery.states.clone();
-                        vec![Next::enter(self, depth, &messages[0], states, None).await]
+                        vec![Next::enter(self, depth, &**layer, &messages[0], states, None).await]
                     }
                     Some(Layer::Batch(layer)) => {
                         BatchNext::enter(self, depth, &**layer, delivery.clone()).await

@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout};
 
 use super::chain::{Chain, Delivery, Layer, catch_panic};
 use super::failure::{self, Ending, Failure};
-use super::single::Next;
+use super::single::{AnyMiddleware, Next};
 use crate::States;
 
 /// For this long after the last news, those that have arrived wait for the others.
@@ -64,7 +64,12 @@ struct Gathering {
 }
 
 /// Runs the layers around messages that begin at `depth`, and all that is inside them.
-pub(super) async fn run(chain: &Arc<Chain>, depth: usize, delivery: &Delivery) -> Vec<Ending> {
+pub(super) async fn run(
+    chain: &Arc<Chain>,
+    depth: usize,
+    first: &dyn AnyMiddleware,
+    delivery: &Delivery,
+) -> Vec<Ending> {
     let own_layers = chain.layers[depth..].iter().take_while(|it| matches!(it, Layer::Message(_)));
     let inner_depth = depth + own_layers.count();
     let (arrivals, mut arrived) = mpsc::unbounded();
@@ -73,7 +78,7 @@ pub(super) async fn run(chain: &Arc<Chain>, depth: usize, delivery: &Delivery) -
         let states = delivery.own_states.get(index).cloned().flatten().or(delivery.states.clone());
         let entrance = Some(Entrance { index, arrivals: arrivals.clone() });
         let (cancel, registration) = AbortHandle::new_pair();
-        let layers = catch_panic(Next::enter(chain, depth, message, states, entrance));
+        let layers = catch_panic(Next::enter(chain, depth, first, message, states, entrance));
         middleware.push(Abortable::new(layers, registration).map(move |ending| {
             (index, ending.map_or_else(|_| Err(Failure::interrupted()), Result::flatten))
         }));

@@ -141,17 +141,15 @@ impl Next {
         self.visit.fail(&Failure::of(&error))
     }
 
-    /// Calls the layer at `depth`, which is one around messages.
+    /// Calls `layer`, which is at `depth`.
     pub(super) async fn enter(
         chain: &Arc<Chain>,
         depth: usize,
+        layer: &dyn AnyMiddleware,
         message: &Message,
         states: Option<States>,
         batch: Option<Entrance>,
     ) -> Ending {
-        let Some(Layer::Message(layer)) = chain.layers.get(depth) else {
-            return Err(Failure::interrupted());
-        };
         let visit = VisitGuard::new(chain, depth, Way { message: message.clone(), batch });
         let outcome = layer.call(message.clone(), Self { visit: visit.clone(), states }).await;
         failure::after_outcome(visit.inner.lock().take(), outcome)
@@ -174,8 +172,8 @@ impl Visit<Ending, Way> {
     fn go_to_layer(&self, states: Option<States>) -> BoxFuture<'_, Ending> {
         let (chain, depth, Way { message, batch }) = (&self.chain, self.depth + 1, &self.way);
         match (chain.layers.get(depth), batch) {
-            (Some(Layer::Message(_)), _) => {
-                Next::enter(chain, depth, message, states, batch.clone()).boxed()
+            (Some(Layer::Message(layer)), _) => {
+                Next::enter(chain, depth, &**layer, message, states, batch.clone()).boxed()
             }
             (_, Some(batch)) => batch.arrive(states).boxed(),
             (_, None) => {

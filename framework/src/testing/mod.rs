@@ -49,7 +49,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 pub use self::downstream::{Downstream, Unavailable};
 pub use self::member::Member;
 pub use self::network::{Fault, code};
-use self::network::{Interceptor, Network, Plug};
+use self::network::{Interceptor, Network, PRODUCER, Plug};
 pub use self::record::Delivery;
 use self::record::Journal;
 use self::stores::MemoryStores;
@@ -197,13 +197,13 @@ impl TestKit {
 
     /// A producer for this cluster, to give to handlers that send. It applies no namespace.
     ///
-    /// [`intercept`](Self::intercept) and [`throttle`](Self::throttle) apply to it as to a member.
+    /// [`intercept`](Self::intercept) sees its requests as it does a member's.
     ///
     /// # Panics
     ///
     /// If it is first asked for while a fault keeps it from the name server.
     pub async fn producer(&self) -> Producer {
-        let connect = async || Producer::new(self.client(Some("producer".to_owned())).await);
+        let connect = async || Producer::new(self.client(Some(PRODUCER.to_owned())).await);
         self.producer.get_or_init(connect).await.clone()
     }
 

@@ -59,6 +59,8 @@ pub mod code {
     pub const SEND_BACK: i32 = request::SEND_BACK;
     /// Stores a message, such as a retry or a dead letter.
     pub const SEND: i32 = request::SEND;
+    /// Stores several messages, as `Producer::send_batch` does.
+    pub const SEND_BATCH: i32 = request::SEND_BATCH;
     /// Lists a group's members.
     pub const MEMBERS: i32 = request::CONSUMER_LIST;
     /// Takes or renews the locks of queues.
@@ -68,6 +70,9 @@ pub mod code {
     /// Asks the name server for a topic's queues.
     pub const ROUTE: i32 = request::ROUTE;
 }
+
+/// The kit's producer has this in place of a member's name. Its link is never slow.
+pub(super) const PRODUCER: &str = "the kit's producer";
 
 /// It is given the member's name too.
 pub(super) type Interceptor = Box<dyn FnMut(&str, &Request<'_>) -> Fault + Send>;
@@ -96,7 +101,7 @@ pub(super) struct Plug {
 impl TestKit {
     /// Gives each member a link of its own with this speed in each direction, from now on.
     ///
-    /// A member's connections share its link. [`publish`](Self::publish) is not slowed.
+    /// A member's connections share its link. The kit's own sends are not slowed.
     ///
     /// # Panics
     ///
@@ -137,7 +142,7 @@ impl Plug {
         let (near, far) = tokio::io::duplex(MAX_FRAME);
         let (plug, server) = (self.clone(), address.to_owned());
         let carrying = async move {
-            if plug.member.is_none() {
+            if plug.member.as_ref().is_none_or(|name| name == PRODUCER) {
                 return plug.carry(server, far, port, replies).await;
             }
             let (link_end, server_end) = tokio::io::duplex(MAX_FRAME);

@@ -24,8 +24,26 @@ async fn unlisted() {
     ready(()).await;
 }
 
+#[derive(::std::fmt::Debug)]
+struct Service;
+
+impl Service {
+    #[consumer(topic = ["orders", "refunds"])]
+    async fn service(&self, _: Bytes) {
+        ready(self).await;
+    }
+}
+
+/// Its error cannot cross threads.
+#[consumer(topic = "orders")]
+async fn returns(_ignored: Bytes) -> ::std::result::Result<(), ::std::rc::Rc<str>> {
+    ready(()).await;
+    ::std::result::Result::Ok(())
+}
+
 #[::std::prelude::v1::test]
 fn handlers_build_without_the_prelude_whatever_their_names() {
-    let listed = handlers![input, declaration];
+    let service = ::std::sync::Arc::new(Service);
+    let listed = handlers![input, declaration, returns, service.service];
     ::std::assert_eq!([listed[0].name(), listed[1].name()], ["input", "declaration"]);
 }

@@ -1,3 +1,4 @@
+mod changes;
 mod environment;
 mod file;
 mod resolve;

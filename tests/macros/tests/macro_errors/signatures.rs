@@ -29,7 +29,10 @@ struct Billing;
 
 impl Billing {
     #[consumer(topic = "orders")]
-    async fn method(&self, _: Message) {}
+    async fn exclusive(&mut self, _: Message) {}
+
+    #[consumer(topic = "orders")]
+    async fn consuming(self, _: Message) {}
 }
 
 fn main() {

@@ -3,8 +3,8 @@ use rocketmq_actors::{Batch, consumer};
 #[consumer(topic = "orders.eu")]
 async fn bad_topic() {}
 
-#[consumer(topic = ORDERS)]
-async fn constant_topic() {}
+#[consumer(topic = ["orders", "refunds.eu"])]
+async fn bad_topic_in_list() {}
 
 #[consumer(topic = "orders", tag = "created | paid")]
 async fn single_bar() {}

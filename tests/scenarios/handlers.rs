@@ -1,1 +1,0 @@
-//! Closures, methods and extractors.
