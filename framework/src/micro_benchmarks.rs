@@ -1,20 +1,23 @@
-//! The codec and the dispatch path, each as a closure that does one pull's work.
+//! The codec, the dispatch path and the calls, each as a closure that does one pull's work.
 
 use std::hint::black_box;
+use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
+use futures::FutureExt;
 use tokio::time::Instant;
 
-use crate::config::{AppCode, Declared};
+use crate::config::{AppCode, Declared, GroupPlan};
 use crate::flow::backlog::{Backlog, Read, Received};
 use crate::flow::dispatch::Destination;
 use crate::flow::memory::Budget;
 use crate::flow::scheduler::{Call, Permit, Scheduler};
 use crate::message::{self, DecodeOptions};
+use crate::middleware::{Chain, Layer, Next};
 use crate::outcome::{Verdict, Verdicts};
 use crate::protocol::stored::{self, StoredMessage};
 use crate::protocol::{Frame, properties, response};
-use crate::{Config, Message, MessageQueue, Outcome};
+use crate::{Config, Handler, Message, MessageQueue, Outcome, States};
 
 /// The messages in one reply.
 pub const MESSAGES: u64 = 32;
@@ -41,6 +44,14 @@ fn unpack(reply: Bytes, queue: &MessageQueue) -> Vec<Message> {
     message::decode(Frame::decode(reply).expect("a valid frame").body, queue, &options).messages
 }
 
+fn plan(order: &str) -> GroupPlan {
+    let settings =
+        format!("client.name_servers = 'ns:1'\ngroups.g = {{ handlers = 'h', order = '{order}' }}");
+    let code = AppCode { handlers: vec![Declared::named("h", "t")], ..AppCode::default() };
+    let plan = Config::from_toml(settings).and_then(|it| it.resolve(&code, Vec::new()));
+    plan.expect("valid settings").groups.remove(0)
+}
+
 /// From a frame's bytes to checked messages, and the tag of each.
 pub fn decode() -> impl FnMut() {
     let (reply, queue) = (reply(), MessageQueue::new("t", "b", 0));
@@ -52,11 +63,7 @@ pub fn decode() -> impl FnMut() {
 
 /// From messages through the window, the lanes and the scheduler to a committable offset.
 pub fn dispatch(order: &str) -> impl FnMut() + use<> {
-    let settings =
-        format!("client.name_servers = 'ns:1'\ngroups.g = {{ handlers = 'h', order = '{order}' }}");
-    let code = AppCode { handlers: vec![Declared::named("h", "t")], ..AppCode::default() };
-    let plan = Config::from_toml(settings).and_then(|it| it.resolve(&code, Vec::new()));
-    let plan = plan.expect("valid settings").groups.remove(0);
+    let plan = plan(order);
     let (queue, now) = (MessageQueue::new("t", "b", 0), Instant::now());
     let (messages, account) = (unpack(reply(), &queue), Budget::new(1 << 20).add_group().open());
     let (mut scheduler, mut call) = (Scheduler::new(&plan), Call::default());
@@ -84,6 +91,20 @@ pub fn dispatch(order: &str) -> impl FnMut() + use<> {
             for completion in backlog.dispatch.collect(&mut scheduler, now) {
                 backlog.dispatch.complete(completion, now, |_, _, _| ());
             }
+        }
+    }
+}
+
+/// A call for each message, of a handler that does nothing, inside `layers` that do nothing.
+pub fn call(layers: usize) -> impl FnMut() {
+    let handler = Handler::from_fn("h", async |message: Message| drop(black_box(message)));
+    let layer = Layer::message(async |_: Message, next: Next| next.run().await);
+    let layers = vec![layer; layers];
+    let chain = Arc::new(Chain::new(&plan("none"), handler, States::default(), layers));
+    let (messages, now) = (unpack(reply(), &MessageQueue::new("t", "b", 0)), Instant::now());
+    move || {
+        for message in messages.chunks(1) {
+            assert!(black_box(chain.call(message, now).now_or_never()).is_some());
         }
     }
 }

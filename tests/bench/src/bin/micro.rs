@@ -1,4 +1,4 @@
-//! Times the codec and the dispatch path on one thread, for one reply of 32 messages.
+//! Times the codec, the dispatch path and the calls on one thread, for one reply of 32 messages.
 
 use divan::counter::ItemsCount;
 use divan::{Bencher, Divan};
@@ -12,6 +12,11 @@ fn decode(bencher: Bencher<'_, '_>) {
 #[divan::bench(args = ["none", "key", "queue"])]
 fn dispatch(bencher: Bencher<'_, '_>, order: &str) {
     bencher.counter(ItemsCount::new(MESSAGES)).bench_local(micro_benchmarks::dispatch(order));
+}
+
+#[divan::bench(args = [0, 1, 2])]
+fn call(bencher: Bencher<'_, '_>, layers: usize) {
+    bencher.counter(ItemsCount::new(MESSAGES)).bench_local(micro_benchmarks::call(layers));
 }
 
 fn main() {

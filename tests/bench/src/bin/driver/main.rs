@@ -17,7 +17,7 @@ use clap::{Parser, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::broker::Broker;
-use crate::contender::Contender;
+use crate::contender::{Contender, Role};
 use crate::report::{Figure, Row};
 use crate::workload::{Case, Workload};
 
@@ -91,7 +91,7 @@ async fn warm(broker: &mut Broker, case: &Case) -> Result<()> {
 async fn compare(broker: &mut Broker, case: &Case, options: &Options) -> Result<Vec<Row>> {
     let (mut contenders, runs) = (Contender::all(case)?, options.runs);
     if let Some(program) = &options.beside {
-        contenders.truncate(1);
+        contenders.retain(|it| matches!(it.role, Role::Ours | Role::Variant));
         contenders.push(Contender::other_build(program.clone()));
     }
     let rows = contenders.into_iter().map(|contender| Row { contender, runs: Vec::new() });
