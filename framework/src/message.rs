@@ -40,7 +40,6 @@ use crate::protocol::{Part, Record, offset_id, properties};
 ///     println!("{id}, attempt {attempt}: {size} bytes tagged {:?}", message.tag());
 /// }
 /// ```
-#[derive(Clone)]
 pub struct Message {
     reply: Arc<Reply>,
     index: u32,
@@ -48,6 +47,16 @@ pub struct Message {
     redeliveries: u32,
     /// The body, if it is compressed and this clone has inflated it.
     inflated: OnceLock<Arc<Bytes>>,
+}
+
+/// The derived one is too large to be inlined, and a clone is made several times for each call.
+impl Clone for Message {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        let Self { reply, index, redeliveries, inflated } = self;
+        let inflated = if inflated.get().is_some() { inflated.clone() } else { OnceLock::new() };
+        Self { reply: reply.clone(), index: *index, redeliveries: *redeliveries, inflated }
+    }
 }
 
 /// What the messages of one pull share.

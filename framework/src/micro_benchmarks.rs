@@ -13,7 +13,7 @@ use crate::flow::dispatch::Destination;
 use crate::flow::memory::Budget;
 use crate::flow::scheduler::{Call, Permit, Scheduler};
 use crate::message::{self, DecodeOptions};
-use crate::middleware::{Chain, Layer, Next};
+use crate::middleware::{Chain, Layer, Next, SpareVisit};
 use crate::outcome::{Verdict, Verdicts};
 use crate::protocol::stored::{self, StoredMessage};
 use crate::protocol::{Frame, properties, response};
@@ -102,9 +102,10 @@ pub fn call(layers: usize) -> impl FnMut() {
     let layers = vec![layer; layers];
     let chain = Arc::new(Chain::new(&plan("none"), handler, States::default(), layers));
     let (messages, now) = (unpack(reply(), &MessageQueue::new("t", "b", 0)), Instant::now());
+    let mut spare = SpareVisit::default();
     move || {
         for message in messages.chunks(1) {
-            assert!(black_box(chain.call(message, now).now_or_never()).is_some());
+            assert!(black_box(chain.call(message, now, &mut spare).now_or_never()).is_some());
         }
     }
 }

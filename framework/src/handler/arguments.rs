@@ -126,10 +126,20 @@ impl<T> Extractor<T> {
 /// The verdict on a message that an argument has refused.
 pub struct Rejected(pub(super) Verdict);
 
+fn reject<T>(rejection: Rejection) -> Rejected {
+    Rejected(rejection.into_verdict::<T>())
+}
+
 /// A function's extractors in their order, as nested pairs: `(first, (second, ()))`.
 pub trait Extractors: Send + Sync + 'static {
     /// The arguments, nested in the same way.
     type Values: Send;
+
+    /// Whether any of them may wait.
+    fn may_wait(&self) -> bool;
+
+    /// Like [`extract`](Self::extract) where none may wait, without the cost of a future for each.
+    fn extract_now(&self, message: &Message, states: &States) -> Result<Self::Values, Rejected>;
 
     /// Stops at the first that refuses.
     fn extract(
@@ -142,6 +152,16 @@ pub trait Extractors: Send + Sync + 'static {
 impl Extractors for () {
     type Values = ();
 
+    #[inline]
+    fn may_wait(&self) -> bool {
+        false
+    }
+
+    #[inline]
+    fn extract_now(&self, _: &Message, _: &States) -> Result<(), Rejected> {
+        Ok(())
+    }
+
     async fn extract(&self, _: &Message, _: &States) -> Result<(), Rejected> {
         Ok(())
     }
@@ -150,9 +170,17 @@ impl Extractors for () {
 impl<T: Send + 'static, Rest: Extractors> Extractors for (Extractor<T>, Rest) {
     type Values = (T, Rest::Values);
 
+    fn may_wait(&self) -> bool {
+        matches!(self.0, Extractor::Awaited(_)) || self.1.may_wait()
+    }
+
+    fn extract_now(&self, message: &Message, states: &States) -> Result<Self::Values, Rejected> {
+        let Extractor::Immediate(extract) = self.0 else { unreachable!("none of them may wait") };
+        Ok((extract(message, states).map_err(reject::<T>)?, self.1.extract_now(message, states)?))
+    }
+
     async fn extract(&self, message: &Message, states: &States) -> Result<Self::Values, Rejected> {
-        let first = self.0.attempt(message, states).await;
-        let first = first.map_err(|rejection| Rejected(rejection.into_verdict::<T>()))?;
+        let first = self.0.attempt(message, states).await.map_err(reject::<T>)?;
         Ok((first, self.1.extract(message, states).await?))
     }
 }

@@ -1,7 +1,9 @@
 //! How a [`Handler`] is put together from a function. Only `from_fn` and macro output name these.
 
+use std::future::ready;
 use std::sync::Arc;
 
+use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use super::arguments::{Argument, BesideBatch, Extractor, Extractors};
@@ -36,7 +38,7 @@ impl Declaration {
     ) -> Handler
     where
         E: Extractors,
-        F: Future<Output = R>,
+        F: Future<Output = R> + 'static,
         F: Send, // Use a `Send` type (`Arc`, tokio's `Mutex`), or end its scope before the await.
     {
         self.finish(false, Single { extractors, returns, call })
@@ -52,7 +54,7 @@ impl Declaration {
     ) -> Handler
     where
         E: Extractors,
-        F: Future<Output = R>,
+        F: Future<Output = R> + 'static,
         F: Send, // Use a `Send` type (`Arc`, tokio's `Mutex`), or end its scope before the await.
     {
         self.finish(true, Batched { element, extractors, returns, call })
@@ -74,14 +76,20 @@ impl<E, R, C, F> Function for Single<E, R, C>
 where
     E: Extractors,
     C: Fn(E::Values) -> F + Send + Sync,
-    F: Future<Output = R> + Send,
+    F: Future<Output = R> + Send + 'static,
 {
-    fn call<'a>(&'a self, Input { messages, states, .. }: Input<'a>) -> BoxFuture<'a, Answer> {
-        Box::pin(async move {
-            let [message] = messages else {
-                let text = format!("a handler without a `Batch` got {} messages", messages.len());
-                return Verdict::Failed(text).into();
+    fn call<'a>(&'a self, &Input { messages, states, .. }: &Input<'a>) -> BoxFuture<'a, Answer> {
+        let [message] = messages else {
+            let text = format!("a handler without a `Batch` got {} messages", messages.len());
+            return ready(Verdict::Failed(text).into()).boxed();
+        };
+        if !self.extractors.may_wait() {
+            return match self.extractors.extract_now(message, states) {
+                Ok(values) => (self.call)(values).map(|it| self.returns.answer(it)).boxed(),
+                Err(rejected) => ready(rejected.0.into()).boxed(),
             };
+        }
+        Box::pin(async move {
             match self.extractors.extract(message, states).await {
                 Ok(values) => self.returns.answer((self.call)(values).await),
                 Err(rejected) => rejected.0.into(),
@@ -103,7 +111,7 @@ where
     C: Fn(Batch<T>, E::Values) -> F + Send + Sync,
     F: Future<Output = R> + Send,
 {
-    fn call<'a>(&'a self, input: Input<'a>) -> BoxFuture<'a, Answer> {
+    fn call<'a>(&'a self, &input: &Input<'a>) -> BoxFuture<'a, Answer> {
         Box::pin(async move {
             let (batch, rejections) = Rejections::extract(&self.element, input).await;
             let mut answer = match input.messages.first().filter(|_| !batch.is_empty()) {

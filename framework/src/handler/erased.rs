@@ -25,7 +25,7 @@ pub struct Handler {
 
 /// Makes the arguments and calls the user's code. A panic is the caller's to catch.
 pub(super) trait Function: Send + Sync {
-    fn call<'a>(&'a self, input: Input<'a>) -> BoxFuture<'a, Answer>;
+    fn call<'a>(&'a self, input: &Input<'a>) -> BoxFuture<'a, Answer>;
 }
 
 /// What one call makes its arguments from.
@@ -67,7 +67,8 @@ impl Handler {
         self.required.missing_from(states)
     }
 
-    pub(crate) fn call<'a>(&'a self, input: Input<'a>) -> BoxFuture<'a, Answer> {
+    #[inline]
+    pub(crate) fn call<'a>(&'a self, input: &Input<'a>) -> BoxFuture<'a, Answer> {
         self.function.call(input)
     }
 }

@@ -62,7 +62,7 @@ macro_rules! batch_fn {
             HandlerFn<($place, T, Kind, ($($other,)*))> for Call
         where
             Call: FnOnce $types -> Running + Clone + Send + Sync + 'static,
-            Running: Future<Output = R> + Send,
+            Running: Future<Output = R> + Send + 'static,
             R: BatchReturn + Send + Sync,
             T: Argument<Kind>,
             $($other: BesideBatch,)*
@@ -87,7 +87,7 @@ macro_rules! handler_fn {
         impl<Call, Running, R, $($argument, $kind,)*> HandlerFn<(($(($argument, $kind),)*),)> for Call
         where
             Call: FnOnce($($argument),*) -> Running + Clone + Send + Sync + 'static,
-            Running: Future<Output = R> + Send,
+            Running: Future<Output = R> + Send + 'static,
             R: MessageReturn + Send + Sync,
             $($argument: Argument<$kind>,)*
         {

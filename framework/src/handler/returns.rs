@@ -51,14 +51,19 @@ pub trait Returned: 'static {
 pub struct Decision(Verdicts);
 
 impl Returned for () {
+    #[inline]
     fn decide(&self) -> Decision {
         Decision(Verdicts::All(Verdict::Returned(Outcome::Done)))
     }
 }
 
 impl Returned for Outcome {
+    #[inline]
     fn decide(&self) -> Decision {
-        Decision(Verdicts::All(Verdict::from_outcome(self.clone())))
+        match self {
+            Self::Done => ().decide(),
+            other => Decision(Verdicts::All(Verdict::from_outcome(other.clone()))),
+        }
     }
 }
 
@@ -89,6 +94,13 @@ pub(crate) struct Answer {
     pub verdicts: Verdicts,
     /// It is there if the function has returned an error.
     pub error: Option<KeptError>,
+}
+
+impl Answer {
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        matches!(self.verdicts, Verdicts::All(Verdict::Returned(Outcome::Done)))
+    }
 }
 
 impl From<Verdict> for Answer {

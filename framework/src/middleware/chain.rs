@@ -1,17 +1,19 @@
 //! The middleware of one handler, and a call's way through it.
 
 use std::collections::HashSet;
+use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use futures::future::Either::{Left, Right};
 use tokio::time::Instant;
 
 use super::batch::{AnyBatchMiddleware, BatchMiddleware, BatchNext};
 use super::failure::{self, Ending, Failure};
-use super::single::{AnyMiddleware, Middleware, Next};
+use super::single::{AnyMiddleware, Middleware, Next, Outermost, SpareVisit};
 use crate::config::{GroupPlan, Order};
 use crate::handler::Input;
 use crate::handler::returns::{Answer, KeptError};
@@ -88,31 +90,43 @@ impl Chain {
         self.retries_undecodable.store(retries, Ordering::Relaxed);
     }
 
-    /// Makes one call, which will be cancelled at `deadline`. A panic is the caller's to catch.
+    /// Begins one call, which will be cancelled at `deadline`. A panic is the caller's to catch.
+    #[inline]
     pub fn call<'a>(
         self: &'a Arc<Self>,
         messages: &'a [Message],
         deadline: Instant,
-    ) -> BoxFuture<'a, Answer> {
-        match (self.layers.first(), messages) {
-            (None, _) => self.handler.call(Input::new(messages, &self.states, self.is_ordered)),
+        spare: &'a mut SpareVisit,
+    ) -> impl Future<Output = Verdicts> + Unpin {
+        let mut running = match (self.layers.first(), messages) {
             (Some(Layer::Message(layer)), [message]) if !self.handler.declared().takes_batch => {
-                let ending = Next::enter(self, 0, &**layer, message, None, None);
-                ending.map(|ending| failure::verdict(ending).into()).boxed()
+                Right(Outermost::new(self, &**layer, message, spare))
             }
-            _ => Box::pin(async move {
-                let now = Instant::now();
-                let delivery = Delivery {
-                    messages: messages.to_vec(),
-                    states: None,
-                    own_states: Vec::new(),
-                    begin_until: Some(now + deadline.saturating_duration_since(now) / 2),
-                };
-                let endings = self.call_from(0, delivery).await;
-                let verdicts = Verdicts::Each(endings.into_iter().map(failure::verdict).collect());
-                Answer { verdicts, error: None }
-            }),
-        }
+            (first, _) => {
+                *spare = SpareVisit::default();
+                Left(match first {
+                    None => self.handler.call(&Input::new(messages, &self.states, self.is_ordered)),
+                    Some(_) => self.call_with_all(messages, deadline).boxed(),
+                })
+            }
+        };
+        poll_fn(move |cx| match &mut running {
+            Left(call) => call.poll_unpin(cx).map(|answer| answer.verdicts),
+            Right(layer) => layer.poll(cx),
+        })
+    }
+
+    async fn call_with_all(self: &Arc<Self>, messages: &[Message], deadline: Instant) -> Answer {
+        let now = Instant::now();
+        let delivery = Delivery {
+            messages: messages.to_vec(),
+            states: None,
+            own_states: Vec::new(),
+            begin_until: Some(now + deadline.saturating_duration_since(now) / 2),
+        };
+        let endings = self.call_from(0, delivery).await;
+        let verdicts = Verdicts::Each(endings.into_iter().map(failure::verdict).collect());
+        Answer { verdicts, error: None }
     }
 
     /// Takes `delivery` through the layers from `depth` on, and gives an ending for each message.
@@ -154,7 +168,7 @@ impl Chain {
         let Delivery { messages, states, own_states, .. } = delivery;
         let states = states.as_ref().unwrap_or(&self.states);
         let input = Input { messages, states, own_states, is_ordered: self.is_ordered };
-        let Answer { verdicts, error } = self.handler.call(input).await;
+        let Answer { verdicts, error } = self.handler.call(&input).await;
         (0..messages.len()).map(|index| self.ending(verdicts.of(index), error.clone())).collect()
     }
 

@@ -143,8 +143,13 @@ pub(super) fn comes_again(ending: &Ending) -> bool {
     }
 }
 
+#[inline]
 pub(super) fn verdict(ending: Ending) -> Verdict {
-    ending.map_or_else(|failure| failure.verdict, Verdict::from_outcome)
+    match ending {
+        Ok(Outcome::Done) => Verdict::Returned(Outcome::Done),
+        Ok(outcome) => Verdict::from_outcome(outcome),
+        Err(failure) => failure.verdict,
+    }
 }
 
 /// What stands when a layer returns `outcome`. `inner` is what came out of its `run`, if anything.

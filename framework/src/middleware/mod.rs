@@ -17,6 +17,7 @@ pub use self::batch::{BatchMiddleware, BatchNext};
 pub(crate) use self::chain::{Chain, Layer};
 pub use self::deduplicate::{Deduplicate, RecentKeys, SeenStore};
 pub use self::failure::Failure;
+pub(crate) use self::single::SpareVisit;
 pub use self::single::{Middleware, Next};
 use crate::Outcome;
 

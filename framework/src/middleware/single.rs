@@ -1,6 +1,9 @@
 //! Middleware around one message.
 
+use std::future::{poll_fn, ready};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::{fmt, slice};
 
 use futures::FutureExt;
@@ -12,6 +15,7 @@ use super::failure::{self, Ending, Failure};
 use super::gather::Entrance;
 use super::visit::{Visit, VisitGuard};
 use crate::handler::Input;
+use crate::outcome::{Verdict, Verdicts};
 use crate::{Extension, Message, Outcome, States};
 
 /// Runs around a handler, once for each message.
@@ -68,12 +72,12 @@ where
 
 /// A [`Middleware`] with its type erased.
 pub(crate) trait AnyMiddleware: Send + Sync {
-    fn call(&self, message: Message, next: Next) -> BoxFuture<'_, Outcome>;
+    fn call(&self, message: &Message, next: Next) -> BoxFuture<'_, Outcome>;
 }
 
 impl<M: Middleware> AnyMiddleware for M {
-    fn call(&self, message: Message, next: Next) -> BoxFuture<'_, Outcome> {
-        Middleware::call(self, message, next).boxed()
+    fn call(&self, message: &Message, next: Next) -> BoxFuture<'_, Outcome> {
+        Middleware::call(self, message.clone(), next).boxed()
     }
 }
 
@@ -117,7 +121,10 @@ impl Next {
     ///
     /// If you return another retry or a dead letter in its place, the error is still reported.
     pub async fn run(self) -> Outcome {
-        self.try_run().await.unwrap_or_else(|failure| failure.outcome())
+        match poll_fn(|cx| Poll::Ready(self.begin(cx))).await {
+            None => Outcome::Done,
+            Some(rest) => failure::shown(&rest.await),
+        }
     }
 
     /// Like [`run`](Self::run), but it shows a failure.
@@ -126,19 +133,37 @@ impl Next {
     ///
     /// If the handler or inner middleware has failed or panicked, or an argument was not made.
     pub async fn try_run(self) -> Result<Outcome, Failure> {
-        let Self { visit, states } = self;
-        let ending = visit.unless_over(catch_panic(visit.go_on(states))).await;
-        let ending = ending.map_or_else(|| Err(Failure::interrupted()), Result::flatten);
-        // A success needs no explaining.
-        if !matches!(ending, Ok(Outcome::Done)) {
-            *visit.inner.lock() = Some(ending.clone());
+        match poll_fn(|cx| Poll::Ready(self.begin(cx))).await {
+            None => Ok(Outcome::Done),
+            Some(rest) => rest.await,
         }
-        ending
     }
 
     /// Answers without the handler, as if that had returned `error`. Return what this gives.
     pub fn fail(self, error: impl fmt::Display) -> Outcome {
         self.visit.fail(&Failure::of(&error))
+    }
+
+    /// Gives the rest of the way, or `None` if the handler has succeeded at once. That is the only
+    /// case in which the cost of middleware can show, so it allocates nothing more.
+    fn begin<'a>(&'a self, cx: &mut Context<'_>) -> Option<BoxFuture<'a, Ending>> {
+        let (visit, chain) = (&*self.visit, &*self.visit.chain);
+        if visit.depth + 1 < chain.layers.len() || visit.way.batch.is_some() || visit.is_over() {
+            return Some(visit.finish(visit.go_to_layer(self.states.clone())));
+        }
+        let states = self.states.as_ref().unwrap_or(&chain.states);
+        let first_poll = catch_unwind(AssertUnwindSafe(|| {
+            let input = Input::new(slice::from_ref(&visit.way.message), states, false);
+            let mut call = chain.handler.call(&input);
+            match call.poll_unpin(cx) {
+                Poll::Ready(ref answer) if answer.is_done() => None,
+                Poll::Ready(answer) => Some(ready(answer).boxed()),
+                Poll::Pending => Some(call),
+            }
+        }));
+        let call = first_poll
+            .unwrap_or_else(|panic| Some(ready(Verdict::from_panic(&*panic).into()).boxed()))?;
+        Some(visit.finish(call.map(|answer| chain.ending(answer.verdicts.of(0), answer.error))))
     }
 
     /// Calls `layer`, which is at `depth`.
@@ -151,36 +176,84 @@ impl Next {
         batch: Option<Entrance>,
     ) -> Ending {
         let visit = VisitGuard::new(chain, depth, Way { message: message.clone(), batch });
-        let outcome = layer.call(message.clone(), Self { visit: visit.clone(), states }).await;
+        let outcome = layer.call(message, Self { visit: visit.clone(), states }).await;
         failure::after_outcome(visit.inner.lock().take(), outcome)
     }
 }
 
-impl Visit<Ending, Way> {
-    async fn go_on(&self, states: Option<States>) -> Ending {
-        let (chain, depth, Way { message, batch }) = (&self.chain, self.depth + 1, &self.way);
-        if depth < chain.layers.len() || batch.is_some() {
-            // Boxed, so that the last layer does not pay for the size of this future.
-            return self.go_to_layer(states).await;
+/// A worker's last visit to an outermost layer. Its next call uses that again, which spares an
+/// allocation and a count that all workers share. It keeps a message, so an idle worker drops it.
+#[derive(Default)]
+pub(crate) struct SpareVisit(Option<VisitGuard<Ending, Way>>);
+
+/// A call of the outermost layer around a handler of single messages.
+pub(super) struct Outermost<'a> {
+    running: BoxFuture<'a, Outcome>,
+    visit: Option<VisitGuard<Ending, Way>>,
+    spare: &'a mut SpareVisit,
+}
+
+impl<'a> Outermost<'a> {
+    #[inline]
+    pub fn new(
+        chain: &Arc<Chain>,
+        layer: &'a dyn AnyMiddleware,
+        message: &Message,
+        spare: &'a mut SpareVisit,
+    ) -> Self {
+        let mut visit = spare.0.take().filter(|visit| Arc::ptr_eq(&visit.chain, chain));
+        match visit.as_mut().and_then(VisitGuard::renew) {
+            Some(way) => way.message = message.clone(),
+            None => {
+                let way = Way { message: message.clone(), batch: None };
+                visit = Some(VisitGuard::new(chain, 0, way));
+            }
         }
-        let states = states.as_ref().unwrap_or(&chain.states);
-        let input = Input::new(slice::from_ref(message), states, chain.is_ordered);
-        let answer = chain.handler.call(input).await;
-        chain.ending(answer.verdicts.of(0), answer.error)
+        let next =
+            Next { visit: Arc::clone(visit.as_ref().expect("it was just set")), states: None };
+        Self { running: layer.call(message, next), visit, spare }
     }
 
-    fn go_to_layer(&self, states: Option<States>) -> BoxFuture<'_, Ending> {
+    #[inline]
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Verdicts> {
+        let verdict = match self.running.poll_unpin(cx) {
+            Poll::Pending => return Poll::Pending,
+            Poll::Ready(Outcome::Done) => Verdict::Returned(Outcome::Done),
+            Poll::Ready(outcome) => {
+                let inner = self.visit.as_ref().and_then(|visit| visit.inner.lock().take());
+                failure::verdict(failure::after_outcome(inner, outcome))
+            }
+        };
+        self.spare.0 = self.visit.take().filter(VisitGuard::is_alone);
+        Poll::Ready(Verdicts::All(verdict))
+    }
+}
+
+impl Visit<Ending, Way> {
+    /// Leaves the ending for the layer's caller too.
+    fn finish<'a>(
+        &'a self,
+        rest: impl Future<Output = Ending> + Send + 'a,
+    ) -> BoxFuture<'a, Ending> {
+        Box::pin(async move {
+            let ending = self.unless_over(catch_panic(rest)).await;
+            let ending = ending.map_or_else(|| Err(Failure::interrupted()), Result::flatten);
+            self.inner.lock().insert(ending).clone()
+        })
+    }
+
+    async fn go_to_layer(&self, states: Option<States>) -> Ending {
         let (chain, depth, Way { message, batch }) = (&self.chain, self.depth + 1, &self.way);
         match (chain.layers.get(depth), batch) {
             (Some(Layer::Message(layer)), _) => {
-                Next::enter(chain, depth, &**layer, message, states, batch.clone()).boxed()
+                Next::enter(chain, depth, &**layer, message, states, batch.clone()).await
             }
-            (_, Some(batch)) => batch.arrive(states).boxed(),
+            (_, Some(batch)) => batch.arrive(states).await,
             (_, None) => {
                 let messages = vec![message.clone()];
                 let delivery =
                     Delivery { messages, states, own_states: Vec::new(), begin_until: None };
-                chain.call_from(depth, delivery).map(|mut endings| endings.remove(0)).boxed()
+                chain.call_from(depth, delivery).await.remove(0)
             }
         }
     }

@@ -20,10 +20,14 @@ pub(super) struct Visit<T, W> {
 }
 
 impl<T, W> Visit<T, W> {
+    pub fn is_over(&self) -> bool {
+        self.is_over.initialized()
+    }
+
     /// Middleware may spawn `run`. A handler that outlived its call could then run beside its own
     /// retry, or after its queue has moved.
     pub async fn unless_over<R>(&self, work: impl Future<Output = R>) -> Option<R> {
-        if self.is_over.initialized() {
+        if self.is_over() {
             return None;
         }
         tokio::select! {
@@ -42,6 +46,20 @@ impl<T, W> VisitGuard<T, W> {
         let (chain, inner, is_over) = (chain.clone(), Mutex::new(None), SetOnce::new());
         Self(Arc::new(Visit { chain, depth, way, inner, is_over }))
     }
+
+    /// Whether the layer has dropped its `next`.
+    pub fn is_alone(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+
+    /// Makes it a visit that has just begun, if it [is alone](Self::is_alone).
+    pub fn renew(&mut self) -> Option<&mut W> {
+        let visit = Arc::get_mut(&mut self.0)?;
+        if visit.inner.get_mut().is_some() {
+            *visit.inner.get_mut() = None;
+        }
+        Some(&mut visit.way)
+    }
 }
 
 impl<T, W> Deref for VisitGuard<T, W> {
@@ -55,7 +73,7 @@ impl<T, W> Deref for VisitGuard<T, W> {
 impl<T, W> Drop for VisitGuard<T, W> {
     fn drop(&mut self) {
         // Nearly always the `next` is gone by now, and there is nobody to tell.
-        if Arc::strong_count(&self.0) > 1 {
+        if !self.is_alone() {
             let _ = self.0.is_over.set(());
         }
     }

@@ -158,9 +158,10 @@ impl Pool {
                 fitting.reservation = Some(fitting.reserve(memory).await);
                 fitting.inflate_reserved(&messages);
             }
-            let deadline = Instant::now() + timeout;
-            let answer = timeout_at(deadline, pool.handlers[handler].call(&messages, deadline));
-            Some(answer.await.map_or(Verdict::TimedOut(timeout), |it| it.verdicts.of(0)))
+            let (deadline, spare) = (Instant::now() + timeout, &mut Default::default());
+            let verdicts =
+                timeout_at(deadline, pool.handlers[handler].call(&messages, deadline, spare));
+            Some(verdicts.await.map_or(Verdict::TimedOut(timeout), |it| it.of(0)))
         };
         let call = self.0.runtime.spawn(async move {
             let Some(turn) = turn else { return call.await };

@@ -17,6 +17,7 @@ use super::inflate::{Fitting, Reservation};
 use super::shared::{Shared, Signals};
 use super::time_slice::TimeSlice;
 use crate::flow::scheduler::Call;
+use crate::middleware::SpareVisit;
 use crate::outcome::{Verdict, Verdicts};
 use crate::{Message, otel};
 
@@ -34,6 +35,7 @@ pub(super) struct Worker {
     slice: TimeSlice,
     /// Kept between calls: moving a timer to a later time takes no lock.
     timer: Option<Pin<Box<Sleep>>>,
+    spare: SpareVisit,
     /// Of the queues with news, to be woken outside the lock.
     wakers: Vec<Waker>,
 }
@@ -59,6 +61,7 @@ impl Worker {
             call: Call::default(),
             slice: TimeSlice::default(),
             timer: None,
+            spare: SpareVisit::default(),
             wakers: Vec::new(),
         }
     }
@@ -91,6 +94,7 @@ impl Worker {
                 }
                 Next::Idle => {
                     self.slice.end();
+                    self.spare = SpareVisit::default();
                     self.signals.wake.notified().await;
                     now = Instant::now();
                 }
@@ -165,6 +169,7 @@ impl Worker {
         let inflated = Instant::now();
         let (verdicts, ended) = self.make_call(inflated, quick).await;
         self.call.messages.iter_mut().for_each(Message::deflate);
+        self.spare = SpareVisit::default();
         drop(fitting);
         self.pool.record(&self.call, &verdicts, ended - inflated);
         // The scheduler counts the inflating too, since that is work for more workers to share.
@@ -209,10 +214,10 @@ impl Worker {
     async fn invoke(&mut self, started: Instant, quick: bool, span: &Span) -> Verdicts {
         let timeout = self.call.timeout;
         let (chain, deadline) = (&self.pool.handlers[self.call.handler], started + timeout);
-        let running = chain.call(&self.call.messages, deadline);
+        let running = span.in_scope(|| chain.call(&self.call.messages, deadline, &mut self.spare));
         let mut running = running.instrument(span.clone());
-        if let Some(answer) = poll_immediate(&mut running).await {
-            return answer.verdicts;
+        if let Some(verdicts) = poll_immediate(&mut running).await {
+            return verdicts;
         }
         before_waiting(&self.pool, &mut self.slice, quick);
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
@@ -220,7 +225,7 @@ impl Worker {
         tokio::select! {
             biased;
             () = cancelled(&self.pool, &self.signals, &self.call) => Verdicts::All(Verdict::Interrupted),
-            answer = running => answer.verdicts,
+            verdicts = running => verdicts,
             // A handler that uses up the task's budget at every poll must time out all the same.
             () = coop::unconstrained(timer) => Verdicts::All(Verdict::TimedOut(timeout)),
         }
