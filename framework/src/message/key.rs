@@ -23,24 +23,28 @@ type Compute = dyn Fn(&Message) -> Option<String> + Send + Sync;
 pub(crate) struct KeyFunction(pub Arc<Compute>);
 
 impl OrderKey {
+    #[inline(always)]
     pub fn of<'a>(&self, message: &'a Message) -> Option<Cow<'a, str>> {
         match self {
             Self::Property(name) if name == properties::KEYS => {
                 message.keys().next().map(Cow::from)
             }
             Self::Property(name) => message.property(name).map(Cow::from),
-            Self::Computed(_) if !message.has_body() => None,
-            Self::Computed(function) => {
-                // A function that reads the body inflates it in this clone, and not in the buffer's.
-                let compute = AssertUnwindSafe(|| function.0(&message.clone()));
-                catch_unwind(compute).ok()?.map(Cow::from)
-            }
+            Self::Computed(function) => function.call(message).map(Cow::from),
         }
     }
 
     /// The property's name.
     pub fn property(&self) -> Option<&str> {
         if let Self::Property(name) = self { Some(name) } else { None }
+    }
+}
+
+impl KeyFunction {
+    fn call(&self, message: &Message) -> Option<String> {
+        // A function that reads the body inflates it in this clone, and not in the buffer's.
+        let message = message.has_body().then(|| message.clone())?;
+        catch_unwind(AssertUnwindSafe(|| self.0(&message))).ok()?
     }
 }
 
