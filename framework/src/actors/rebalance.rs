@@ -374,7 +374,7 @@ impl Rebalance {
             );
             group.fall_short(
                 ShortfallKind::NotStored,
-                Some(&queue),
+                Some(queue),
                 format_args!("its reset was not stored: {reason}"),
             );
         }

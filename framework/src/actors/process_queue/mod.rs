@@ -306,7 +306,7 @@ impl ProcessQueue {
                         queue_event!(warn, group, queue, offset, repeats, "{what}");
                         group.fall_short(
                             ShortfallKind::TimedOut,
-                            Some(&queue),
+                            Some(queue),
                             format_args!("the drain timed out, and {repeats} messages will repeat"),
                         );
                     }
@@ -330,7 +330,7 @@ impl ProcessQueue {
                         );
                         group.fall_short(
                             ShortfallKind::NotStored,
-                            Some(&queue),
+                            Some(queue),
                             format_args!("{cause}, and up to {repeats} messages will repeat"),
                         );
                     }
@@ -348,7 +348,7 @@ impl ProcessQueue {
                     );
                     group.fall_short(
                         ShortfallKind::NotStored,
-                        Some(&queue),
+                        Some(queue),
                         format_args!("offset {offset} was not committed: {reason}"),
                     );
                 } else {
