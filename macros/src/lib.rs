@@ -38,7 +38,7 @@ pub fn consumer(attribute: TokenStream, item: TokenStream) -> TokenStream {
 /// Lists functions marked [`#[consumer]`](macro@consumer) as a `Vec<Handler>`, for `App::handlers`.
 ///
 /// Each entry is a name, a path, or a method of a service that is in an `Arc`:
-/// `handlers![bill, refunds::refund, ledger.book]`.
+/// `handlers![bill, refunds::refund, ledger.book]`. An entry may have a `#[cfg(..)]`.
 #[proc_macro]
 pub fn handlers(paths: TokenStream) -> TokenStream {
     list::handlers(paths.into()).unwrap_or_else(syn::Error::into_compile_error).into()

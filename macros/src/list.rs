@@ -5,7 +5,7 @@ use quote::{quote, quote_spanned};
 use syn::parse::Parser;
 use syn::punctuated::Punctuated;
 use syn::spanned::Spanned;
-use syn::{Error, Expr, ExprField, Member, Result, Token};
+use syn::{Error, Expr, ExprField, ExprPath, Member, Result, Token};
 
 use crate::expand::companion_of;
 
@@ -23,10 +23,17 @@ pub fn handlers(tokens: TokenStream) -> Result<TokenStream> {
 fn handler(entry: &Expr) -> Result<TokenStream> {
     match entry {
         Expr::Group(group) => handler(&group.expr),
-        Expr::Path(path) => Ok(quote_spanned! {Span::call_site().located_at(path.span())=>
-            ::rocketmq_actors::__private::function(::rocketmq_actors::__private::Listed::output(&#path))
-        }),
-        Expr::Field(ExprField { base, member: Member::Named(name), .. }) => Ok(method(base, name)),
+        Expr::Path(ExprPath { attrs, qself, path }) => {
+            let path = ExprPath { attrs: Vec::new(), qself: qself.clone(), path: path.clone() };
+            Ok(quote_spanned! {Span::call_site().located_at(path.span())=>
+                #(#attrs)*
+                ::rocketmq_actors::__private::function(::rocketmq_actors::__private::Listed::output(&#path))
+            })
+        }
+        Expr::Field(ExprField { attrs, base, member: Member::Named(name), .. }) => {
+            let method = method(base, name);
+            Ok(quote!(#(#attrs)* #method))
+        }
         _ => Err(Error::new_spanned(entry, FIX)),
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use harness::Journal;
 use rocketmq_actors::testing::{Downstream, Fault, TestKit, code};
-use rocketmq_actors::{App, Config, Outcome, Outgoing, consumer, handlers};
+use rocketmq_actors::{App, Config, Handler, Outcome, Outgoing, consumer, handlers};
 use tokio::time::Instant;
 
 #[consumer(topic = "orders", tag = "paid")]
@@ -406,4 +406,23 @@ async fn a_downstream_that_stops_or_hangs_and_restarts_costs_no_message() {
         kit.settled().await;
         assert_eq!((database.served(), kit.dead_letters("billing").len()), (40, 0));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn expiring_locks_leaves_those_of_running_members() {
+    let slow = || {
+        let config = Config::from_toml("groups.g = { handlers = ['slow'], order = 'queue' }");
+        let slow = Handler::from_fn("slow", || tokio::time::sleep(Duration::from_secs(3)));
+        App::new(config.unwrap()).handlers([slow.topic("orders")])
+    };
+    let kit = TestKit::builder().queues(1).build();
+    kit.start_as("z", slow()).await.unwrap();
+    publish(&kit, 5).await;
+    kit.until(|all| all.len() == 1).await;
+    kit.start_as("a", slow()).await.unwrap();
+    kit.expire_locks();
+    kit.settled().await;
+    let all = kit.deliveries();
+    assert_eq!(Vec::from_iter(all.iter().map(|it| it.message.offset())), [0, 1, 2, 3, 4]);
+    assert_eq!(all[4].member, "a");
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use harness::Journal;
 use rocketmq_actors::middleware::tower::Call;
-use rocketmq_actors::middleware::{BatchNext, Failure, Next};
+use rocketmq_actors::middleware::{BatchNext, Deduplicate, Failure, Next, RecentKeys};
 use rocketmq_actors::testing::{Member, TestKit};
 use rocketmq_actors::{
     App, Batch, BoxError, Config, Extension, Handler, Json, Message, Outcome, Outgoing, Permanent,
@@ -154,6 +154,96 @@ async fn middleware_that_only_takes_its_time_leaves_a_batch_whole() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn middleware_that_hangs_for_one_message_fails_no_other_of_its_batch() {
+    let look_up = async |message: Message, next: Next| match message.offset() {
+        0 | 5 => std::future::pending().await,
+        _ => next.run().await,
+    };
+    for order in ["none", "queue"] {
+        let (calls, settings) =
+            (Journal::default(), format!("groups.g.order = '{order}'\n{ONE_ATTEMPT}"));
+        let kit = run(app(batches(&calls, SECOND), &settings).middleware(look_up), 100).await;
+        assert_eq!(calls.all().concat(), Vec::from_iter((1..5).chain(6..100)));
+        assert_eq!(reasons(&kit), ["gave up at attempt 1: the handler timed out after 900s"; 2]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_around_a_batch_that_permits_split_covers_one_part() {
+    static PERMITS: Semaphore = Semaphore::const_new(8);
+    let limit = async |_: Message, next: Next| {
+        let _permit = PERMITS.acquire().await;
+        next.run().await
+    };
+    for order in ["none", "queue"] {
+        let calls = Journal::default();
+        let app = app(batches(&calls, SECOND), &format!("groups.g.order = '{order}'"));
+        run(app.layer(TimeoutLayer::new(2 * SECOND)).middleware(limit), 100).await;
+        assert_eq!(calls.all().concat(), Vec::from_iter(0..100));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_follows_a_message_that_middleware_gave_up_on_is_no_duplicate() {
+    let impatient = async |message: Message, next: Next| {
+        let is_short = (message.offset(), message.attempt()) == (1, 1);
+        timeout(if is_short { SECOND / 2 } else { 9 * SECOND }, next.run()).await
+    };
+    let (calls, once) = (Journal::default(), Deduplicate::by_id(RecentKeys::with_memory(1 << 20)));
+    let app = app(batches(&calls, SECOND), "groups.g.order = 'queue'");
+    run(app.middleware(once).middleware(impatient), 4).await;
+    assert_eq!(calls.all(), [vec![0, 1, 2, 3], vec![1, 2, 3]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn outer_middleware_finds_the_error_of_an_inner_layer() {
+    let forgive = async |_: Message, next: Next| match next.try_run().await {
+        Err(failure) if failure.downcast_ref::<tower::timeout::error::Elapsed>().is_some() => {
+            Ok(Outcome::Done)
+        }
+        other => other,
+    };
+    let kit = run(app(hangs(), "").middleware(forgive).layer(TimeoutLayer::new(SECOND)), 1).await;
+    assert_eq!(kit.deliveries()[0].outcome, Outcome::Done);
+}
+
+#[tokio::test(start_paused = true)]
+async fn middleware_behind_a_slow_message_of_an_ordered_batch_gets_to_undo_its_work() {
+    static CLAIMS: AtomicUsize = AtomicUsize::new(0);
+    let claim = async |message: Message, next: Next| {
+        sleep(SECOND * u32::from(message.offset() == 0)).await;
+        CLAIMS.fetch_add(1, SeqCst);
+        let outcome = next.run().await;
+        CLAIMS.fetch_sub(usize::from(outcome != Outcome::Done), SeqCst);
+        outcome
+    };
+    let calls = Journal::default();
+    run(app(batches(&calls, SECOND), "groups.g.order = 'queue'").middleware(claim), 10).await;
+    assert_eq!((calls.all().concat(), CLAIMS.load(SeqCst)), (Vec::from_iter(0..10), 10));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_is_no_duplicate_after_outer_middleware_has_failed_to_commit_it() {
+    let commit = async |message: Message, next: Next| match (next.run().await, message.attempt()) {
+        (_, 1) => Err("the commit failed"),
+        (outcome, _) => Ok(outcome),
+    };
+    for takes_batch in [false, true] {
+        let calls = Journal::default();
+        let notes = calls.clone();
+        let handler = match takes_batch {
+            true => batches(&calls, SECOND),
+            false => Handler::from_fn("work", async move |it: Json<u64>| notes.push(vec![it.0])),
+        };
+        let once = Deduplicate::by(RecentKeys::with_memory(1 << 20), |_| Some("the same"));
+        let kit = run(app(handler, "").middleware(commit).middleware(once), 1).await;
+        kit.publish(Outgoing::new("t", "1")).await;
+        kit.settled().await;
+        assert_eq!(calls.all(), [[0], [0]]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_error_stays_when_middleware_chooses_the_delay() {
     let handler = Handler::from_fn("work", async || Err::<(), _>("no database"));
     let later = async |_: Message, next: Next| match next.run().await {
@@ -194,7 +284,7 @@ async fn try_run_shows_each_kind_of_failure_and_passing_it_on_changes_nothing() 
     async fn work(Json(number): Json<u8>, message: Message) -> Result<Outcome, BoxError> {
         match (number, message.attempt()) {
             (0, _) => Err(io::Error::from(io::ErrorKind::TimedOut).into()),
-            (1, _) => Err(Permanent::new("never").into()),
+            (1, _) => Err(Permanent::new(io::Error::other("never")).into()),
             (2, _) => panic!("on purpose"),
             _ => Ok(Outcome::Retry),
         }
@@ -219,6 +309,7 @@ async fn try_run_shows_each_kind_of_failure_and_passing_it_on_changes_nothing() 
     let failure = |index: usize| seen[index].1.clone().unwrap_err();
     assert_eq!(failure(0).downcast_ref::<io::Error>().unwrap().kind(), io::ErrorKind::TimedOut);
     assert!(failure(1).is_permanent() && failure(2).is_panic() && failure(4).is_undecodable());
+    assert_eq!(failure(1).downcast_ref::<io::Error>().unwrap().kind(), io::ErrorKind::Other);
     assert!(matches!(seen[3].1, Ok(Outcome::Retry)));
     let expected = [
         "gave up at attempt 1: timed out",

@@ -117,7 +117,7 @@ fn a_section_that_is_missing_names_those_that_are_there() {
             "rocket",
             "has no section \"rocket\"; did you mean \"rocketmq\"? The sections are: database, rocketmq",
         ),
-        ("rocketmq.eu", "the sections are: rocketmq.groups, rocketmq.handlers"),
+        ("rocketmq.eu", "the sections there are: rocketmq.groups, rocketmq.handlers"),
         ("database.url", "has no section \"database.url\"; there are no sections"),
     ] {
         let error = Config::load_section(&file, section).unwrap_err().to_string();
@@ -128,6 +128,8 @@ fn a_section_that_is_missing_names_those_that_are_there() {
 
 #[test]
 fn mistakes_that_only_yaml_allows_are_named() {
+    let doubling = (1..60).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
+    let aliases = format!("a0: &a0 [x]\n{}", String::from_iter(doubling));
     let folder = tempfile::tempdir().unwrap();
     for (text, cause) in [
         ("client:\n  tls:\n", "client.tls: is empty; give true or false"),
@@ -136,13 +138,18 @@ fn mistakes_that_only_yaml_allows_are_named() {
             "client: { credentials: { access_key: a, secret_key: 0123 } }",
             "is a number; give secret text, in quotes",
         ),
-        ("client:\n\tmemory: 1MiB\n  id: a", "is not valid YAML"),
+        ("client:\n\tmemory: 1MiB\n  id: a", "cannot be read as YAML"),
         ("app: {}\napp: {}", "duplicated key"),
+        ("client.credentials.secret_key = 'hunter2'", "write each as `key: value`"),
+        ("client: { credentials: { secret_key:hunter2 } }", "secret_key: is joined to its value"),
+        ("client:\n  id: {{ hunter2 }}", "in quotes"),
+        (&format!("a:\n{}x", "- ".repeat(100_000)), "more than 64 levels"),
+        (&aliases, "100000 values"),
         ("app: {}\n---\napp: {}", "2 YAML documents"),
-        (&format!("a: {}", "[".repeat(100_000)), "is not valid YAML"),
+        (&format!("a: {}", "[".repeat(100_000)), "cannot be read as YAML"),
     ] {
         let error = Config::load(saved(&folder, "a.yaml", text)).unwrap_err().to_string();
-        assert!(error.contains(cause), "{error}");
+        assert!(error.contains(cause) && !error.contains("hunter2"), "{error}");
     }
 }
 

@@ -54,7 +54,7 @@ impl App {
         L::Service: tower_service::Service<
                 Call,
                 Response = Vec<crate::Outcome>,
-                Error: std::fmt::Display,
+                Error: std::fmt::Display + Send + Sync + 'static,
                 Future: Send,
             >,
     {
@@ -69,7 +69,7 @@ impl App {
         L::Service: tower_service::Service<
                 Call,
                 Response = Vec<crate::Outcome>,
-                Error: std::fmt::Display,
+                Error: std::fmt::Display + Send + Sync + 'static,
                 Future: Send,
             >,
     {

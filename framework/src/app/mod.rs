@@ -103,8 +103,8 @@ impl App {
 
     /// Computes the order key of `group`'s messages, for producers that put it in no property.
     ///
-    /// The group needs `order = "key"`. `key` runs on the actors' thread, maybe more than once for
-    /// a message, so it must be quick and give the same answer each time. The messages of a queue
+    /// The group needs `order = "key"`. `key` runs on the actors' thread, and again after a
+    /// failure, so it must be quick and give the same answer each time. The messages of a queue
     /// for which it gives `None` or panics run one at a time.
     ///
     /// ```
@@ -303,10 +303,11 @@ impl App {
         let names: Vec<_> = self.handlers.iter().map(Handler::name).collect();
         let unknown = self.filters.named_handlers().filter(|name| !names.contains(name));
         problems.extend(unknown.map(|it| Problem::unknown_handler("App::filter_for", it, &names)));
+        let plan = self.config.resolve(&code, problems)?;
         Ok(Settings {
-            plan: self.config.resolve(&code, problems)?,
             started_with: self.config.clone(),
-            in_force: self.config.clone(),
+            in_force: self.config.running_as(&plan),
+            plan,
             adapt: Arc::new(|config| config),
             code,
         })

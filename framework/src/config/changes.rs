@@ -37,7 +37,10 @@ impl Config {
                 false => _ = changes.need_restart.insert(key_path("groups", group)),
             }
         }
-        tables.extend(code.handlers.iter().map(|handler| vec!["handlers", &handler.name]));
+        // One that has left its groups runs on until the restart, with the settings that it has.
+        let listed = new_plan.groups.iter().flat_map(|group| &group.handlers);
+        let listed = BTreeSet::from_iter(listed.map(|handler| handler.name.as_str()));
+        tables.extend(listed.into_iter().map(|name| vec!["handlers", name]));
 
         for table in tables {
             let [before, after] = [&old, &wanted].map(|root| entries(root, &table));

@@ -8,6 +8,8 @@ use config::{FileFormat, Format, Map, Value, ValueKind};
 
 use super::error::{Problem, alternatives, key_path};
 use super::kinds::mismatch;
+#[cfg(feature = "yaml")]
+use super::yaml::parse as parse_yaml;
 
 pub(super) type Entries = Map<String, Value>;
 
@@ -25,18 +27,20 @@ impl fmt::Debug for Document {
 pub(super) fn parse_file(file: Option<&Path>, text: &str) -> Result<Entries, Problem> {
     let extension = file.and_then(Path::extension).unwrap_or_default();
     let is_yaml = ["yaml", "yml"].iter().any(|it| extension.eq_ignore_ascii_case(it));
-    if is_yaml { parse_yaml(text) } else { parse(text) }
+    if is_yaml {
+        return parse_yaml(text);
+    }
+    parse(text).map_err(|problem| match file.is_none() || extension.eq_ignore_ascii_case("toml") {
+        true => problem,
+        false => {
+            let hint = "Only a file that is named *.yaml or *.yml is read as YAML";
+            Problem::new(problem.key(), format!("{}. {hint}", problem.message()))
+        }
+    })
 }
 
 pub(super) fn parse(text: &str) -> Result<Entries, Problem> {
     FileFormat::Toml.parse(None, text).map_err(|error| locate(text, &*error))
-}
-
-#[cfg(feature = "yaml")]
-fn parse_yaml(text: &str) -> Result<Entries, Problem> {
-    let text = text.trim_start_matches('\u{feff}');
-    (FileFormat::Yaml.parse(None, text))
-        .map_err(|error| Problem::new("the file", format!("is not valid YAML: {error}")))
 }
 
 #[cfg(not(feature = "yaml"))]
@@ -60,7 +64,11 @@ pub(super) fn section(mut root: Entries, path: Option<&str>) -> Result<Entries, 
             names.sort();
             let (wanted, names) =
                 (key_path(&above, name), Vec::from_iter(names.iter().map(|it| &**it)));
-            let help = alternatives(&wanted, "sections", &names);
+            let help = alternatives(
+                &wanted,
+                if above.is_empty() { "sections" } else { "sections there" },
+                &names,
+            );
             return Err(Problem::new("the file", format!("has no section {wanted:?}; {help}")));
         };
         (root, above) = (value.into_table().unwrap_or_default(), key_path(&above, name));

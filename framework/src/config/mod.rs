@@ -32,6 +32,8 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod tls;
+#[cfg(feature = "yaml")]
+mod yaml;
 
 use std::path::Path;
 
@@ -88,6 +90,8 @@ pub struct Config {
     text: Secret,
     /// What code has set, to be set again on a reloaded file.
     from_code: FromCode,
+    /// What the app runs with. Its files may be gone by the time of a reload.
+    loaded_tls: Option<Tls>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -158,6 +162,11 @@ impl Config {
         self.origins.verdict(Plan { client, groups, operation: self.settings.operation }, problems)
     }
 
+    /// The same settings, which have been resolved to `plan`.
+    pub(crate) fn running_as(&self, plan: &Plan) -> Self {
+        Self { loaded_tls: plan.client.tls.clone(), ..self.clone() }
+    }
+
     /// What is wrong with giving `group` an offset store of the app's own.
     pub(crate) fn check_own_store(&self, group: &str) -> Option<Problem> {
         checks::own_store(self, group)
@@ -179,6 +188,7 @@ impl Config {
             origins: origins.clone(),
             text: Secret::default(),
             from_code: FromCode::default(),
+            loaded_tls: None,
         };
         checks::across_tables(&config, &mut findings.problems);
         origins.verdict(config, findings.problems)
@@ -218,8 +228,10 @@ impl Config {
         let credentials = from_code.credentials.as_ref().or(settings.credentials.as_ref());
         client.credentials =
             credentials.and_then(|it| it.load().map_err(|it| problems.push(it)).ok());
-        client.tls =
-            settings.tls.as_ref().and_then(|it| Tls::load(it).map_err(|it| problems.push(it)).ok());
+        client.tls = settings.tls.as_ref().and_then(|settings| {
+            let loaded = self.loaded_tls.clone().filter(|tls| tls.is_made_from(settings));
+            loaded.or_else(|| Tls::load(settings).map_err(|it| problems.push(it)).ok())
+        });
         client
     }
 

@@ -21,10 +21,16 @@ impl Config {
         let groups = self.settings.groups.values().map(|group| (&group.plan, &group.listed[..]));
         let streams = self.settings.streams.values().map(|plan| (plan, &[][..]));
         let outlines = groups.chain(streams).map(|(plan, listed)| {
-            let tables = listed.iter().filter_map(|name| self.handler_table(name));
+            let (patterns, names): (Vec<_>, Vec<_>) =
+                listed.iter().partition(|it| it.ends_with('*'));
+            let is_matched = |name: &&String| {
+                patterns.iter().any(|it| super::resolve::lists(it, name)) && !names.contains(name)
+            };
+            let all = names.iter().copied().chain(self.settings.handlers.keys().filter(is_matched));
+            let tables = all.filter_map(|name| self.handler_table(name)).filter(|it| it.1.enabled);
             let known: Vec<_> =
                 tables.filter_map(|(_, it)| Some((it.topics.as_ref()?, &it.sql))).collect();
-            let is_partial = known.len() < listed.len().max(1);
+            let is_partial = !patterns.is_empty() || known.len() < listed.len().max(1);
             let topics = (known.into_iter())
                 .flat_map(|(topics, sql)| topics.iter().map(|it| (namespace.wrap(it), sql.clone())))
                 .collect();

@@ -236,7 +236,7 @@ impl Join<'_> {
 }
 
 /// Whether an entry of a group's `handlers` stands for `name`.
-fn lists(entry: &str, name: &str) -> bool {
+pub(super) fn lists(entry: &str, name: &str) -> bool {
     entry.strip_suffix('*').map_or(entry == name, |prefix| name.starts_with(prefix))
 }
 

@@ -285,6 +285,13 @@ impl Table<'_> {
         let Findings { problems, known, .. } = self.findings;
         let is_foreign = self.unread.values().any(holds_settings);
         for name in self.unread.keys() {
+            // What follows may be a secret.
+            if let Some((name, _)) = name.split_once([':', '=']) {
+                let text =
+                    "is joined to its value; in YAML, write a colon and a space between them";
+                problems.push(Problem::new(key_path(&self.path, name.trim()), text));
+                continue;
+            }
             let help = match home_of(name, &self.path, known) {
                 Some(table) => {
                     let here = self.asked.join(", ");

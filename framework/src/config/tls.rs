@@ -80,6 +80,10 @@ impl Tls {
         Err(super::Problem::new("client.tls", super::needs_feature("tls")))
     }
 
+    pub(super) fn is_made_from(&self, _: &TlsSettings) -> bool {
+        match *self {}
+    }
+
     pub fn has_files(&self) -> bool {
         match *self {}
     }

@@ -83,8 +83,8 @@ impl InProcessCluster {
             .is_some()
     }
 
-    pub fn expire_locks(&self) {
-        self.0.with_brokers(|brokers, _| brokers.iter_mut().for_each(Broker::expire_locks));
+    pub fn expire_locks(&self, is_gone: impl Fn(&str) -> bool) {
+        self.0.with_brokers(|all, _| all.iter_mut().for_each(|it| it.expire_locks(&is_gone)));
     }
 
     pub fn hurry(&self) {

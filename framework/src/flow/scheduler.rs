@@ -22,7 +22,6 @@ use super::concurrency::{Governor, Sample};
 use super::handler_queue::HandlerQueue;
 use super::wakeups::Wakeups;
 use crate::config::{GroupPlan, Order, Reader};
-use crate::message::OrderKey;
 use crate::outcome::{Outcome, Verdict, Verdicts};
 use crate::{Message, MessageQueue};
 
@@ -64,6 +63,8 @@ pub struct Call {
     /// The limit on the bodies of a batch. The batcher knows only their compressed lengths.
     pub batch_bytes: usize,
     pub timeout: Duration,
+    /// After a failure, each message's order key. Code may compute it, and must not hold the lock.
+    pub keys: Vec<Option<String>>,
     /// The ticket of each message, and then of each that was left out.
     tickets: Vec<(EpochId, Ticket)>,
     number: CallNumber,
@@ -96,7 +97,6 @@ pub struct Scheduler {
     /// In an ordered group with handlers, replays wait here and not for a worker.
     pub replays: VecDeque<Replay>,
     keeps_replays: bool,
-    order_key: Option<OrderKey>,
     /// Each handler's latest probe, until it has ended.
     probes: Vec<Option<(EpochId, Ticket)>>,
     awaits_breaker: bool,
@@ -118,7 +118,6 @@ impl Scheduler {
             epochs: Slab::new(),
             replays: VecDeque::new(),
             keeps_replays: plan.order != Order::None && matches!(plan.reader, Reader::Handlers),
-            order_key: plan.key().cloned(),
             probes: vec![None; plan.handlers.len()],
             awaits_breaker: false,
             governor: Governor::new(plan.concurrency),

@@ -99,7 +99,8 @@ impl<T: Clone + Send + Sync + 'static> BesideBatch for State<T> {}
 
 impl<T: Clone + Send + Sync + 'static> BesideBatch for Extension<T> {
     fn beside_batch(_: &mut RequiredStates) -> Extractor<Self> {
-        Extractor::Immediate(|_, states| Self::find(states, "App::batch_middleware"))
+        const MORE: &str = ". If each message has its own, take it inside the `Batch`";
+        Extractor::Immediate(|_, states| Self::find(states, "App::batch_middleware", MORE))
     }
 }
 

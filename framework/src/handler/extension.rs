@@ -32,13 +32,13 @@ use crate::Message;
 pub struct Extension<T>(pub T);
 
 impl<T: Clone + 'static> Extension<T> {
-    /// `adder` is the method that adds middleware which could supply it.
-    pub(super) fn find(states: &States, adder: &str) -> Result<Self, Rejection> {
+    /// `adder` is the method that adds middleware which could supply it, and `more` ends the error.
+    pub(super) fn find(states: &States, adder: &str, more: &str) -> Result<Self, Rejection> {
         states.get().cloned().map_err(|_| {
             let name = type_name::<T>();
             Rejection::retry(format_args!(
                 "no middleware has supplied a `{name}`; add one with `{adder}` that calls \
-                 `next.insert::<{name}>(..)` before `next.run()`"
+                 `next.insert::<{name}>(..)` before `next.run()`{more}"
             ))
         })
     }
@@ -46,7 +46,7 @@ impl<T: Clone + 'static> Extension<T> {
 
 impl<T: Clone + Send + Sync + 'static> FromMessage for Extension<T> {
     fn from_message(_: &Message, states: &States) -> Result<Self, Rejection> {
-        Self::find(states, "App::middleware")
+        Self::find(states, "App::middleware", "")
     }
 }
 

@@ -43,6 +43,10 @@ impl Permanent {
         Self(error.into())
     }
 
+    pub(crate) fn inner(&self) -> &(dyn Error + 'static) {
+        &*self.0
+    }
+
     /// The error that was marked.
     pub fn into_inner(self) -> BoxError {
         self.0

@@ -166,7 +166,9 @@ impl BatchNext {
 /// The failure of the call, rather than that of a message which was left out of it.
 fn whole_failure(endings: &[Ending]) -> Option<&Failure> {
     let failures: Option<Vec<_>> = endings.iter().map(|it| it.as_ref().err()).collect();
-    failures?.into_iter().min_by_key(|it| (it.is_interrupted(), it.is_undecodable()))
+    failures?
+        .into_iter()
+        .min_by_key(|it| (it.is_interrupted(), it.is_undecodable(), it.is_permanent()))
 }
 
 impl Visit<Vec<Ending>, usize> {

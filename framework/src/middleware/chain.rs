@@ -1,5 +1,6 @@
 //! The middleware of one handler, and a call's way through it.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
@@ -12,6 +13,7 @@ use futures::future::Either::{Left, Right};
 use tokio::time::Instant;
 
 use super::batch::{AnyBatchMiddleware, BatchMiddleware, BatchNext};
+use super::epilogue::Epilogues;
 use super::failure::{self, Ending, Failure};
 use super::single::{AnyMiddleware, Middleware, Next, Outermost, SpareVisit};
 use crate::config::{GroupPlan, Order};
@@ -53,6 +55,7 @@ pub(crate) struct Chain {
     pub(super) states: States,
     pub(super) layers: Vec<Layer>,
     pub(super) is_ordered: bool,
+    has_epilogues: bool,
     order_key: Option<OrderKey>,
     retries_undecodable: AtomicBool,
 }
@@ -65,22 +68,37 @@ pub(super) struct Delivery {
     pub states: Option<States>,
     /// As in [`Input`].
     pub own_states: Vec<Option<States>>,
-    /// Until then, a batch that middleware has split may begin another part.
-    pub begin_until: Option<Instant>,
+    /// From the beginning of the call to its timeout. Only a batch needs it.
+    pub time: Option<(Instant, Instant)>,
 }
 
 impl Chain {
     pub fn new(plan: &GroupPlan, handler: Handler, states: States, layers: Vec<Layer>) -> Self {
         let (group, is_ordered) = (plan.name.clone(), plan.order != Order::None);
         let (order_key, retries_undecodable) = (plan.key().cloned(), AtomicBool::default());
-        let chain =
-            Self { group, handler, states, layers, is_ordered, order_key, retries_undecodable };
+        let has_epilogues =
+            layers.iter().any(|it| matches!(it, Layer::Message(it) if it.has_epilogue()));
+        let chain = Self {
+            group,
+            handler,
+            states,
+            layers,
+            is_ordered,
+            has_epilogues,
+            order_key,
+            retries_undecodable,
+        };
         chain.tune(plan);
         chain
     }
 
     pub fn handler(&self) -> &Handler {
         &self.handler
+    }
+
+    /// The key by which `message` is kept in order, in a group that has one.
+    pub fn key_of<'a>(&self, message: &'a Message) -> Option<Cow<'a, str>> {
+        self.order_key.as_ref()?.of(message)
     }
 
     /// Takes over what a reload has changed.
@@ -99,7 +117,9 @@ impl Chain {
         spare: &'a mut SpareVisit,
     ) -> impl Future<Output = Verdicts> + Unpin {
         let mut running = match (self.layers.first(), messages) {
-            (Some(Layer::Message(layer)), [message]) if !self.handler.declared().takes_batch => {
+            (Some(Layer::Message(layer)), [message])
+                if !self.handler.declared().takes_batch && !self.has_epilogues =>
+            {
                 Right(Outermost::new(self, &**layer, message, spare))
             }
             (first, _) => {
@@ -117,14 +137,17 @@ impl Chain {
     }
 
     async fn call_with_all(self: &Arc<Self>, messages: &[Message], deadline: Instant) -> Answer {
-        let now = Instant::now();
+        let epilogues = Epilogues::default();
         let delivery = Delivery {
             messages: messages.to_vec(),
-            states: None,
+            states: self.has_epilogues.then(|| self.states.clone().with(epilogues.clone())),
             own_states: Vec::new(),
-            begin_until: Some(now + deadline.saturating_duration_since(now) / 2),
+            time: Some((Instant::now(), deadline)),
         };
         let endings = self.call_from(0, delivery).await;
+        if self.has_epilogues {
+            epilogues.run(messages, &endings).await;
+        }
         let verdicts = Verdicts::Each(endings.into_iter().map(failure::verdict).collect());
         Answer { verdicts, error: None }
     }
@@ -192,7 +215,7 @@ impl Chain {
         }
         let mut held = HashSet::new();
         for (message, ending) in messages.iter().zip(endings) {
-            let lane = (message.queue(), self.order_key.as_ref().and_then(|it| it.of(message)));
+            let lane = (message.queue(), self.key_of(message));
             if failure::comes_again(ending) {
                 held.insert(lane);
             } else if held.contains(&lane) {

@@ -73,8 +73,9 @@ type KeyOf = Box<dyn Fn(&Message) -> Option<&str> + Send + Sync>;
 /// Middleware that finishes a message without a call if the same handler of the same group has
 /// already finished one of that topic and key.
 ///
-/// A key is stored only after [`Outcome::Done`], so a crash can repeat a message but never lose
-/// one. A copy that comes while the first is still running in this process is retried later.
+/// A key is stored only after all middleware has given [`Outcome::Done`], so a crash can repeat a
+/// message but never lose one. A copy that comes while the first is still running in this process
+/// is retried later.
 ///
 /// ```
 /// use rocketmq_actors::middleware::{Deduplicate, RecentKeys};
@@ -84,11 +85,11 @@ type KeyOf = Box<dyn Fn(&Message) -> Option<&str> + Send + Sync>;
 /// # }
 /// ```
 pub struct Deduplicate<S> {
-    store: S,
+    store: Arc<S>,
     key_of: KeyOf,
     /// Two messages with one key and different bodies are both handled.
     with_body: bool,
-    running: Mutex<HashSet<String>>,
+    running: Arc<Mutex<HashSet<String>>>,
 }
 
 impl<S: SeenStore> Deduplicate<S> {
@@ -105,11 +106,18 @@ impl<S: SeenStore> Deduplicate<S> {
 
     /// By any part of the message. One for which `key_of` gives `None` is always handled.
     pub fn by(store: S, key_of: impl Fn(&Message) -> Option<&str> + Send + Sync + 'static) -> Self {
-        Self { store, key_of: Box::new(key_of), with_body: false, running: Mutex::default() }
+        Self {
+            store: store.into(),
+            key_of: Box::new(key_of),
+            with_body: false,
+            running: Arc::default(),
+        }
     }
 }
 
 impl<S: SeenStore> Middleware for Deduplicate<S> {
+    const HAS_EPILOGUE: bool = true;
+
     async fn call(&self, message: Message, next: Next) -> Outcome {
         let Some(key) = (self.key_of)(&message) else { return next.run().await };
         let group = next.group().to_owned();
@@ -118,10 +126,12 @@ impl<S: SeenStore> Middleware for Deduplicate<S> {
         if self.with_body {
             key += &format!("#{:08x}", crc32fast::hash(message.body()));
         }
+        let epilogues = next.epilogues();
+        epilogues.iter().for_each(|it| it.remove(&message, &key));
         if !self.running.lock().insert(key.clone()) {
             return next.fail("a duplicate of it is running");
         }
-        let _running = Running { all: &self.running, key: &key };
+        let running = Running { all: self.running.clone(), key: key.clone() };
         match self.store.contains(&key).await {
             Ok(false) => {}
             Ok(true) => {
@@ -133,11 +143,20 @@ impl<S: SeenStore> Middleware for Deduplicate<S> {
             }
         }
         let outcome = next.run().await;
-        if outcome == Outcome::Done
-            && let Err(error) = self.store.insert(&key).await
-        {
-            let what = "cannot note a message as done, so a duplicate would be handled";
-            tracing::warn!(group, id = message.id(), reason = error.to_string(), "{what}");
+        if outcome == Outcome::Done {
+            let (store, id) = (self.store.clone(), message.id().to_owned());
+            let remember = async move {
+                if let Err(error) = store.insert(&running.key).await {
+                    let what = "cannot note a message as done, so a duplicate would be handled";
+                    tracing::warn!(group, id, reason = error.to_string(), "{what}");
+                }
+                drop(running);
+            };
+            match epilogues {
+                Some(epilogues) => epilogues.add(&message, &key, Box::pin(remember)),
+                // A user's own middleware has called this one.
+                None => remember.await,
+            }
         }
         outcome
     }
@@ -150,14 +169,14 @@ impl<S> fmt::Debug for Deduplicate<S> {
 }
 
 /// Frees the key however the call ends.
-struct Running<'a> {
-    all: &'a Mutex<HashSet<String>>,
-    key: &'a str,
+struct Running {
+    all: Arc<Mutex<HashSet<String>>>,
+    key: String,
 }
 
-impl Drop for Running<'_> {
+impl Drop for Running {
     fn drop(&mut self) {
-        self.all.lock().remove(self.key);
+        self.all.lock().remove(&self.key);
     }
 }
 

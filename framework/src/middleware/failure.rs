@@ -3,12 +3,13 @@
 use std::any::Any;
 use std::error::Error;
 use std::fmt;
+use std::sync::Arc;
 
 use crate::error_text::shortened;
 use crate::handler::permanent::verdict_of;
 use crate::handler::returns::KeptError;
 use crate::outcome::Verdict;
-use crate::{BoxError, Outcome};
+use crate::{BoxError, Outcome, Permanent};
 
 /// How a message has come out of one layer.
 pub(super) type Ending = Result<Outcome, Failure>;
@@ -29,14 +30,20 @@ impl Failure {
         self.outcome.clone()
     }
 
-    /// The handler's error if it is an `E`. In a [`BoxError`], the first `E` among it and its sources.
-    pub fn downcast_ref<E: Error + 'static>(&self) -> Option<&E> {
-        self.error()?.downcast_ref().or_else(|| {
-            std::iter::successors(self.source(), |&it| it.source()).find_map(|it| it.downcast_ref())
+    /// The error if it is an `E`. In a [`BoxError`], the first `E` among it and its sources.
+    pub fn downcast_ref<'a, E: Error + 'static>(&'a self) -> Option<&'a E> {
+        let error = self.error()?;
+        error.downcast_ref().or_else(|| {
+            let first = error.downcast_ref::<Permanent>().map(|it| it as _).or(self.source());
+            // A `Permanent` stands for its error, so that is not its source.
+            let next = |&it: &&'a (dyn Error + 'static)| {
+                it.downcast_ref().map(Permanent::inner).or(it.source())
+            };
+            std::iter::successors(first, next).find_map(|it| it.downcast_ref())
         })
     }
 
-    /// The error that the handler has returned, if it is `Send + Sync`. It reaches a type that is
+    /// What the handler or inner middleware has returned, if it is `Send + Sync`. It reaches a type that is
     /// no [`Error`], such as `anyhow::Error`.
     pub fn error(&self) -> Option<&dyn Any> {
         self.error.as_ref()?.error()
@@ -69,6 +76,11 @@ impl Failure {
     /// An error of middleware.
     pub(super) fn of(error: &dyn fmt::Display) -> Self {
         Self::new(verdict_of(error), None)
+    }
+
+    /// The same, for outer middleware to look at.
+    pub(super) fn keeping(error: impl fmt::Display + Send + Sync + 'static) -> Self {
+        Self::new(verdict_of(&error), Some(Arc::new(Err::<(), _>(error))))
     }
 
     /// The message will be delivered again whatever middleware says, and spends no attempt.
@@ -115,7 +127,7 @@ impl fmt::Display for Failure {
         match (&self.verdict, self.verdict.failure()) {
             (_, Some(text)) => f.write_str(&text),
             (Verdict::Returned(Outcome::DeadLetter(text)), _) => f.write_str(text),
-            _ => f.write_str("an earlier message of the batch comes again, and so does this one"),
+            _ => f.write_str("it was left out of its batch, and comes again"),
         }
     }
 }
@@ -181,7 +193,7 @@ pub(super) fn after_error(inner: Option<Ending>, error: &Failure) -> Failure {
         }
         _ => Verdict::Failed(text),
     };
-    Failure::new(verdict, inner.error)
+    Failure::new(verdict, inner.error.or_else(|| error.error.clone()))
 }
 
 pub(super) fn is_passed_on(inner: &Failure, error: &Failure) -> bool {

@@ -11,18 +11,21 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures::channel::{mpsc, oneshot};
-use futures::future::{AbortHandle, Abortable, BoxFuture};
+use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout_at};
 
 use super::chain::{Chain, Delivery, Layer, catch_panic};
 use super::failure::{self, Ending, Failure};
 use super::single::{AnyMiddleware, Next};
 use crate::States;
+use crate::outcome::Verdict;
 
 /// For this long after the last news, those that have arrived wait for the others.
 const PATIENCE: Duration = Duration::from_millis(20);
+/// For this long they wait behind an earlier message, before they are sent back.
+const PATIENCE_IN_ORDER: Duration = Duration::from_millis(100);
 
 /// Where one message's last `run` leads.
 #[derive(Clone)]
@@ -39,7 +42,7 @@ struct Arrival {
 impl Entrance {
     pub async fn arrive(&self, states: Option<States>) -> Ending {
         let (sender, ending) = oneshot::channel();
-        // If the call has been given up, the sender is dropped with it.
+        // The sender is dropped if the message is sent back, or the call is given up.
         let _ = self.arrivals.unbounded_send((self.index, Arrival { states, ending: sender }));
         ending.await.unwrap_or_else(|_| Err(Failure::interrupted()))
     }
@@ -49,17 +52,19 @@ enum Stage {
     /// Its middleware has not called `run` yet.
     Coming,
     Arrived(Arrival),
-    /// It has gone on, and its middleware has not returned yet.
+    /// It has gone on or been sent back, and its middleware has not returned yet.
     Passed,
     Ended(Ending),
 }
 
 struct Gathering {
     stages: Vec<Stage>,
-    /// Each cancels one message's middleware.
-    cancels: Vec<AbortHandle>,
+    /// From here on, a message that arrives is sent back. It comes again, and spends no attempt.
+    cut: usize,
     is_ordered: bool,
-    /// Some have gone on.
+    /// Some have gone on, or been sent back, without the others.
+    is_split: bool,
+    /// Some have gone on. Every call lets one part go, so that a batch always makes progress.
     has_begun: bool,
 }
 
@@ -73,29 +78,38 @@ pub(super) async fn run(
     let own_layers = chain.layers[depth..].iter().take_while(|it| matches!(it, Layer::Message(_)));
     let inner_depth = depth + own_layers.count();
     let (arrivals, mut arrived) = mpsc::unbounded();
-    let (mut middleware, mut cancels) = (FuturesUnordered::new(), Vec::new());
+    let mut middleware = FuturesUnordered::new();
     for (index, message) in delivery.messages.iter().enumerate() {
         let states = delivery.own_states.get(index).cloned().flatten().or(delivery.states.clone());
         let entrance = Some(Entrance { index, arrivals: arrivals.clone() });
-        let (cancel, registration) = AbortHandle::new_pair();
         let layers = catch_panic(Next::enter(chain, depth, first, message, states, entrance));
-        middleware.push(Abortable::new(layers, registration).map(move |ending| {
-            (index, ending.map_or_else(|_| Err(Failure::interrupted()), Result::flatten))
-        }));
-        cancels.push(cancel);
+        middleware.push(layers.map(move |ending| (index, ending.flatten())));
     }
-    let stages = cancels.iter().map(|_| Stage::Coming).collect();
-    let mut gathering =
-        Gathering { stages, cancels, is_ordered: chain.is_ordered, has_begun: false };
+    let stages = Vec::from_iter(delivery.messages.iter().map(|_| Stage::Coming));
+    let mut gathering = Gathering {
+        cut: stages.len(),
+        stages,
+        is_ordered: chain.is_ordered,
+        is_split: false,
+        has_begun: false,
+    };
 
     let mut part: Option<BoxFuture<'_, ()>> = None;
     while !middleware.is_empty() {
-        let is_late = || delivery.begin_until.is_some_and(|time| Instant::now() > time);
-        // The call's timeout would fail the finished parts too.
-        if gathering.has_begun && is_late() {
-            gathering.cancel_from(0);
+        // The call's own timeout would fail the finished parts too, so a split batch ends earlier.
+        let mut end = None;
+        if let Some((began, deadline)) = delivery.time.filter(|_| gathering.is_split) {
+            let (timeout, now) = (deadline.saturating_duration_since(began), Instant::now());
+            if now >= *end.insert(deadline - timeout / 10) {
+                return gathering.endings(Failure::new(Verdict::TimedOut(timeout), None));
+            }
+            // A layer around the batch can fail it as a whole, so that gets only one part.
+            if gathering.has_begun && (depth > 0 || now >= began + timeout / 2) {
+                gathering.cut = 0;
+            }
         }
-        let step = if part.is_some() { Step::Wait } else { gathering.next_step() };
+        gathering.send_back();
+        let wait = gathering.wait().filter(|_| part.is_none());
         // All middleware is polled while a part runs, since it may hold what the handler needs.
         let news = poll_fn(|cx| {
             let mut news = Poll::Pending;
@@ -114,20 +128,17 @@ pub(super) async fn run(
             }
             news
         });
-        let goes_on = match step {
-            Step::Wait => news.map(|()| false).await,
-            Step::GoOnUnlessNews => timeout(PATIENCE, news).await.is_err(),
-            Step::GoOn => true,
+        let goes_on_at = wait.map(|wait| Instant::now() + wait);
+        let has_news = match goes_on_at.or(end) {
+            _ if wait == Some(Duration::ZERO) => false,
+            Some(time) => timeout_at(time, news).await.is_ok(),
+            None => news.map(|()| true).await,
         };
-        if goes_on {
+        if wait.is_some() && !has_news {
             part = Some(call_part(chain, inner_depth, delivery, gathering.take_part()).boxed());
         }
     }
-    let ending = |stage| match stage {
-        Stage::Ended(ending) => ending,
-        _ => Err(Failure::interrupted()),
-    };
-    gathering.stages.into_iter().map(ending).collect()
+    gathering.endings(Failure::interrupted())
 }
 
 async fn call_part(
@@ -156,27 +167,31 @@ async fn call_part(
     }
 }
 
-enum Step {
-    Wait,
-    GoOnUnlessNews,
-    GoOn,
-}
-
 impl Gathering {
-    fn next_step(&mut self) -> Step {
+    /// Their middleware is answered rather than dropped, so that it can undo what it has done.
+    fn send_back(&mut self) {
         let comes_again = |it: &Stage| matches!(it, Stage::Ended(it) if failure::comes_again(it));
         if self.is_ordered
             && let Some(index) = self.stages.iter().position(comes_again)
         {
-            self.cancel_from(index);
+            self.cut = self.cut.min(index);
         }
-        if !self.stages.iter().any(Stage::has_arrived) {
-            return Step::Wait;
+        for stage in self.stages[self.cut..].iter_mut().filter(|it| it.has_arrived()) {
+            *stage = Stage::Passed;
         }
-        let is_whole = !self.stages.iter().any(|stage| matches!(stage, Stage::Coming));
-        let has_part = self.stages[..self.part_end()].iter().any(Stage::has_arrived);
-        // Once a batch is split, waiting again for each part would only add up.
-        if has_part && (is_whole || self.has_begun) { Step::GoOn } else { Step::GoOnUnlessNews }
+    }
+
+    /// How long those that have arrived wait for news before they go on. `None` if there are none.
+    fn wait(&self) -> Option<Duration> {
+        self.stages.iter().any(Stage::has_arrived).then(|| {
+            let is_whole = !self.stages[..self.cut].iter().any(|it| matches!(it, Stage::Coming));
+            match self.stages[..self.part_end()].iter().any(Stage::has_arrived) {
+                // Once a batch is split, waiting again for each part would only add up.
+                true if is_whole || self.is_split => Duration::ZERO,
+                true => PATIENCE,
+                false => PATIENCE_IN_ORDER,
+            }
+        })
     }
 
     /// In an ordered group, nothing overtakes a message whose middleware is still at work.
@@ -195,24 +210,22 @@ impl Gathering {
                 part.push((index, arrival));
             }
         }
-        // The message that they wait behind may need what they hold.
-        if part.is_empty()
-            && let Some(first) = self.stages.iter().position(Stage::has_arrived)
-        {
-            self.cancel_from(first);
+        if part.is_empty() {
+            // The message that they wait behind may need what they hold.
+            self.cut = self.cut.min(end + 1);
         }
+        let waits = |stage: &Stage| matches!(stage, Stage::Coming | Stage::Arrived(_));
         self.has_begun |= !part.is_empty();
+        self.is_split |= self.stages.iter().any(waits);
         part
     }
 
-    /// Those that have not gone on are delivered again, and spend no attempt.
-    fn cancel_from(&mut self, first: usize) {
-        for (stage, cancel) in self.stages.iter_mut().zip(&self.cancels).skip(first) {
-            if stage.has_arrived() || matches!(stage, Stage::Coming) {
-                cancel.abort();
-                *stage = Stage::Ended(Err(Failure::interrupted()));
-            }
-        }
+    fn endings(self, unfinished: Failure) -> Vec<Ending> {
+        let ending = |stage| match stage {
+            Stage::Ended(ending) => ending,
+            _ => Err(unfinished.clone()),
+        };
+        self.stages.into_iter().map(ending).collect()
     }
 }
 

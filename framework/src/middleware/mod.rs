@@ -4,6 +4,7 @@
 mod batch;
 mod chain;
 mod deduplicate;
+mod epilogue;
 mod failure;
 mod gather;
 mod single;
@@ -21,7 +22,8 @@ pub(crate) use self::single::SpareVisit;
 pub use self::single::{Middleware, Next};
 use crate::Outcome;
 
-/// What a function that is middleware returns: a `T`, or a `Result` of one whose error is `Display`.
+/// What a function that is middleware returns: a `T`, or a `Result` of one whose error is
+/// `Display + Send + Sync`.
 ///
 /// The error counts as a handler's does. `()` is left out, since a stray semicolon after `run`
 /// would finish every message that has failed.
@@ -47,11 +49,11 @@ macro_rules! middleware_returns {
             }
         }
 
-        impl<T: MiddlewareReturn<$value>, E: Display> MiddlewareReturn<$value> for Result<T, E> {
+        impl<T: MiddlewareReturn<$value>, E: Display + Send + Sync + 'static> MiddlewareReturn<$value> for Result<T, E> {
             const CAN_FAIL: bool = true;
 
             fn into_result(self) -> Result<$value, Failure> {
-                self.map_err(|error| Failure::of(&error))?.into_result()
+                self.map_err(Failure::keeping)?.into_result()
             }
         }
     )+};

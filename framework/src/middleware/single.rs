@@ -11,6 +11,7 @@ use futures::future::BoxFuture;
 
 use super::MiddlewareReturn;
 use super::chain::{Chain, Delivery, Layer, catch_panic};
+use super::epilogue::Epilogues;
 use super::failure::{self, Ending, Failure};
 use super::gather::Entrance;
 use super::visit::{Visit, VisitGuard};
@@ -49,6 +50,10 @@ use crate::{Extension, Message, Outcome, States};
             an `Outcome`"
 )]
 pub trait Middleware: Send + Sync + 'static {
+    /// Only this crate's own middleware can leave work for the end of the call.
+    #[doc(hidden)]
+    const HAS_EPILOGUE: bool = false;
+
     /// Decides what happens to `message`, usually by way of `next`.
     ///
     /// An [`Outcome::Retry`] of its own counts as a failure for the handler's circuit breaker.
@@ -72,10 +77,16 @@ where
 
 /// A [`Middleware`] with its type erased.
 pub(crate) trait AnyMiddleware: Send + Sync {
+    fn has_epilogue(&self) -> bool;
+
     fn call(&self, message: &Message, next: Next) -> BoxFuture<'_, Outcome>;
 }
 
 impl<M: Middleware> AnyMiddleware for M {
+    fn has_epilogue(&self) -> bool {
+        M::HAS_EPILOGUE
+    }
+
     fn call(&self, message: &Message, next: Next) -> BoxFuture<'_, Outcome> {
         Middleware::call(self, message.clone(), next).boxed()
     }
@@ -142,6 +153,11 @@ impl Next {
     /// Answers without the handler, as if that had returned `error`. Return what this gives.
     pub fn fail(self, error: impl fmt::Display) -> Outcome {
         self.visit.fail(&Failure::of(&error))
+    }
+
+    /// `None` unless a layer has said that it needs them.
+    pub(super) fn epilogues(&self) -> Option<Epilogues> {
+        self.states.as_ref()?.get().ok().cloned()
     }
 
     /// Gives the rest of the way, or `None` if the handler has succeeded at once. That is the only
@@ -251,8 +267,7 @@ impl Visit<Ending, Way> {
             (_, Some(batch)) => batch.arrive(states).await,
             (_, None) => {
                 let messages = vec![message.clone()];
-                let delivery =
-                    Delivery { messages, states, own_states: Vec::new(), begin_until: None };
+                let delivery = Delivery { messages, states, own_states: Vec::new(), time: None };
                 chain.call_from(depth, delivery).await.remove(0)
             }
         }

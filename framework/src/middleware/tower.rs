@@ -86,7 +86,13 @@ impl Layer {
     /// All calls share the one service, so that it need not be `Clone`, and its limits hold.
     pub fn service<S>(service: S) -> Self
     where
-        S: Service<Call, Response = Vec<Outcome>, Error: Display, Future: Send> + Send + 'static,
+        S: Service<
+                Call,
+                Response = Vec<Outcome>,
+                Error: Display + Send + Sync + 'static,
+                Future: Send,
+            > + Send
+            + 'static,
     {
         let service = Arc::new(Mutex::new(service));
         Self::Call(Arc::new(move |_: Batch<Message>, next: BatchNext| {

@@ -27,13 +27,10 @@ impl<T, W> Visit<T, W> {
     /// Middleware may spawn `run`. A handler that outlived its call could then run beside its own
     /// retry, or after its queue has moved.
     pub async fn unless_over<R>(&self, work: impl Future<Output = R>) -> Option<R> {
-        if self.is_over() {
-            return None;
-        }
         tokio::select! {
             biased;
-            result = work => Some(result),
             _ = self.is_over.wait() => None,
+            result = work => Some(result),
         }
     }
 }

@@ -263,11 +263,11 @@ impl TestKit {
         self.network.intercept(interceptor);
     }
 
-    /// Expires every queue lock now, as the brokers would after a minute without a renewal.
-    ///
-    /// The queues of a member that has crashed are then free. Running members take theirs again.
+    /// Expires the queue locks of the members that have crashed, as the brokers would after a minute.
     pub fn expire_locks(&self) {
-        self.cluster.expire_locks();
+        let running = self.running();
+        self.cluster
+            .expire_locks(|holder| running.iter().all(|it| it.handle().client_id() != holder));
     }
 
     /// Kills a broker. It keeps its messages, and loses its locks and up to 5 s of commits.

@@ -208,6 +208,11 @@ impl Worker {
         let ended = Instant::now();
         let verdicts = verdicts.unwrap_or_else(|panic| Verdicts::All(Verdict::from_panic(&*panic)));
         otel::finish(&span, &verdicts);
+        if verdicts.as_slice().iter().any(Verdict::is_failure) {
+            let chain = &self.pool.handlers[self.call.handler];
+            let keys = self.call.messages.iter().map(|it| chain.key_of(it).map(String::from));
+            self.call.keys = keys.collect();
+        }
         (verdicts, ended)
     }
 

@@ -44,6 +44,15 @@ async fn returns(_ignored: Bytes) -> ::std::result::Result<(), ::std::rc::Rc<str
 #[::std::prelude::v1::test]
 fn handlers_build_without_the_prelude_whatever_their_names() {
     let service = ::std::sync::Arc::new(Service);
-    let listed = handlers![input, declaration, returns, service.service];
+    let listed = handlers![
+        input,
+        declaration,
+        returns,
+        service.service,
+        #[cfg(any())]
+        absent,
+        #[cfg(any())]
+        service.absent
+    ];
     ::std::assert_eq!([listed[0].name(), listed[1].name()], ["input", "declaration"]);
 }

@@ -119,8 +119,9 @@ fn blockade(context: &QueueContext, epoch: &QueueEpoch, head: &Entry, now: Insta
     let named = |name, text: Option<&str>| {
         text.map(|it| format!(", {name} {}", quoted(it))).unwrap_or_default()
     };
-    let key =
-        named("key", context.group.router.key_of(message).as_deref().or(message.keys().next()));
+    // A computed key is not known while the body is dropped, and no other may stand in for it.
+    let stand_in = message.keys().next().filter(|_| plan.order_key.property().is_some());
+    let key = named("key", context.group.router.key_of(message).as_deref().or(stand_in));
     let failure = head.last_error().map(|error| match head.is_attempt_unspent {
         true => format!("attempt {} failed with {}; ", message.attempt(), quoted(error)),
         false => format!(

@@ -45,3 +45,17 @@ fn another_spelling_of_the_same_value_is_no_change() {
     let (changes, ..) = reload(&old, &new).unwrap();
     assert!(changes.applied.is_empty() && changes.need_restart.is_empty(), "{changes:?}");
 }
+
+#[test]
+fn a_handler_that_leaves_its_group_keeps_its_limits_until_the_restart() {
+    let code = AppCode {
+        handlers: vec![handler("bill"), Declared::named("old", "t")],
+        ..AppCode::default()
+    };
+    let resolve = |config: Config| config.resolve(&code, Vec::new());
+    let old = read("groups.g.handlers = ['bill', 'old']\nhandlers.old.rate_limit = '5/s'").unwrap();
+    let new = read("groups.g.handlers = ['bill']\nhandlers.old.enabled = false").unwrap();
+    let (merged, changes) = old.merged(&new, &code, resolve).unwrap();
+    assert_eq!(Vec::from_iter(changes.need_restart), ["groups.g.handlers"]);
+    assert_eq!(resolve(merged).unwrap(), resolve(old).unwrap());
+}

@@ -85,6 +85,10 @@ impl PartialEq for Tls {
 }
 
 impl Tls {
+    pub(in crate::config) fn is_made_from(&self, settings: &TlsSettings) -> bool {
+        self.origin.0 == *settings
+    }
+
     pub(in crate::config) fn load(settings: &TlsSettings) -> Result<Self, Problem> {
         Self::new(settings, Files::read(settings)?)
     }

@@ -15,8 +15,8 @@ impl Broker {
         self.offsets.crash();
     }
 
-    pub fn expire_locks(&mut self) {
-        self.locks = Default::default();
+    pub fn expire_locks(&mut self, is_gone: impl Fn(&str) -> bool) {
+        self.locks.expire(is_gone);
     }
 
     pub fn boot(&mut self, now: Now) {

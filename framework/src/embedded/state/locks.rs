@@ -50,6 +50,12 @@ impl Locks {
         }
     }
 
+    /// Ends the locks of each client that `is_gone`.
+    #[cfg(feature = "testing")]
+    pub fn expire(&mut self, is_gone: impl Fn(&str) -> bool) {
+        self.0.values_mut().for_each(|locks| locks.retain(|_, lock| !is_gone(&lock.holder)));
+    }
+
     pub fn any_held_by(&self, group: &str, now: Instant) -> bool {
         self.0.get(group).is_some_and(|locks| locks.values().any(|lock| lock.is_live(now)))
     }

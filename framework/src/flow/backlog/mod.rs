@@ -221,9 +221,7 @@ impl Backlog {
 
     fn note_cursors(&mut self) {
         self.lowest_cursor = self.cursors.values().map(|cursor| cursor.offsets.start).min();
-        if let Some(owed) = self.owed.as_mut().filter(|_| self.cursors.is_empty()) {
-            owed.forget_dropped();
-        }
+        self.owed.iter_mut().for_each(|owed| owed.forget_below(self.lowest_cursor));
         let owed = self.owed.as_ref().map_or(0, Owed::bytes);
         self._cursors_charge = self.account.force(self.cursors.len() * CURSOR_SIZE + owed);
     }
@@ -321,7 +319,14 @@ impl Backlog {
             if !offsets.contains(&message.offset()) {
                 continue;
             }
-            let Some(destination) = route(&message) else { continue };
+            let Some(mut destination) = route(&message) else { continue };
+            // A message keeps its lane, even if the user's function gives another key this time.
+            if let Some(owed) = &self.owed {
+                let held =
+                    self.dispatch.window().get(message.offset()).map(|it| it.destination.lane);
+                destination.lane =
+                    owed.lane_of(message.offset()).or(held).unwrap_or(destination.lane);
+            }
             let (offset, id) = (message.offset(), self.cursor_id(&destination));
             let class = self.dispatch.class_of(&destination);
             let mut entry = Entry::new(message, destination, reply.clone());
@@ -332,7 +337,7 @@ impl Backlog {
                 // Nobody can tell whose an unreadable message is, so a cursor may stand for it.
                 _ if !entry.message.is_readable() => self.unreadable.insert(offset),
                 _ if self.singles.contains(&offset) => true,
-                _ if is_passed && is_known && !is_owed => false,
+                _ if (is_passed || !is_first_read) && is_known && !is_owed => false,
                 Some(cursor) if offset >= cursor.offsets.start => {
                     self.owed.iter_mut().for_each(|owed| owed.note_dropped(offset, id));
                     cursor.extend(offset, class, entry.size());

@@ -4,6 +4,7 @@
 //! pass over messages that have moved to another lane. So such a record names offsets.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use crate::flow::dispatch::LaneId;
 use crate::flow::gaps::MOST_OFFSETS;
@@ -17,8 +18,8 @@ pub(super) struct Owed {
     inherited: BTreeSet<u64>,
     /// Those that a cursor stands for.
     dropped: BTreeMap<u64, LaneId>,
-    /// From here on, more were dropped than a record could name.
-    unknown_from: Option<u64>,
+    /// In this range, more were dropped than a record could name.
+    unknown: Option<RangeInclusive<u64>>,
 }
 
 impl Owed {
@@ -27,11 +28,14 @@ impl Owed {
     }
 
     pub fn note_dropped(&mut self, offset: u64, lane: LaneId) {
-        if offset < self.known_until() {
+        if self.unknown.as_ref().is_none_or(|unknown| !unknown.contains(&offset)) {
             self.dropped.insert(offset, lane);
         }
-        if self.dropped.len() > MOST_OFFSETS {
-            self.unknown_from = self.dropped.pop_last().map(|(offset, _)| offset);
+        if self.dropped.len() > MOST_OFFSETS
+            && let Some((last, _)) = self.dropped.pop_last()
+        {
+            let (start, end) = self.unknown.take().map_or((last, last), RangeInclusive::into_inner);
+            self.unknown = Some(start.min(last)..=end.max(last));
         }
     }
 
@@ -46,9 +50,13 @@ impl Owed {
         }
     }
 
-    /// No cursor is left.
-    pub fn forget_dropped(&mut self) {
-        (self.dropped, self.unknown_from) = Default::default();
+    /// No cursor stands for a message below the lowest one.
+    pub fn forget_below(&mut self, lowest_cursor: Option<u64>) {
+        let lowest = lowest_cursor.unwrap_or(u64::MAX);
+        if self.dropped.first_key_value().is_some_and(|(first, _)| *first < lowest) {
+            self.dropped = self.dropped.split_off(&lowest);
+        }
+        self.unknown.take_if(|unknown| *unknown.end() < lowest);
     }
 
     pub fn contains(&self, offset: u64) -> bool {
@@ -61,7 +69,7 @@ impl Owed {
 
     /// Below this, [`contains`](Self::contains) misses none.
     pub fn known_until(&self) -> u64 {
-        self.unknown_from.unwrap_or(u64::MAX)
+        self.unknown.as_ref().map_or(u64::MAX, |unknown| *unknown.start())
     }
 
     pub fn offsets(&self) -> impl Iterator<Item = u64> {
@@ -70,5 +78,25 @@ impl Owed {
 
     pub fn bytes(&self) -> usize {
         self.dropped.len() * ENTRY_SIZE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn beyond_its_limit_it_claims_nothing_until_the_cursors_have_passed() {
+        let (mut owed, most) = (Owed::default(), MOST_OFFSETS as u64);
+        (0..most + 50).for_each(|offset| owed.note_dropped(offset, 7));
+        assert_eq!((owed.known_until(), owed.offsets().count()), (most, MOST_OFFSETS));
+        owed.forget_below(Some(most + 10));
+        owed.note_dropped(most + 90, 8);
+        assert_eq!(owed.known_until(), most);
+        owed.forget_below(Some(most + 90));
+        assert_eq!(
+            (owed.known_until(), Vec::from_iter(owed.offsets())),
+            (u64::MAX, vec![most + 90])
+        );
     }
 }

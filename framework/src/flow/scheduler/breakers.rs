@@ -133,15 +133,15 @@ impl Scheduler {
             (wall + passed.saturating_duration_since(then)).checked_sub(then - passed.min(then))
         });
         let hasher = BuildHasherDefault::<DefaultHasher>::default();
-        let results = call.messages.iter().zip(verdicts.as_slice().iter().cycle());
+        let results = call.messages.iter().enumerate().zip(verdicts.as_slice().iter().cycle());
         let (undecodable, others): (Vec<_>, Vec<_>) = results
             .filter(|(_, verdict)| queue.breaker.is_on() && verdict.is_failure())
             .partition(|(_, verdict)| matches!(verdict, Verdict::Undecodable(_)));
-        let least_tried = others.into_iter().min_by_key(|(message, _)| message.attempt());
-        let failures = undecodable.into_iter().chain(least_tried).map(|(message, _)| {
+        let least_tried = others.into_iter().min_by_key(|((_, message), _)| message.attempt());
+        let failures = undecodable.into_iter().chain(least_tried).map(|((index, message), _)| {
             let origin = message.origin();
             let id = hasher.hash_one((&origin.queue, origin.offset));
-            let key = self.order_key.as_ref().and_then(|key| key.of(message));
+            let key = call.keys.get(index).and_then(Option::as_ref);
             let is_old =
                 message.attempt() > 1 && passed_at.is_none_or(|it| message.born_at() <= it);
             Failure { message: id, key: key.map_or(id, |key| hasher.hash_one(key)), is_old }

@@ -69,6 +69,9 @@ impl World {
         let offsets = start..end.min(start + self.rng.u64(1..16));
         let routed = model.log.range(offsets.clone()).map(|(offset, &(handler, lane))| {
             let defect = handler.is_none().then(|| "broken".into());
+            // A faulty key function must lose nothing either.
+            let is_faulty = read == Read::Second && self.rig.plan.order_key.property().is_none();
+            let lane = if is_faulty { (lane + offset) % 6 } else { lane };
             (message(queue, *offset), Destination { handler, lane, defect })
         });
         self.rig.read(queue, read, offsets, routed.collect());
