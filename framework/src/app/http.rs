@@ -1,5 +1,7 @@
 //! Health, status and metrics over HTTP. It changes nothing, and shows no bodies or secrets.
 //!
+//! It needs the cargo feature `http`.
+//!
 //! Set `app.http` in the file to have the app serve it, or mount [`router`] in your own service.
 //!
 //! ```no_run

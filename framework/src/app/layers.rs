@@ -43,7 +43,8 @@ impl App {
         self.add(Some((handler.into(), "App::batch_middleware_for")), Layer::batch(middleware))
     }
 
-    /// Puts a tower layer around every call of every handler. A batch is one call.
+    /// Puts a tower layer around every call of every handler. A batch is one call. It needs the
+    /// cargo feature `tower`.
     ///
     /// The layer makes one service, so all handlers share a limit that it sets. An error of that
     /// service counts as the handler's. [`middleware::tower`](crate::middleware::tower) has an example.

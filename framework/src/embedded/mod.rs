@@ -1,5 +1,7 @@
 //! An in-memory name server and brokers, for first runs, development and tests.
 //!
+//! It needs the cargo feature `embedded`.
+//!
 //! They speak RocketMQ's wire protocol on loopback and behave as Apache's 5.5.0 does, limits and
 //! quirks included. Nothing is written to disk, and no message expires.
 //!

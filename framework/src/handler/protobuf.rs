@@ -7,7 +7,8 @@ use crate::Message;
 
 /// A handler argument: the body, decoded with prost. A body that is not a `T` is undecodable.
 ///
-/// An empty body is a `T` whose fields all have their defaults. In a test, write `Protobuf(value)`.
+/// It needs the cargo feature `protobuf`. An empty body is a `T` whose fields all have their
+/// defaults. In a test, write `Protobuf(value)`.
 ///
 /// ```
 /// use rocketmq_actors::{Protobuf, consumer};

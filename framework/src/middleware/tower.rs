@@ -1,5 +1,7 @@
 //! What a layer that is given to [`App::layer`](crate::App::layer) wraps.
 //!
+//! It needs the cargo feature `tower`.
+//!
 //! ```
 //! use std::time::Duration;
 //!

@@ -1,5 +1,7 @@
 //! Runs your real handlers and settings against an in-memory cluster, in a plain `#[tokio::test]`.
 //!
+//! It needs the cargo feature `testing`.
+//!
 //! No port is opened. On tokio's paused clock, hours of retries pass in a moment.
 //!
 //! ```
