@@ -114,15 +114,15 @@ where
     fn call<'a>(&'a self, &input: &Input<'a>) -> BoxFuture<'a, Answer> {
         Box::pin(async move {
             let (batch, rejections) = Rejections::extract(&self.element, input).await;
-            let mut answer = match input.messages.first().filter(|_| !batch.is_empty()) {
-                None => Answer { verdicts: Verdicts::Each(Vec::new()), error: None },
+            let answer = match input.messages.first().filter(|_| !batch.is_empty()) {
+                None => Answer::new(Verdicts::Each(Vec::new()), None),
                 Some(first) => match self.extractors.extract(first, input.states).await {
                     Ok(values) => self.returns.answer((self.call)(batch, values).await),
                     Err(rejected) => rejected.0.into(),
                 },
             };
-            answer.verdicts = rejections.line_up(answer.verdicts);
-            answer
+            let (verdicts, error) = answer.into_parts();
+            Answer::new(rejections.line_up(verdicts), error)
         })
     }
 }

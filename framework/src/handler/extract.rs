@@ -119,6 +119,7 @@ fn without_paths(type_name: &str) -> String {
 }
 
 impl FromMessage for Message {
+    #[inline]
     fn from_message(message: &Message, _: &States) -> Result<Self, Rejection> {
         Ok(message.clone())
     }

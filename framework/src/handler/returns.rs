@@ -38,8 +38,8 @@ impl<T: BatchReturn, E: Display + 'static> BatchReturn for Result<T, E> {}
 
 /// What either kind of handler returns.
 pub trait Returned: 'static {
-    /// What the value means for the call's messages.
-    fn decide(&self) -> Decision;
+    /// What the value means for the call's messages. `None` if they are all simply done.
+    fn decide(&self) -> Option<Decision>;
 
     /// The error in it.
     fn error(&self) -> Option<&dyn Any> {
@@ -52,32 +52,30 @@ pub struct Decision(Verdicts);
 
 impl Returned for () {
     #[inline]
-    fn decide(&self) -> Decision {
-        Decision(Verdicts::All(Verdict::Returned(Outcome::Done)))
+    fn decide(&self) -> Option<Decision> {
+        None
     }
 }
 
 impl Returned for Outcome {
     #[inline]
-    fn decide(&self) -> Decision {
-        match self {
-            Self::Done => ().decide(),
-            other => Decision(Verdicts::All(Verdict::from_outcome(other.clone()))),
-        }
+    fn decide(&self) -> Option<Decision> {
+        let verdict = || Verdict::from_outcome(self.clone());
+        (!matches!(self, Self::Done)).then(|| Decision(Verdicts::All(verdict())))
     }
 }
 
 impl Returned for Vec<Outcome> {
-    fn decide(&self) -> Decision {
-        Decision(Verdicts::Each(self.iter().cloned().map(Verdict::from_outcome).collect()))
+    fn decide(&self) -> Option<Decision> {
+        Some(Decision(Verdicts::Each(self.iter().cloned().map(Verdict::from_outcome).collect())))
     }
 }
 
 impl<T: Returned, E: Display + 'static> Returned for Result<T, E> {
-    fn decide(&self) -> Decision {
+    fn decide(&self) -> Option<Decision> {
         match self {
             Ok(value) => value.decide(),
-            Err(error) => Decision(Verdicts::All(verdict_of(error))),
+            Err(error) => Some(Decision(Verdicts::All(verdict_of(error)))),
         }
     }
 
@@ -89,23 +87,34 @@ impl<T: Returned, E: Display + 'static> Returned for Result<T, E> {
 /// A value that holds a handler's error, or `()` if that error cannot cross threads.
 pub(crate) type KeptError = Arc<dyn Returned + Send + Sync>;
 
-/// How a call has ended.
-pub(crate) struct Answer {
-    pub verdicts: Verdicts,
-    /// It is there if the function has returned an error.
-    pub error: Option<KeptError>,
-}
+/// How a call has ended. A plain success is `None`, so that it passes each future in a register.
+pub(crate) struct Answer(Option<Box<(Verdicts, Option<KeptError>)>>);
 
 impl Answer {
+    pub const DONE: Self = Self(None);
+
+    /// `error` is there if the function has returned one.
+    pub fn new(verdicts: Verdicts, error: Option<KeptError>) -> Self {
+        Self(Some(Box::new((verdicts, error))))
+    }
+
     #[inline]
     pub fn is_done(&self) -> bool {
-        matches!(self.verdicts, Verdicts::All(Verdict::Returned(Outcome::Done)))
+        self.0.is_none()
+    }
+
+    #[inline(always)]
+    pub fn into_parts(self) -> (Verdicts, Option<KeptError>) {
+        match self.0 {
+            None => (Verdicts::All(Verdict::Returned(Outcome::Done)), None),
+            Some(parts) => *parts,
+        }
     }
 }
 
 impl From<Verdict> for Answer {
     fn from(verdict: Verdict) -> Self {
-        Self { verdicts: Verdicts::All(verdict), error: None }
+        Self::new(Verdicts::All(verdict), None)
     }
 }
 
@@ -131,8 +140,8 @@ pub fn for_batch<R: BatchReturn>() -> ReturnType<R> {
 }
 
 fn answer<R: Returned>(returned: R, keep: impl FnOnce(R) -> KeptError) -> Answer {
-    let verdicts = returned.decide().0;
-    Answer { verdicts, error: returned.error().is_some().then(|| keep(returned)) }
+    let Some(Decision(verdicts)) = returned.decide() else { return Answer::DONE };
+    Answer::new(verdicts, returned.error().is_some().then(|| keep(returned)))
 }
 
 impl<R> ReturnType<R> {

@@ -37,7 +37,7 @@ fn call(handlers: Vec<Handler>, messages: &[Message], states: &States) -> Verdic
     let input = Input::new(messages, states, false);
     let call = AssertUnwindSafe(async { handlers[0].call(&input).await });
     let answer = call.catch_unwind().now_or_never().unwrap();
-    answer.map_or_else(|panic| Verdicts::All(Verdict::from_panic(&*panic)), |it| it.verdicts)
+    answer.map_or_else(|panic| Verdicts::All(Verdict::from_panic(&*panic)), |it| it.into_parts().0)
 }
 
 fn verdict(handlers: Vec<Handler>, body: impl AsRef<[u8]>) -> Verdict {
@@ -274,7 +274,8 @@ fn an_ordered_batch_ends_before_a_message_that_may_come_again() {
         let states = States::default().with(calls.clone());
         let messages = messages(&["2", "4", obstacle, "6"]);
         let input = Input::new(&messages, &states, true);
-        let verdicts = handlers![retry_odd][0].call(&input).now_or_never().map(|it| it.verdicts);
+        let verdicts =
+            handlers![retry_odd][0].call(&input).now_or_never().map(|it| it.into_parts().0);
         let expected = vec![DONE, DONE, moody_verdict(obstacle), Verdict::Interrupted];
         assert_eq!(verdicts, Some(Verdicts::Each(expected)));
         assert_eq!(*calls.lock(), [[2, 4]]);

@@ -109,13 +109,13 @@ impl Chain {
     }
 
     /// Begins one call, which will be cancelled at `deadline`. A panic is the caller's to catch.
-    #[inline]
+    #[inline(always)]
     pub fn call<'a>(
         self: &'a Arc<Self>,
         messages: &'a [Message],
         deadline: Instant,
         spare: &'a mut SpareVisit,
-    ) -> impl Future<Output = Verdicts> + Unpin {
+    ) -> impl Future<Output = Answer> + Unpin {
         let mut running = match (self.layers.first(), messages) {
             (Some(Layer::Message(layer)), [message])
                 if !self.handler.declared().takes_batch && !self.has_epilogues =>
@@ -131,7 +131,7 @@ impl Chain {
             }
         };
         poll_fn(move |cx| match &mut running {
-            Left(call) => call.poll_unpin(cx).map(|answer| answer.verdicts),
+            Left(call) => call.poll_unpin(cx),
             Right(layer) => layer.poll(cx),
         })
     }
@@ -149,7 +149,7 @@ impl Chain {
             epilogues.run(messages, &endings).await;
         }
         let verdicts = Verdicts::Each(endings.into_iter().map(failure::verdict).collect());
-        Answer { verdicts, error: None }
+        Answer::new(verdicts, None)
     }
 
     /// Takes `delivery` through the layers from `depth` on, and gives an ending for each message.
@@ -191,7 +191,7 @@ impl Chain {
         let Delivery { messages, states, own_states, .. } = delivery;
         let states = states.as_ref().unwrap_or(&self.states);
         let input = Input { messages, states, own_states, is_ordered: self.is_ordered };
-        let Answer { verdicts, error } = self.handler.call(&input).await;
+        let (verdicts, error) = self.handler.call(&input).await.into_parts();
         (0..messages.len()).map(|index| self.ending(verdicts.of(index), error.clone())).collect()
     }
 

@@ -155,13 +155,8 @@ pub(super) fn comes_again(ending: &Ending) -> bool {
     }
 }
 
-#[inline]
 pub(super) fn verdict(ending: Ending) -> Verdict {
-    match ending {
-        Ok(Outcome::Done) => Verdict::Returned(Outcome::Done),
-        Ok(outcome) => Verdict::from_outcome(outcome),
-        Err(failure) => failure.verdict,
-    }
+    ending.map_or_else(|failure| failure.verdict, Verdict::from_outcome)
 }
 
 /// What stands when a layer returns `outcome`. `inner` is what came out of its `run`, if anything.

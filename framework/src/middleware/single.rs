@@ -16,7 +16,8 @@ use super::failure::{self, Ending, Failure};
 use super::gather::Entrance;
 use super::visit::{Visit, VisitGuard};
 use crate::handler::Input;
-use crate::outcome::{Verdict, Verdicts};
+use crate::handler::returns::Answer;
+use crate::outcome::Verdict;
 use crate::{Extension, Message, Outcome, States};
 
 /// Runs around a handler, once for each message.
@@ -179,7 +180,9 @@ impl Next {
         }));
         let call = first_poll
             .unwrap_or_else(|panic| Some(ready(Verdict::from_panic(&*panic).into()).boxed()))?;
-        Some(visit.finish(call.map(|answer| chain.ending(answer.verdicts.of(0), answer.error))))
+        Some(visit.finish(
+            call.map(Answer::into_parts).map(|(all, error)| chain.ending(all.of(0), error)),
+        ))
     }
 
     /// Calls `layer`, which is at `depth`.
@@ -231,17 +234,17 @@ impl<'a> Outermost<'a> {
     }
 
     #[inline]
-    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Verdicts> {
-        let verdict = match self.running.poll_unpin(cx) {
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Answer> {
+        let answer = match self.running.poll_unpin(cx) {
             Poll::Pending => return Poll::Pending,
-            Poll::Ready(Outcome::Done) => Verdict::Returned(Outcome::Done),
+            Poll::Ready(Outcome::Done) => Answer::DONE,
             Poll::Ready(outcome) => {
                 let inner = self.visit.as_ref().and_then(|visit| visit.inner.lock().take());
-                failure::verdict(failure::after_outcome(inner, outcome))
+                failure::verdict(failure::after_outcome(inner, outcome)).into()
             }
         };
         self.spare.0 = self.visit.take().filter(VisitGuard::is_alone);
-        Poll::Ready(Verdicts::All(verdict))
+        Poll::Ready(answer)
     }
 }
 

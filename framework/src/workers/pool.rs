@@ -159,9 +159,9 @@ impl Pool {
                 fitting.inflate_reserved(&messages);
             }
             let (deadline, spare) = (Instant::now() + timeout, &mut Default::default());
-            let verdicts =
+            let answer =
                 timeout_at(deadline, pool.handlers[handler].call(&messages, deadline, spare));
-            Some(verdicts.await.map_or(Verdict::TimedOut(timeout), |it| it.of(0)))
+            Some(answer.await.map_or(Verdict::TimedOut(timeout), |it| it.into_parts().0.of(0)))
         };
         let call = self.0.runtime.spawn(async move {
             let Some(turn) = turn else { return call.await };

@@ -17,9 +17,10 @@ use super::inflate::{Fitting, Reservation};
 use super::shared::{Shared, Signals};
 use super::time_slice::TimeSlice;
 use crate::flow::scheduler::Call;
+use crate::handler::returns::Answer;
 use crate::middleware::SpareVisit;
 use crate::outcome::{Verdict, Verdicts};
-use crate::{Message, otel};
+use crate::{Message, Outcome, otel};
 
 /// How often a call that waits for memory looks whether its queue has been paused or drained.
 const PERMIT_CHECK: Duration = Duration::from_millis(100);
@@ -204,9 +205,13 @@ impl Worker {
     async fn make_call(&mut self, started: Instant, quick: bool) -> (Verdicts, Instant) {
         // The panic is caught outside the timeout, which also catches one in a `Drop`.
         let span = self.span();
-        let verdicts = AssertUnwindSafe(self.invoke(started, quick, &span)).catch_unwind().await;
+        let answer = AssertUnwindSafe(self.invoke(started, quick, &span)).catch_unwind().await;
         let ended = Instant::now();
-        let verdicts = verdicts.unwrap_or_else(|panic| Verdicts::All(Verdict::from_panic(&*panic)));
+        let answer = answer.unwrap_or_else(|panic| Verdict::from_panic(&*panic).into());
+        if answer.is_done() {
+            return (Verdicts::All(Verdict::Returned(Outcome::Done)), ended);
+        }
+        let (verdicts, _) = answer.into_parts();
         otel::finish(&span, &verdicts);
         if verdicts.as_slice().iter().any(Verdict::is_failure) {
             let chain = &self.pool.handlers[self.call.handler];
@@ -216,23 +221,23 @@ impl Worker {
         (verdicts, ended)
     }
 
-    async fn invoke(&mut self, started: Instant, quick: bool, span: &Span) -> Verdicts {
+    async fn invoke(&mut self, started: Instant, quick: bool, span: &Span) -> Answer {
         let timeout = self.call.timeout;
         let (chain, deadline) = (&self.pool.handlers[self.call.handler], started + timeout);
         let running = span.in_scope(|| chain.call(&self.call.messages, deadline, &mut self.spare));
         let mut running = running.instrument(span.clone());
-        if let Some(verdicts) = poll_immediate(&mut running).await {
-            return verdicts;
+        if let Some(answer) = poll_immediate(&mut running).await {
+            return answer;
         }
         before_waiting(&self.pool, &mut self.slice, quick);
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
         timer.as_mut().reset(deadline);
         tokio::select! {
             biased;
-            () = cancelled(&self.pool, &self.signals, &self.call) => Verdicts::All(Verdict::Interrupted),
-            verdicts = running => verdicts,
+            () = cancelled(&self.pool, &self.signals, &self.call) => Verdict::Interrupted.into(),
+            answer = running => answer,
             // A handler that uses up the task's budget at every poll must time out all the same.
-            () = coop::unconstrained(timer) => Verdicts::All(Verdict::TimedOut(timeout)),
+            () = coop::unconstrained(timer) => Verdict::TimedOut(timeout).into(),
         }
     }
 
