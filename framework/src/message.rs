@@ -114,9 +114,7 @@ impl Message {
 
     /// The topic that the producer sent it to, also on a retry, and without the namespace.
     pub fn topic(&self) -> &str {
-        let whole = self.whole_topic();
-        let bare = |namespace: &str| whole.strip_prefix(namespace)?.strip_prefix('%');
-        self.reply.namespace.as_deref().and_then(bare).unwrap_or(whole)
+        self.without_namespace(self.whole_topic())
     }
 
     /// The tag, if the producer set one.
@@ -206,6 +204,12 @@ impl Message {
     /// A body that will not inflate shows here, in every clone, once one of them has tried.
     pub(crate) fn defect(&self) -> Option<&str> {
         self.record().defect.get().map(Box::as_ref)
+    }
+
+    /// A topic's or a group's name, without the namespace of the client that has read this message.
+    pub(crate) fn without_namespace<'a>(&self, whole: &'a str) -> &'a str {
+        let bare = |namespace: &str| whole.strip_prefix(namespace)?.strip_prefix('%');
+        self.reply.namespace.as_deref().and_then(bare).unwrap_or(whole)
     }
 
     /// That of the client which has read it.

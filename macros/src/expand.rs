@@ -64,8 +64,8 @@ fn method(attribute: TokenStream, function: &ItemFn, receiver: &Receiver) -> Tok
 
 fn free_function(attribute: TokenStream, mut inner: ItemFn) -> TokenStream {
     let (name, vis) = (inner.sig.ident.clone(), inner.vis.clone());
-    let (outer_attributes, inner_attributes) = inner.attrs.drain(..).partition(describes_item);
-    let outer_attributes: Vec<Attribute> = outer_attributes;
+    let (outer_attributes, inner_attributes): (Vec<_>, _) =
+        inner.attrs.drain(..).partition(describes_item);
     (inner.attrs, inner.vis) = (inner_attributes, syn::Visibility::Inherited);
     // Lints skip what comes from a macro, so an unused handler is reported once.
     let inner_name = &mut inner.sig.ident;

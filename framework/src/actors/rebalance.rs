@@ -18,8 +18,6 @@ use super::command::{GroupCommand, Replies, Setup};
 use super::context::GroupContext;
 use super::drive::{Alarm, Driven, Driver, earliest};
 use super::process_queue::{Command, ProcessQueue, TopicState};
-use crate::MessageQueue;
-use crate::ShortfallKind;
 use crate::client::{GroupEvent, RequestError};
 use crate::flow::departures::{CONFIRM_AFTER, Departures};
 use crate::flow::handover::{Action, Handover, Locking};
@@ -28,6 +26,7 @@ use crate::flow::scheduler::Permit;
 use crate::status::{QueueStatus, rough};
 use crate::trouble::Trouble;
 use crate::workers::QueueOwnership;
+use crate::{MessageQueue, ShortfallKind};
 
 /// The least time between two rounds of asking for members, so that a burst of notices makes few.
 const ASK_GAP: Duration = Duration::from_millis(200);
@@ -273,11 +272,7 @@ impl Rebalance {
                     queue,
                     "lost the queue's lock; its handler calls are cancelled"
                 );
-                self.setup.group.fall_short(
-                    ShortfallKind::LockLost,
-                    Some(&queue),
-                    format_args!("lost its lock"),
-                );
+                self.setup.group.fall_short(ShortfallKind::LockLost, Some(&queue), "lost its lock");
                 self.children.remove(&queue);
             }
             Action::Waived(queue) => queue_event!(
@@ -425,11 +420,7 @@ impl Rebalance {
                     "the queue's actor failed and restarts from the stored offset"
                 );
                 group.meters.restarts.increment(1);
-                group.fall_short(
-                    ShortfallKind::Failed,
-                    Some(&queue),
-                    format_args!("its actor failed"),
-                );
+                group.fall_short(ShortfallKind::Failed, Some(&queue), "its actor failed");
             }
             if group.is_ordered() {
                 group.pool.quiet(&queue).await;

@@ -72,6 +72,11 @@ pub(super) fn backoff(retry: &RetryPlan) -> Option<String> {
     Some(format!("backoff ({first}) is above max_backoff ({most}); lower it, or raise max_backoff"))
 }
 
+pub(super) fn repeated_topic(topics: &[String]) -> Option<String> {
+    let topic = repeated(topics.iter().map(String::as_str)).pop_first()?;
+    Some(format!("{topic:?} is given twice; remove one"))
+}
+
 pub(super) fn own_retry_topic(group: &str, handler: &str, topics: &[String]) -> Option<Problem> {
     topics.iter().find(|topic| topic.strip_prefix(RETRY_PREFIX) == Some(group)).map(|topic| {
         let text = format!(

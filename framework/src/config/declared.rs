@@ -10,7 +10,7 @@ use rocketmq_actors_syntax::{
     check_topic,
 };
 
-use super::checks::repeated;
+use super::checks::repeated_topic;
 use super::{OnUndecodable, RetryPlan};
 use crate::message::KeyFunction;
 
@@ -60,11 +60,10 @@ impl Declared {
         let is_set = self.batch_size.or(self.batch_bytes).is_some() || self.batch_wait.is_some();
         let unused = "the handler takes one message at a time; remove the batch's limits, or \
                       make its first argument a `Batch`";
-        let twice = repeated(self.topics.iter().map(String::as_str)).pop_first();
         let found = [
             ("name", check_name(&self.name)),
             ("topic", self.topics.iter().find_map(|topic| text_of(check_topic(topic)))),
-            ("topic", twice.map(|topic| format!("{topic:?} is given twice; remove one"))),
+            ("topic", repeated_topic(&self.topics)),
             ("tag", self.tag.as_deref().and_then(|it| text_of(TagExpression::parse(it)))),
             ("sql", self.sql.as_deref().and_then(|it| text_of(Condition::parse(it)))),
             ("timeout", time(self.timeout, instant)),

@@ -146,14 +146,8 @@ pub(super) fn topics() -> Kind<Vec<String>> {
         }
         _ => parser(value),
     };
-    Kind { expects, schema, parser: Box::new(parser) }.then(|topics| match super::checks::repeated(
-        topics.iter().map(String::as_str),
-    )
-    .first()
-    {
-        Some(topic) => Err(format!("{topic:?} is given twice; remove one")),
-        None => Ok(topics),
-    })
+    Kind { expects, schema, parser: Box::new(parser) }
+        .then(|topics| super::checks::repeated_topic(&topics).map_or(Ok(topics), Err))
 }
 
 pub(super) fn tags() -> Kind<TagExpression> {

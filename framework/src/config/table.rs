@@ -310,7 +310,8 @@ impl Table<'_> {
     }
 }
 
-/// The table that a misplaced key is most likely meant for: one inside `here`, or else the least nested.
+/// The table that a misplaced key is most likely meant for: the least nested, and if possible
+/// under the same top-level table as `here`.
 fn home_of<'a>(name: &str, here: &str, known: &'a [Declaration]) -> Option<&'a str> {
     let homes = known.iter().filter_map(|key| match key.table.rsplit_once('.') {
         _ if key.name == name => Some(key.table.as_str()),

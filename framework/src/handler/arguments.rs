@@ -1,5 +1,7 @@
 //! Extractors of either kind behind one type, and lists of them. Users never name these.
 
+use std::sync::Arc;
+
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
@@ -57,16 +59,19 @@ macro_rules! awaited_tuple {
             fn extractor(required: &mut RequiredStates) -> Extractor<Self> {
                 $($before::require_states(required);)*
                 $first::require_states(required);
-                $($after::extractor(required);)*
-                Extractor::Awaited(Box::new(|message, states| Box::pin(async move {
-                    Ok((
-                        $($before::from_message(message, states)?,)*
-                        $first::from_message(message, states).await?,
-                        $($after::extractor(&mut RequiredStates::default())
-                            .attempt(message, states)
-                            .await?,)*
-                    ))
-                })))
+                let rest = Arc::new(($($after::extractor(required),)*));
+                Extractor::Awaited(Box::new(move |message, states| {
+                    let rest = rest.clone();
+                    Box::pin(async move {
+                        #[allow(non_snake_case, reason = "each extractor is named after its type")]
+                        let ($($after,)*) = &*rest;
+                        Ok((
+                            $($before::from_message(message, states)?,)*
+                            $first::from_message(message, states).await?,
+                            $($after.attempt(message, states).await?,)*
+                        ))
+                    })
+                }))
             }
         }
     };

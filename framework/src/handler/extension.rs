@@ -1,7 +1,6 @@
 //! Values that middleware passes to a handler.
 
 use std::any::type_name;
-use std::ops::{Deref, DerefMut};
 
 use super::{FromMessage, Rejection, States};
 use crate::Message;
@@ -50,16 +49,4 @@ impl<T: Clone + Send + Sync + 'static> FromMessage for Extension<T> {
     }
 }
 
-impl<T> Deref for Extension<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
-impl<T> DerefMut for Extension<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.0
-    }
-}
+deref_to_inner!(Extension);

@@ -1,7 +1,6 @@
 //! Handler arguments that are made from a message.
 
 use std::fmt::Display;
-use std::ops::{Deref, DerefMut};
 
 use bytes::Bytes;
 use serde::Serialize;
@@ -191,19 +190,7 @@ impl Message {
     }
 }
 
-impl<T> Deref for Json<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
-impl<T> DerefMut for Json<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.0
-    }
-}
+deref_to_inner!(Json);
 
 macro_rules! extract_tuple {
     ($($part:ident),+) => {

@@ -1,5 +1,24 @@
 //! Handlers: their arguments, their return values, and the one type that holds any of them.
 
+/// Lets an argument that wraps one value be used as that value.
+macro_rules! deref_to_inner {
+    ($wrapper:ident) => {
+        impl<T> std::ops::Deref for $wrapper<T> {
+            type Target = T;
+
+            fn deref(&self) -> &T {
+                &self.0
+            }
+        }
+
+        impl<T> std::ops::DerefMut for $wrapper<T> {
+            fn deref_mut(&mut self) -> &mut T {
+                &mut self.0
+            }
+        }
+    };
+}
+
 pub(crate) mod arguments;
 mod batch;
 pub(crate) mod declaration;

@@ -1,7 +1,5 @@
 //! Bodies in Protocol Buffers.
 
-use std::ops::{Deref, DerefMut};
-
 use super::{FromMessage, Rejection, States};
 use crate::Message;
 
@@ -34,16 +32,4 @@ impl<T: prost::Message + Default> FromMessage for Protobuf<T> {
     }
 }
 
-impl<T> Deref for Protobuf<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
-impl<T> DerefMut for Protobuf<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.0
-    }
-}
+deref_to_inner!(Protobuf);

@@ -2,7 +2,6 @@
 
 use std::any::{Any, TypeId, type_name};
 use std::fmt;
-use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use super::{FromMessage, Rejection};
@@ -42,19 +41,7 @@ impl<T: Clone + Send + Sync + 'static> FromMessage for State<T> {
     }
 }
 
-impl<T> Deref for State<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
-impl<T> DerefMut for State<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.0
-    }
-}
+deref_to_inner!(State);
 
 /// An app's shared values, at most one of each type, as an extractor sees them.
 #[derive(Clone, Default)]

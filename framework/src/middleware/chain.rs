@@ -27,11 +27,8 @@ use crate::{Handler, Message, Outcome, States};
 pub(crate) enum Layer {
     /// Around each message.
     Message(Arc<dyn AnyMiddleware>),
-    /// Around each call of a batch handler.
-    Batch(Arc<dyn AnyBatchMiddleware>),
-    /// Around each call of any handler.
-    #[cfg(feature = "tower")]
-    Call(Arc<dyn AnyBatchMiddleware>),
+    /// Around each call.
+    Call { middleware: Arc<dyn AnyBatchMiddleware>, only_batches: bool },
 }
 
 impl Layer {
@@ -40,11 +37,11 @@ impl Layer {
     }
 
     pub fn batch(middleware: impl BatchMiddleware) -> Self {
-        Self::Batch(Arc::new(middleware))
+        Self::Call { middleware: Arc::new(middleware), only_batches: true }
     }
 
     pub fn applies_to(&self, handler: &Handler) -> bool {
-        !matches!(self, Self::Batch(_)) || handler.declared().takes_batch
+        !matches!(self, Self::Call { only_batches: true, .. }) || handler.declared().takes_batch
     }
 }
 
@@ -170,12 +167,8 @@ impl Chain {
                         let states = delivery.states.clone();
                         vec![Next::enter(self, depth, &**layer, &messages[0], states, None).await]
                     }
-                    Some(Layer::Batch(layer)) => {
-                        BatchNext::enter(self, depth, &**layer, delivery.clone()).await
-                    }
-                    #[cfg(feature = "tower")]
-                    Some(Layer::Call(layer)) => {
-                        BatchNext::enter(self, depth, &**layer, delivery.clone()).await
+                    Some(Layer::Call { middleware, .. }) => {
+                        BatchNext::enter(self, depth, &**middleware, delivery.clone()).await
                     }
                 }
             };
@@ -210,7 +203,11 @@ impl Chain {
 
     /// What follows a retry in its lane comes again, so no middleware may remember it as done.
     fn repeat_followers(&self, messages: &[Message], endings: &mut [Ending]) {
-        if !self.is_ordered || endings.iter().all(|it| matches!(it, Ok(Outcome::Done))) {
+        // A single message has no followers, and its key may cost a decode.
+        if !self.is_ordered
+            || messages.len() == 1
+            || endings.iter().all(|it| matches!(it, Ok(Outcome::Done)))
+        {
             return;
         }
         let mut held = HashSet::new();

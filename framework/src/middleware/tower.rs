@@ -97,7 +97,7 @@ impl Layer {
             + 'static,
     {
         let service = Arc::new(Mutex::new(service));
-        Self::Call(Arc::new(move |_: Batch<Message>, next: BatchNext| {
+        let middleware = Arc::new(move |_: Batch<Message>, next: BatchNext| {
             let service = service.clone();
             async move {
                 let mut service = service.lock().await;
@@ -106,6 +106,7 @@ impl Layer {
                 drop(service);
                 running.await
             }
-        }))
+        });
+        Self::Call { middleware, only_batches: false }
     }
 }

@@ -51,9 +51,7 @@ pub fn process(group: &str, handler: &str, messages: &[Message]) -> Span {
     }
     describe(&span, "process", first.topic(), first.namespace());
     set_server(&span, &first.store_host().to_string());
-    let group =
-        first.namespace().and_then(|it| group.strip_prefix(it)?.strip_prefix('%')).unwrap_or(group);
-    span.set_attribute("messaging.consumer.group.name", group.to_owned());
+    span.set_attribute("messaging.consumer.group.name", first.without_namespace(group).to_owned());
     span
 }
 
