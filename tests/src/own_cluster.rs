@@ -68,12 +68,28 @@ impl OwnCluster {
         self.run("broker", &[&[name, &*(self.port + above).to_string()], settings].concat());
     }
 
+    /// Starts or restarts the proxy, and gives the address of its remoting port.
+    ///
+    /// Its gRPC port is the next one.
+    pub fn proxy(&self, settings: &[&str]) -> String {
+        let port = (self.port + 40).to_string();
+        self.run("proxy", &[&[&*port], settings].concat());
+        format!("127.0.0.1:{port}")
+    }
+
+    /// Starts a controller, before [`Self::up`], and gives its address.
+    pub fn controller(&self, settings: &[&str]) -> String {
+        let port = (self.port + 5).to_string();
+        self.run("controller", &[&[&*version(), &*port], settings].concat());
+        format!("127.0.0.1:{port}")
+    }
+
     /// Restarts the name server.
     pub fn restart_name_server(&self) {
         self.run("name-server", &[]);
     }
 
-    /// Signals a broker, or the name server as `namesrv`.
+    /// Signals a broker, the `proxy`, or the name server as `namesrv`.
     pub fn signal(&self, server: &str, signal: Signal) {
         let id = std::fs::read_to_string(self.folder.path().join(format!("{server}.pid"))).unwrap();
         nix::sys::signal::kill(nix::unistd::Pid::from_raw(id.trim().parse().unwrap()), signal)
