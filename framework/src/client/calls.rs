@@ -14,12 +14,13 @@ use super::connection::Connection;
 use super::environment::Io;
 use super::error::{Cause, Failure, RequestError};
 use super::inquiry::Responder;
+use super::proxy::Purpose;
 use super::refusal::Refusal;
 use super::routes::Role;
 use super::traffic::Load;
 use crate::config::{Credentials, Secret};
 use crate::hook::{Request, Response};
-use crate::protocol::{Frame, json, response, signature};
+use crate::protocol::{Frame, json, request, response, signature};
 
 impl Client {
     /// Every request leaves through here. Any reply is `Ok`, whatever its code.
@@ -30,6 +31,13 @@ impl Client {
         load: Load,
         patience: Duration,
     ) -> Result<Reply, RequestError> {
+        let request = match (&connection.channel, request.code) {
+            (None, _) => request,
+            (Some(channel), request::SEND | request::SEND_BATCH) => {
+                request.with("n", &channel.broker)
+            }
+            (Some(channel), _) => request.with("bname", &channel.broker),
+        };
         let (server, sent, hooks) =
             (connection.address.clone(), Instant::now(), &self.plan().hooks);
         let mut request = Request { server: &server, frame: request };
@@ -41,9 +49,12 @@ impl Client {
             hooks.each(|hook| hook.after(&request, &response));
         }
         let request = request.frame;
+        if let Some(channel) = &connection.channel {
+            self.state().note_passed_on(channel, &reply);
+        }
         match reply {
             Ok(frame) => {
-                let reply = Reply { frame, server, request };
+                let reply = Reply { frame, server, request, is_from_proxy: self.is_behind_proxy() };
                 let denial = Refusal::of(&reply.frame).is_denial().then(|| reply.refusal());
                 self.state().denials.note(&reply.server, &reply.request, sent, denial);
                 Ok(reply)
@@ -129,20 +140,41 @@ impl Client {
         role: Role,
         request: Frame,
     ) -> Result<Reply, RequestError> {
-        let target = self.locate(broker, role).await?;
-        self.call_on(&self.connection(&target.address), request).await
+        let connection = match request.code {
+            // A proxy answers these itself, so they show nothing of the broker's health.
+            request::CONSUMER_LIST | request::CONSUMER_CONNECTIONS | request::CHECK_CONFIG => {
+                self.connection(&self.locate(broker, role).await?.address)
+            }
+            _ => self.broker_connection(broker, role).await?,
+        };
+        self.call_on(&connection, request).await
     }
 
-    /// The one connection to `address`. A second one would make a broker list this member twice.
+    /// The connection for any request to `broker` but a heartbeat or a pull.
+    pub(super) async fn broker_connection(
+        &self,
+        broker: &str,
+        role: Role,
+    ) -> Result<Arc<Connection>, RequestError> {
+        let address = self.locate(broker, role).await?.address;
+        Ok(self.connection_for(broker, &address, Purpose::Requests))
+    }
+
+    /// The connection for heartbeats to `address`. A second would make it list this member twice.
     pub(super) fn connection(&self, address: &str) -> Arc<Connection> {
         let mut state = self.state();
         if let Some(connection) = state.connections.get(address) {
             return connection.clone();
         }
-        let connection = Arc::new(Connection::new(address.into(), self.plan().request_timeout));
+        let connection =
+            Arc::new(Connection::new(address.into(), None, self.plan().request_timeout));
         state.connections.insert(connection.address.clone(), connection.clone());
         drop(state);
+        self.drive(connection)
+    }
 
+    /// Opens a new connection, and keeps it going in the background.
+    pub(super) fn drive(&self, connection: Arc<Connection>) -> Arc<Connection> {
         let mut driver =
             Driver { client: self.weak(), connection: connection.clone(), end: Cause::Closed };
         self.spawn(async move { driver.run().await });
@@ -168,7 +200,9 @@ impl Driver {
         let Self { client, connection, .. } = &*self;
         self.end = match client.open(&connection.address, client.plan().request_timeout).await {
             Ok(stream) => {
-                client.state().connection_opened(&connection.address);
+                if connection.channel.is_none() {
+                    client.state().connection_opened(&connection.address);
+                }
                 let responder = |request: &Frame| Responder::new(connection.clone(), request);
                 let serve = |request: &Frame| client.serve(request, responder(request));
                 match connection.run(stream, serve).await {
@@ -188,12 +222,17 @@ impl Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         let mut state = self.client.state();
-        state.connections.remove(&self.connection.address);
-        if self.connection.was_open() {
-            state.connection_lost(&self.connection.address);
+        let mut ending = vec![self.connection.clone()];
+        if let Some(channel) = &self.connection.channel {
+            ending.extend(state.channel_ended(&self.connection, channel, &self.end));
+        } else {
+            state.connections.remove(&self.connection.address);
+            if self.connection.was_open() {
+                state.connection_lost(&self.connection.address);
+            }
         }
         drop(state);
-        self.connection.end(&self.end);
+        ending.iter().for_each(|connection| connection.end(&self.end));
     }
 }
 
@@ -202,9 +241,14 @@ pub(super) struct Reply {
     pub frame: Frame,
     server: Arc<str>,
     request: Frame,
+    is_from_proxy: bool,
 }
 
 impl Reply {
+    pub fn server(&self) -> &str {
+        &self.server
+    }
+
     pub fn success(self) -> Result<Self, RequestError> {
         self.accept(&[])
     }
@@ -219,7 +263,7 @@ impl Reply {
     }
 
     pub fn refusal(&self) -> RequestError {
-        self.error(Cause::refusal(&self.request, &self.frame))
+        self.error(Cause::refusal(&self.request, &self.frame, self.is_from_proxy))
     }
 
     pub fn field<T: FromStr>(&self, name: &str) -> Result<T, RequestError> {

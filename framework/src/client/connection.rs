@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::environment::Io;
 use super::error::Cause;
+use super::proxy::{BACKED_UP, Channel, Purpose, failure_in};
 use super::traffic::{Id, Load, Sighting, Source, Traffic};
 use super::wire::{Progress, read_frame_with};
 use crate::protocol::{Frame, MAX_FRAME};
@@ -24,6 +25,8 @@ use crate::protocol::{Frame, MAX_FRAME};
 /// How long a connection may stay silent after a timeout. Closing it ends our membership on that
 /// broker and rebalances every group, so one slow request is not enough.
 pub(super) const SILENCE: Duration = Duration::from_secs(15);
+/// A proxy puts its own count of requests on some replies, so ours starts far from that.
+const FIRST_OPAQUE: i32 = 1 << 30;
 const READ_BUFFER: usize = 64 * 1024;
 /// After this much the reader lets the receivers run, so that they can drop what does not fit
 /// their budget before more arrives.
@@ -33,6 +36,8 @@ const KEPT_WRITE_BUFFER: usize = 64 * 1024;
 
 pub(super) struct Connection {
     pub address: Arc<str>,
+    /// Set if a proxy is to pass this connection's requests on.
+    pub channel: Option<Channel>,
     state: Mutex<State>,
     has_output: Notify,
     /// Something is due earlier than before.
@@ -49,6 +54,8 @@ struct State {
     /// The first timeout since bytes last arrived.
     silent_since: Option<Instant>,
     is_version_4: bool,
+    /// When so much last arrived at once that a proxy may have dropped a reply.
+    last_burst: Option<Instant>,
 }
 
 struct Caller {
@@ -59,18 +66,22 @@ struct Caller {
 
 impl Connection {
     /// It has stopped making progress when nothing has arrived for `longest_silence`.
-    pub fn new(address: Arc<str>, longest_silence: Duration) -> Self {
+    pub fn new(address: Arc<str>, channel: Option<Channel>, longest_silence: Duration) -> Self {
+        let mut traffic = Traffic::new(longest_silence);
+        traffic.is_serial = matches!(channel, Some(Channel { purpose: Purpose::Pulls(_), .. }));
         let state = State {
             output: BytesMut::new(),
-            traffic: Traffic::new(longest_silence),
+            traffic,
             is_open: false,
             has_heard: false,
             end: None,
             silent_since: None,
             is_version_4: false,
+            last_burst: None,
         };
         Self {
             address,
+            channel,
             state: Mutex::new(state),
             has_output: Notify::new(),
             has_deadline: Notify::new(),
@@ -106,7 +117,7 @@ impl Connection {
         let was_due = state.traffic.next_due();
         while let Some((id, caller)) = state.traffic.next_to_send(now) {
             let Some(mut request) = caller.request.take() else { continue };
-            request.opaque = id as i32;
+            request.opaque = (id as i32).wrapping_add(FIRST_OPAQUE);
             if let Err(cause) = self.write(state, &request)
                 && let Some(caller) = state.traffic.withdraw(id, now)
             {
@@ -140,6 +151,7 @@ impl Connection {
         let (input, output) = tokio::io::split(stream);
         let error = tokio::select! {
             biased;
+            () = self.ended() => io::ErrorKind::ConnectionAborted.into(),
             Err(error) = self.write_all(output) => error,
             result = self.read_all(input, serve) => result.err().unwrap_or_else(|| {
                 let text = match self.state.lock().has_heard {
@@ -153,7 +165,7 @@ impl Connection {
                 io::Error::new(io::ErrorKind::TimedOut, text)
             }
         };
-        Cause::Lost(error.into())
+        self.state.lock().end.clone().unwrap_or_else(|| Cause::Lost(error.into()))
     }
 
     async fn write_all(&self, mut stream: impl AsyncWrite + Unpin) -> io::Result<()> {
@@ -179,7 +191,15 @@ impl Connection {
         let mut delivered = 0;
         while let Some(frame) = read_frame_with(&mut stream, |it| self.progress(it)).await? {
             delivered += frame.body.len();
-            self.receive(frame, &serve);
+            match self.channel.as_ref().and_then(|_| failure_in(&frame)) {
+                None => self.receive(frame, &serve),
+                // The request's own deadline says the same, and a broker may be slow for a moment.
+                Some(Cause::TimedOut(_)) => {}
+                Some(cause) => {
+                    self.state.lock().end = Some(cause);
+                    break;
+                }
+            }
             if delivered >= YIELD_AFTER_BYTES {
                 delivered = 0;
                 // A plain yield ends at any wake of this task, such as one for a request to write.
@@ -199,9 +219,12 @@ impl Connection {
     fn receive(&self, frame: Frame, serve: impl Fn(&Frame)) {
         let (mut state, now) = (self.state.lock(), Instant::now());
         (state.silent_since, state.has_heard) = (None, true);
-        let reply_to = frame.is_response().then_some(frame.opaque);
+        let reply_to = frame.is_response().then(|| frame.opaque.wrapping_sub(FIRST_OPAQUE));
         let caller = state.traffic.frame_arrived(reply_to, frame.body.len(), now);
         self.send_what_may_go(&mut state, now);
+        if self.channel.is_some() && state.traffic.arrived_lately() >= BACKED_UP {
+            state.last_burst = Some(now);
+        }
         if frame.is_response() {
             state.is_version_4 = frame.is_from_version_4();
             if let Some(caller) = caller {
@@ -258,6 +281,15 @@ impl Connection {
     /// The last time at which a pull of this queue was waiting for its turn or its reply.
     pub fn last_pulling(&self, source: Source) -> Option<Instant> {
         self.state.lock().traffic.last_pulling(source, Instant::now())
+    }
+
+    /// How many requests wait to be sent or answered.
+    pub fn unanswered(&self) -> usize {
+        self.state.lock().traffic.len()
+    }
+
+    pub fn last_burst(&self) -> Option<Instant> {
+        self.state.lock().last_burst
     }
 
     /// Fails every request, present and future.

@@ -11,6 +11,8 @@ use crate::protocol::{Frame, response};
 
 /// A broker's remark may hold a whole Java stack trace.
 const LONGEST_REMARK: usize = 400;
+const NEEDS_NAME_SERVERS: &str =
+    "the proxy does not pass this request on, so it needs the name servers' address";
 
 /// A request to a name server or a broker failed.
 ///
@@ -58,6 +60,12 @@ pub(super) enum Failure {
         .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ")
     )]
     NoNameServer(Vec<RequestError>),
+    #[error(
+        "{} is a proxy and {} is a name server; list only one kind in `client.name_servers`",
+        .proxy.escape_debug(),
+        .name_server.escape_debug()
+    )]
+    MixedServers { proxy: String, name_server: String },
     #[error("the name server knows no broker {0:?}; check that it is running and registered there")]
     UnknownBroker(String),
     #[error(
@@ -111,6 +119,8 @@ pub(super) enum Cause {
     TimedOut(Duration),
     #[error("the server answered with code {code}, {remark:?}{advice}")]
     Refused { code: i32, remark: String, refusal: Refusal, advice: String },
+    #[error("the proxy cannot reach the broker ({0:?}); check that the broker is running")]
+    BehindProxy(String),
     #[error("TLS failed, so see `client.tls` and the server's `tls.server.mode`: {0}")]
     Tls(Arc<io::Error>),
     #[error("the reply is malformed: {0}")]
@@ -122,8 +132,24 @@ pub(super) enum Cause {
 }
 
 impl Cause {
-    pub fn refusal(request: &Frame, reply: &Frame) -> Self {
-        let (remark, refusal) = (reply.remark.as_deref().unwrap_or_default(), Refusal::of(reply));
+    pub fn behind_proxy(remark: &str) -> Self {
+        let first_line = remark.lines().next().unwrap_or_default();
+        Self::BehindProxy(first_line.chars().take(LONGEST_REMARK).collect())
+    }
+
+    pub fn is_timeout(&self) -> bool {
+        match self {
+            Self::Unreachable(error) | Self::Lost(error) => error.kind() == io::ErrorKind::TimedOut,
+            cause => matches!(cause, Self::TimedOut(_)),
+        }
+    }
+
+    pub fn refusal(request: &Frame, reply: &Frame, is_from_proxy: bool) -> Self {
+        let remark = reply.remark.as_deref().unwrap_or_default();
+        let refusal = match reply.code {
+            response::NOT_SUPPORTED if is_from_proxy => Refusal::Other(Some(NEEDS_NAME_SERVERS)),
+            _ => Refusal::of(reply),
+        };
         Self::Refused {
             code: reply.code,
             remark: remark.chars().take(LONGEST_REMARK).collect(),
@@ -149,19 +175,16 @@ impl RequestError {
 
     /// Whether a server did not answer in time. The request may still have taken effect.
     pub fn is_timeout(&self) -> bool {
-        self.causes().any(|cause| match cause {
-            Cause::Unreachable(error) | Cause::Lost(error) => {
-                error.kind() == io::ErrorKind::TimedOut
-            }
-            cause => matches!(cause, Cause::TimedOut(_)),
-        })
+        self.causes().any(Cause::is_timeout)
     }
 
     /// Whether there was no server to connect to, or the connection was lost. In that last case
     /// the request may still have taken effect.
     pub fn is_unreachable(&self) -> bool {
         matches!(*self.0, Failure::UnknownBroker(_) | Failure::NoMaster(_))
-            || self.causes().any(|cause| matches!(cause, Cause::Unreachable(_) | Cause::Lost(_)))
+            || self.causes().any(|cause| {
+                matches!(cause, Cause::Unreachable(_) | Cause::Lost(_) | Cause::BehindProxy(_))
+            })
     }
 
     /// Whether the server refused it because it is overloaded.

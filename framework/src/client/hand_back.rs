@@ -17,6 +17,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use self::copy::{Extent, Letter};
+pub(super) use self::outlet::rolled_back_probe;
 use self::outlet::{Outlet, Unconfirmed};
 use self::targets::Target;
 use super::Client;

@@ -74,7 +74,7 @@ impl Client {
             return None;
         }
         let request = about(request::EARLIEST_STORE_TIME, queue);
-        let reply = self.call_on(&self.connection(&address), request).await.ok()?.success();
+        let reply = self.call_broker(broker, Role::Master, request).await.ok()?.success();
         if reply.as_ref().is_err_and(RequestError::is_forbidden) {
             // A broker logs each denial.
             self.state().hides_store_times.insert(broker.to_owned());
@@ -104,7 +104,7 @@ impl Client {
             table: BTreeMap<String, Option<String>>,
         }
 
-        let connection = self.connection(&self.locate(broker, Role::Master).await?.address);
+        let connection = self.broker_connection(broker, Role::Master).await?;
         let (mut asked, mut table) = (Instant::now(), BTreeMap::new());
         for _ in 0..CLOCK_ATTEMPTS {
             asked = Instant::now();
@@ -122,17 +122,6 @@ impl Client {
         let millis =
             text("bootTimestamp").zip(text("runtime")).and_then(|(boot, up)| clock(boot, up));
         Ok(ClockReading { millis, asked, answered: Instant::now() })
-    }
-
-    /// Has the broker create the group and its retry topic, as a heartbeat would, without joining.
-    pub async fn create_retry_topic(&self, group: &str, broker: &str) -> Result<(), RequestError> {
-        // The broker does that for a send-back, and only then finds that it names no message.
-        let request = Frame::request(request::SEND_BACK)
-            .with("group", group)
-            .with("offset", i64::MAX)
-            .with("delayLevel", 0)
-            .with("maxReconsumeTimes", 0);
-        self.call_broker(broker, Role::Master, request).await.map(drop)
     }
 }
 

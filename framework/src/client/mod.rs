@@ -5,7 +5,7 @@
 //! In the background [`membership`] keeps each group registered
 //! on every broker of its routes, and [`polling`] keeps those routes fresh. [`events`] tells the
 //! groups what changed. [`secrets`] follows the files of keys and certificates, and [`refusal`]
-//! says why a server has refused a request.
+//! says why a server has refused a request. [`proxy`] has what differs behind RocketMQ 5's proxy.
 
 mod admin;
 mod calls;
@@ -27,6 +27,7 @@ mod name_servers;
 mod pauses;
 mod polling;
 mod producer;
+mod proxy;
 mod refusal;
 mod requests;
 mod routes;
@@ -44,7 +45,7 @@ mod turns;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
@@ -104,6 +105,8 @@ struct Shared {
     closed: CancellationToken,
     /// Has the routes of unsettled topics fetched without delay.
     unsettled: Notify,
+    /// Set while connecting, if at all.
+    is_behind_proxy: OnceLock<()>,
     state: Mutex<State>,
 }
 
@@ -131,6 +134,7 @@ struct State {
     keepers: BTreeMap<Arc<str>, membership::KeeperHandle>,
     outlets: hand_back::Outlets,
     denials: denials::Denials,
+    proxy: proxy::Proxy,
     /// By group.
     pauses: BTreeMap<String, pauses::GroupPauses>,
 }
@@ -150,6 +154,7 @@ impl Client {
                 runtime: Handle::current(),
                 closed,
                 unsettled: Notify::new(),
+                is_behind_proxy: OnceLock::new(),
                 state: Mutex::new(state),
             }),
         };
@@ -157,7 +162,7 @@ impl Client {
         client.spawn(async move { weak.secrets().follow_files().await });
         #[cfg(feature = "discovery")]
         client.start_discovery().await?;
-        client.fetch_masters().await?;
+        client.meet_name_servers().await?;
         client.spawn(client.weak().poll_routes());
         Ok(client)
     }

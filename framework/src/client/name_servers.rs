@@ -70,6 +70,10 @@ impl Client {
             state.name_servers_lost = None;
             return Ok(answers.into_values().flatten().collect());
         }
+        // A proxy checks access, and refuses much that a name server does.
+        if let Some(refusal) = failures.values().find(|error| error.is_forbidden()) {
+            return Err(refusal.clone());
+        }
         state.name_servers_lost.get_or_insert_with(Instant::now);
         Err(RequestError::new(match self.shared.closed.is_cancelled() {
             true => Failure::Closed,

@@ -97,7 +97,7 @@ impl Client {
         let subscription = &Subscription::tags(queue.topic(), &nothing, 0);
         let pull =
             PullRequest { group, queue, offset, count: 1, hold: None, subscription, broker_id: 0 };
-        let connection = self.connection(&target.address);
+        let connection = self.pull_connection(queue.broker(), &target.address);
         let reply = self.pull_on(&connection, target.is_master, pull, Load::Light).await.ok()?;
         (reply.status == PullStatus::OffsetReset).then_some(reply.next)
     }

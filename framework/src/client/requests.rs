@@ -12,6 +12,7 @@ use super::calls::Reply;
 use super::connection::Connection;
 use super::environment::epoch_millis;
 use super::error::RequestError;
+use super::proxy::Purpose;
 use super::routes::Role;
 use super::traffic::{Load, Sighting, Source};
 use crate::message::{self, DecodeOptions};
@@ -69,6 +70,8 @@ impl Client {
         match self.call_broker(broker, Role::Any, request).await?.success() {
             Ok(reply) => Ok(reply.body::<ConsumerList>()?.ids),
             Err(error) if error.says("no consumer for this group") => Ok(Vec::new()),
+            // The proxy says so with the text of a null pointer.
+            Err(error) if error.says("getAllClientId") => Ok(Vec::new()),
             Err(error) => Err(error),
         }
     }
@@ -111,6 +114,7 @@ impl Client {
         let state = self.state();
         let addresses = state.brokers.get(queue.broker())?.addresses();
         let connections = addresses.filter_map(|address| state.connections.get(address));
+        let connections = connections.chain(state.channels_to(queue.broker()));
         connections.filter_map(|it| it.last_pulling(Source::new(group, queue, 1))).max()
     }
 
@@ -121,26 +125,39 @@ impl Client {
     ) -> Result<PullReply, RequestError> {
         let target =
             self.locate(pull.queue.broker(), Role::Prefer(pull.broker_id.cast_signed())).await?;
-        let connection = self.connection(&target.address);
+        let (broker, address) = (pull.queue.broker(), &target.address);
+        let connection = self.connection_for(broker, address, Purpose::LongPolls);
         let source = Source::new(pull.group, pull.queue, pull.count);
         // A long poll takes no turn, so it is sent only where no backlog can answer it.
         let long_poll_count =
             || pull.hold.and_then(|_| connection.long_poll_count(source, pull.offset));
+        let pull_now = move |group| async move {
+            let connection = self.pull_connection(broker, address);
+            let request = PullRequest { group, hold: None, ..pull };
+            self.pull_on(&connection, target.is_master, request, load(source)).await
+        };
         let mut held_count = long_poll_count();
         loop {
-            let (hold, count, load) = match held_count {
-                Some(count) => (pull.hold, count, Load::LongPoll(source)),
-                None => (None, pull.count, load(source)),
+            let (hold, count) = (held_count.and(pull.hold), held_count.unwrap_or(pull.count));
+            let long_poll = || {
+                let request = PullRequest { count, ..pull };
+                self.pull_on(&connection, target.is_master, request, Load::LongPoll(source))
             };
-            let request = PullRequest { hold, count, ..pull };
-            let reply = match self.pull_on(&connection, target.is_master, request, load).await {
-                // A look at the log consumes nothing, and commits and starts wait for it.
-                Err(paused) if paused.is_paused() && matches!(load, Load::UrgentPull(_)) => {
-                    let request = PullRequest { group: TOOLS_GROUP, ..request };
-                    let look = self.pull_on(&connection, target.is_master, request, load);
-                    Box::pin(look).await.map_err(|_| paused)?
+            let reply = match hold {
+                Some(_) if self.is_behind_proxy() => {
+                    let check = || pull_now(pull.group);
+                    Box::pin(self.watch_long_poll(&connection, long_poll(), check)).await?
                 }
-                reply => reply?,
+                Some(_) => long_poll().await?,
+                None => match pull_now(pull.group).await {
+                    // A look at the log consumes nothing, and commits and starts wait for it.
+                    Err(paused)
+                        if paused.is_paused() && load(source) == Load::UrgentPull(source) =>
+                    {
+                        Box::pin(pull_now(TOOLS_GROUP)).await.map_err(|_| paused)?
+                    }
+                    reply => reply?,
+                },
             };
             let messages = reply.next.saturating_sub(pull.offset).min(count.into()) as usize;
             let message_size = reply.body.len().checked_div(messages).filter(|size| *size > 0);

@@ -25,6 +25,7 @@ pub(super) struct Topic {
 
 #[derive(Default)]
 pub(super) struct Broker {
+    cluster: String,
     /// By broker id.
     addresses: BTreeMap<i64, Arc<str>>,
     pub connection_changes: u64,
@@ -80,7 +81,7 @@ impl Client {
         let state = self.state();
         let addresses = state.brokers.get(broker)?.addresses();
         let times: Option<Vec<_>> = addresses.map(|at| state.unreachable_since(at)).collect();
-        times?.into_iter().max()
+        times.into_iter().flatten().max().or_else(|| state.proxy.lost_since(broker))
     }
 
     /// Since when no name server has answered.
@@ -90,6 +91,15 @@ impl Client {
 
     /// Asks the name servers. `None` means that none of them knows the topic.
     pub async fn fetch_route(&self, topic: &str) -> Result<Option<Arc<TopicRoute>>, RequestError> {
+        self.fetch_route_and(topic, |route| self.complete_retry_route(topic, route)).await
+    }
+
+    /// Like [`Self::fetch_route`], with a say in what is learnt.
+    pub(super) async fn fetch_route_and<F: Future<Output = Option<TopicRoute>>>(
+        &self,
+        topic: &str,
+        complete: impl FnOnce(Option<TopicRoute>) -> F,
+    ) -> Result<Option<Arc<TopicRoute>>, RequestError> {
         let number = {
             let mut state = self.state();
             let entry = state.topics.entry(topic.to_owned()).or_default();
@@ -102,7 +112,7 @@ impl Client {
             _ => reply.success()?.body().map(Some),
         };
         let routes = self.call_name_servers(request, read).await?;
-        let route = routes.into_iter().reduce(TopicRoute::merge).map(Arc::new);
+        let route = complete(routes.into_iter().reduce(TopicRoute::merge)).await.map(Arc::new);
         let (route, changed) = self.state().learn_route(topic, number, route);
         if changed {
             self.wake_keepers();
@@ -118,6 +128,9 @@ impl Client {
 
     /// Every broker that a name server lists, also one that has no master.
     pub async fn fetch_brokers(&self) -> Result<Vec<BrokerData>, RequestError> {
+        if self.is_behind_proxy() {
+            return self.brokers_behind_proxy().await;
+        }
         let read = |reply: Reply| {
             let cluster: ClusterInfo = reply.success()?.body()?;
             Ok(Some(cluster).filter(|it| !it.broker_addr_table.is_empty()))
@@ -156,6 +169,13 @@ impl State {
         route.into_iter().flat_map(|route| &route.broker_datas).map(|broker| &*broker.broker_name)
     }
 
+    /// The latest that any route has said of the broker.
+    pub(super) fn broker_data(&self, name: &str) -> Option<BrokerData> {
+        let Broker { cluster, addresses, .. } = self.brokers.get(name)?;
+        let broker_addrs = addresses.iter().map(|(id, at)| (*id, at.to_string())).collect();
+        Some(BrokerData { cluster: cluster.clone(), broker_name: name.to_owned(), broker_addrs })
+    }
+
     /// Gives the newest answer, and whether anything changed.
     fn learn_route(
         &mut self,
@@ -188,7 +208,8 @@ impl State {
         for data in brokers {
             let addresses =
                 data.broker_addrs.iter().map(|(id, at)| (*id, Arc::from(&**at))).collect();
-            let mut new = Broker { addresses, connection_changes: 0 };
+            let mut new =
+                Broker { cluster: data.cluster.clone(), addresses, connection_changes: 0 };
             if let Some(old) = self.brokers.get(&data.broker_name) {
                 if old.addresses == new.addresses {
                     continue;

@@ -78,8 +78,8 @@ impl Client {
         queue: &MessageQueue,
         payload: &Payload,
     ) -> Result<Reply, RequestError> {
-        let master = self.locate(queue.broker(), Role::Master).await?;
-        self.send_on(&self.connection(&master.address), sender, queue, payload).await
+        let master = self.broker_connection(queue.broker(), Role::Master).await?;
+        self.send_on(&master, sender, queue, payload).await
     }
 
     /// `Ok` if the broker has stored it. Only the code for success says that it is safe.

@@ -126,7 +126,7 @@ impl Client {
 
     /// Whether the master is a 4.x release. It must have answered some request before.
     pub async fn is_version_4(&self, broker: &str) -> Result<bool, RequestError> {
-        Ok(self.connection(&self.locate(broker, Role::Master).await?.address).is_version_4())
+        Ok(self.broker_connection(broker, Role::Master).await?.is_version_4())
     }
 
     /// Has the broker move a group that has members to a time, or with `None` to the end.

@@ -79,6 +79,8 @@ struct Sent {
 
 /// The requests of one connection that have not ended. `T` is whoever waits for one.
 pub(super) struct Traffic<T> {
+    /// A pull is sent only when every earlier one has ended.
+    pub is_serial: bool,
     requests: BTreeMap<Id, Request<T>>,
     last_id: Id,
     last_number: u64,
@@ -112,6 +114,7 @@ pub(super) struct Traffic<T> {
 impl<T> Traffic<T> {
     pub fn new(longest_silence: Duration) -> Self {
         Self {
+            is_serial: false,
             requests: BTreeMap::new(),
             last_id: 0,
             last_number: 0,
@@ -138,6 +141,7 @@ impl<T> Traffic<T> {
         self.last_id += 1;
         let (id, mut round) = (self.last_id, 0);
         match load {
+            Load::Light if self.is_serial => _ = self.waiting_pulls.insert((round, id)),
             Load::Light | Load::LongPoll(_) => self.ready.push_back(id),
             Load::Send(_) => _ = self.waiting_sends.insert(id),
             Load::UrgentPull(_) => _ = self.waiting_pulls.insert((round, id)),
@@ -184,7 +188,11 @@ impl<T> Traffic<T> {
 
     fn next_pull(&mut self, now: Instant) -> Option<Id> {
         let to_come = self.down.in_flight.saturating_sub(self.partial.arrived);
-        if self.waiting_pulls.is_empty() || to_come >= self.down.limit(self.horizon(), now) {
+        let is_taken = self.is_serial && self.requests.len() > self.waiting_pulls.len();
+        if self.waiting_pulls.is_empty()
+            || is_taken
+            || to_come >= self.down.limit(self.horizon(), now)
+        {
             return None;
         }
         let (round, id) = self.waiting_pulls.pop_first()?;
@@ -250,6 +258,15 @@ impl<T> Traffic<T> {
             self.pulls.note_size(source, bytes);
         }
         Some(caller)
+    }
+
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+
+    /// The bytes that came in the fraction of a second up to the last frame.
+    pub fn arrived_lately(&self) -> usize {
+        self.down.arrived
     }
 
     /// When to call [`Self::expire`].

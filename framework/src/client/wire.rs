@@ -9,6 +9,9 @@ use crate::protocol::{Frame, frame_length};
 /// The most that is allocated on the peer's word alone. It covers an ordinary pull's reply.
 const FIRST_ALLOCATION: usize = 64 * 1024;
 
+const GRPC_PORT: &str = "this port speaks gRPC; give the proxy's remoting port instead, which is \
+                         its `remotingListenPort` and 8080 by default";
+
 /// How far a frame has come, in bytes.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Progress {
@@ -49,6 +52,10 @@ pub(super) async fn read_frame_with(
         }
         if rest.read_buf(&mut bytes).await? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        // HTTP/2 opens with its settings: a length, the type 4 and zeros. No frame has an empty header.
+        if prefix[3] == 4 && bytes.starts_with(&[0; 4]) {
+            return Err(invalid(GRPC_PORT));
         }
     }
     Frame::decode(bytes.into()).map(Some).map_err(invalid)

@@ -18,6 +18,7 @@ use crate::client::calls::Reply;
 use crate::client::connection::Connection;
 use crate::client::error::{Failure, RequestError};
 use crate::client::polling::RECOVERY;
+use crate::client::requests::about;
 use crate::client::routes::Role;
 use crate::client::send::{Payload, Sender};
 use crate::message::Wait;
@@ -164,8 +165,7 @@ impl Outlet {
     }
 
     async fn session(&self, client: &Client) -> Result<Arc<Session>, RequestError> {
-        let connection =
-            client.connection(&client.locate(&self.broker, Role::Master).await?.address);
+        let connection = client.broker_connection(&self.broker, Role::Master).await?;
         let session = &mut self.state.lock().session;
         session.take_if(|session| !Arc::ptr_eq(&session.connection, &connection));
         let new = || Arc::new(Session { connection, facts: Mutex::default() });
@@ -191,7 +191,12 @@ impl Outlet {
                     (facts.delays.clone(), facts.is_unlocked)
                 };
                 let Some(delays) = delays else {
-                    let request = Frame::request(request::BROKER_CONFIG);
+                    let request = match client.is_behind_proxy() {
+                        // Any reply of the broker tells at least its version.
+                        true => about(request::QUERY_OFFSET, &self.queue(0))
+                            .with("consumerGroup", &self.group),
+                        false => Frame::request(request::BROKER_CONFIG),
+                    };
                     let reply = client.call_on(&session.connection, request).await?;
                     if reply.frame.code == response::SYSTEM_BUSY {
                         return Err(reply.refusal());
@@ -243,6 +248,10 @@ impl Outlet {
         Ok(None)
     }
 
+    fn queue(&self, id: u32) -> MessageQueue {
+        MessageQueue::new(&*self.topic, &*self.broker, id)
+    }
+
     fn locked(&self) -> RequestError {
         RequestError::new(Failure::Locked {
             group: self.group.clone(),
@@ -264,8 +273,8 @@ impl Outlet {
             facts.sends
         };
         let sender = Sender { group: &self.group, new_topic_queues: 1 };
-        let queue = MessageQueue::new(&*self.topic, &*self.broker, queue);
-        let reply = client.send_on(&session.connection, sender, &queue, payload).await?;
+        let reply =
+            client.send_on(&session.connection, sender, &self.queue(queue), payload).await?;
         if reply.frame.code == response::SUCCESS {
             self.state.lock().is_working = true;
             let mut facts = session.facts.lock();
@@ -307,7 +316,7 @@ impl Outlet {
     }
 
     async fn probe_until_open(self: Arc<Self>, client: Client) {
-        let rolled_back = Payload { sys_flag: sys_flag::ROLLED_BACK, ..probe() };
+        let rolled_back = rolled_back_probe();
         let (mut backoff, mut refused_since) = (RECOVERY, None);
         loop {
             sleep(backoff.fail()).await;
@@ -332,6 +341,11 @@ impl Outlet {
             }
         }
     }
+}
+
+/// A send to a retry topic that the broker logs, but puts in no queue.
+pub(in crate::client) fn rolled_back_probe() -> Payload {
+    Payload { sys_flag: sys_flag::ROLLED_BACK, ..probe() }
 }
 
 fn probe() -> Payload {

@@ -19,7 +19,7 @@ pub struct Budget {
     pub in_flight: usize,
     arrivals: VecDeque<(Instant, usize)>,
     /// The sum of `arrivals`.
-    arrived: usize,
+    pub arrived: usize,
 }
 
 impl Budget {
