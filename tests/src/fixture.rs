@@ -10,7 +10,8 @@ use rocketmq_actors::{Config, MessageQueue, Producer};
 use toml::{Table, Value, toml};
 
 use crate::{
-    Draft, Journal, Log, NAME_SERVER, Referee, Relay, Stored, eventually, logs, meters, metric,
+    Draft, Journal, Log, NAME_SERVER, PROXY, Referee, Relay, Stored, eventually, logs, meters,
+    metric,
 };
 
 /// The first broker's name.
@@ -21,6 +22,7 @@ pub const BROKER_B: &str = "broker-b";
 /// A new topic and a new group, on a cluster of two brokers.
 ///
 /// The cluster is the one at `RMQA_TEST_NAME_SERVER`, or else an embedded one of the test's own.
+/// With `RMQA_TEST_PROXY` too, apps connect to that address, and only the referee goes past it.
 #[derive(Clone)]
 pub struct Fixture {
     /// The topic's name.
@@ -50,7 +52,8 @@ impl Fixture {
     /// A topic with this many queues on each of `brokers`.
     pub async fn on(brokers: &[&str], queues: u32) -> Self {
         if let Ok(name_server) = env::var("RMQA_TEST_NAME_SERVER") {
-            return Self::at(&name_server, brokers, queues).await;
+            let proxy = env::var("RMQA_TEST_PROXY").ok();
+            return Self::through(proxy, &name_server, brokers, queues).await;
         }
         let cluster = Cluster::builder().brokers(2).start().await.expect("an embedded cluster");
         let fixture = Self::at(&cluster.name_server(), brokers, queues).await;
@@ -59,17 +62,29 @@ impl Fixture {
 
     /// Like [`Self::on`], for a cluster that the test has started itself.
     pub async fn at(name_server: &str, brokers: &[&str], queues: u32) -> Self {
+        Self::through(None, name_server, brokers, queues).await
+    }
+
+    /// Like [`Self::at`], for apps that connect through the `proxy` if there is one.
+    pub async fn through(
+        proxy: Option<String>,
+        name_server: &str,
+        brokers: &[&str],
+        queues: u32,
+    ) -> Self {
         static OBSERVERS: Once = Once::new();
         OBSERVERS.call_once(|| {
             logs::install();
             meters::install();
         });
+        let mut referee = Referee::connect(name_server).await;
+        referee.servers.extend(proxy.clone().map(|address| (PROXY.to_owned(), address)));
         let empty = Self {
             topic: String::new(),
             group: unique("group"),
             queues: Vec::new(),
-            name_server: name_server.to_owned(),
-            referee: Referee::connect(name_server).await,
+            name_server: proxy.unwrap_or_else(|| name_server.to_owned()),
+            referee,
             _embedded: None,
         };
         empty.other_topic(brokers, queues).await
@@ -93,6 +108,11 @@ impl Fixture {
     pub async fn relayed(&self) -> (Self, Relay) {
         let relay = Relay::start(&self.referee, Ipv4Addr::LOCALHOST.into()).await;
         (Self { name_server: relay.address(NAME_SERVER).to_string(), ..self.clone() }, relay)
+    }
+
+    /// The same topic and group, for a tool that goes past the proxy if there is one.
+    pub fn past_proxy(&self) -> Self {
+        Self { name_server: self.referee.servers[NAME_SERVER].clone(), ..self.clone() }
     }
 
     /// Completes a snippet of TOML, in which the table `group` stands for this fixture's group.

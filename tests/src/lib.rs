@@ -42,7 +42,7 @@ pub use own_cluster::{OwnCluster, is_version_4};
 pub use postgres::Postgres;
 pub use process::{Behaviour, Process, mqadmin};
 pub use recorder::{Delivery, Recorder, bodies, numbers};
-pub use referee::{NAME_SERVER, Referee};
+pub use referee::{NAME_SERVER, PROXY, Referee};
 pub use relay::{Call, Relay, Request};
 pub use rolling::Rolling;
 pub use status::{until_reason, until_status};

@@ -15,6 +15,9 @@ use crate::{eventually, within};
 /// The name under which [`Referee::ask`] and the relay know the name server.
 pub const NAME_SERVER: &str = "name-server";
 
+/// Likewise the remoting port of the proxy, if the members connect through one.
+pub const PROXY: &str = "proxy";
+
 const BUSY: i16 = 2;
 const NO_SUCH_TOPIC: i16 = 17;
 const NO_NEW_MESSAGE: i16 = 19;
@@ -38,6 +41,16 @@ impl Referee {
             }
         }
         referee
+    }
+
+    /// Whether the members connect through the proxy.
+    pub fn has_proxy(&self) -> bool {
+        self.servers.contains_key(PROXY)
+    }
+
+    /// A broker does not see the members that connect through the proxy.
+    fn lister<'a>(&self, broker: &'a str) -> &'a str {
+        if self.has_proxy() { PROXY } else { broker }
     }
 
     /// Sends any request to the named server, again while that is too busy to take it.
@@ -76,6 +89,11 @@ impl Referee {
             .with("perm", 6)
             .with("topicFilterType", "SINGLE_TAG")
             .with("order", false);
+        // The proxy lets any other topic take only one type of message.
+        let request = match self.has_proxy() {
+            true => request.with("attributes", "+message.type=MIXED"),
+            false => request,
+        };
         // Two changes at once can reach the name server with one version, and it ignores the second.
         let routed = async || {
             self.demand(broker, request.clone()).await;
@@ -189,7 +207,8 @@ impl Referee {
 
     /// The client ids that `broker` lists for the group, sorted, one for each connection.
     pub async fn members(&self, group: &str, broker: &str) -> Vec<String> {
-        let reply = self.ask(broker, Frame::new(code::MEMBERS).with("consumerGroup", group)).await;
+        let request = Frame::new(code::MEMBERS).with("consumerGroup", group);
+        let reply = self.ask(self.lister(broker), request).await;
         let list = if reply.code == 0 { reply.json() } else { Value::Null };
         let mut ids: Vec<_> = items(&list["consumerIdList"]).map(text).collect();
         ids.sort();
@@ -199,7 +218,7 @@ impl Referee {
     /// For each topic, the subscription that `broker` keeps for the group.
     pub async fn subscriptions(&self, group: &str, broker: &str) -> Value {
         let request = Frame::new(code::CONNECTIONS).with("consumerGroup", group);
-        self.demand(broker, request).await.json()["subscriptionTable"].take()
+        self.demand(self.lister(broker), request).await.json()["subscriptionTable"].take()
     }
 
     /// Takes a queue's lock in the name of `client`. False if another client holds it.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures::future::{BoxFuture, FutureExt};
@@ -14,7 +14,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::wire::{Frame, code};
-use crate::{Gate, Journal, NAME_SERVER, Referee};
+use crate::{BROKER_A, Gate, Journal, NAME_SERVER, PROXY, Referee};
 
 /// A throttle lets bytes through in pieces of this size.
 const PIECE: usize = 32 * 1024;
@@ -68,10 +68,21 @@ struct Shared {
 /// One client connection and its continuation to the server.
 #[derive(Clone)]
 struct Link {
-    server: String,
+    listener: String,
+    /// The broker behind the proxy that its requests name.
+    broker: Arc<OnceLock<String>>,
     number: usize,
     cut: CancellationToken,
     swallowed: Gate,
+}
+
+impl Link {
+    fn server(&self) -> &str {
+        match &*self.listener {
+            PROXY => self.broker.get().map_or(BROKER_A, String::as_str),
+            server => server,
+        }
+    }
 }
 
 /// One of a link's two sockets.
@@ -83,9 +94,16 @@ struct End {
 
 impl Relay {
     /// Listens on the loopback address `ip` for each server that the referee knows.
+    ///
+    /// In front of the proxy, a connection counts as one to the broker that its requests name. The
+    /// one for heartbeats names none, and counts as the first broker's.
     pub async fn start(referee: &Referee, ip: IpAddr) -> Self {
         let (mut addresses, mut sockets) = (BTreeMap::new(), Vec::new());
-        for (server, address) in &referee.servers {
+        let servers = match referee.servers.get(PROXY) {
+            Some(proxy) => [NAME_SERVER, PROXY].map(|name| (name.to_owned(), proxy.clone())).into(),
+            None => referee.servers.clone(),
+        };
+        for (server, address) in &servers {
             let socket = TcpListener::bind((ip, 0)).await.expect("a free port");
             addresses.insert(server.clone(), (address.clone(), socket.local_addr().unwrap()));
             sockets.push((server.clone(), socket));
@@ -106,7 +124,8 @@ impl Relay {
 
     /// Where the relay listens in place of `server`.
     pub fn address(&self, server: &str) -> SocketAddr {
-        self.shared.addresses[server].1
+        let addresses = &self.shared.addresses;
+        addresses.get(server).unwrap_or_else(|| &addresses[PROXY]).1
     }
 
     /// Hands every later request, a broker's too, to `hook` in place of the previous hook.
@@ -158,7 +177,7 @@ impl Relay {
     }
 
     fn each_link(&self, server: &str, act: impl Fn(&Link)) {
-        self.shared.links.lock().iter().filter(|link| link.server == server).for_each(act);
+        self.shared.links.lock().iter().filter(|link| link.server() == server).for_each(act);
     }
 }
 
@@ -187,7 +206,8 @@ impl Call {
 
 impl Shared {
     fn redirect(&self, reply: Frame) -> Frame {
-        let text = self.addresses.values().fold(reply.text(), |text, (real, relayed)| {
+        let brokers = self.addresses.iter().filter(|(server, _)| *server != NAME_SERVER);
+        let text = brokers.fold(reply.text(), |text, (_, (real, relayed))| {
             text.replace(&format!("\"{real}\""), &format!("\"{relayed}\""))
         });
         reply.with_body(text)
@@ -197,15 +217,18 @@ impl Shared {
         let mut connections = JoinSet::new();
         while let Ok((client, _)) = socket.accept().await {
             let mut links = self.links.lock();
-            let (server, number) = (server.clone(), links.len());
-            let link = Link { server, number, cut: Default::default(), swallowed: Gate::default() };
+            let (broker, cut, swallowed) = Default::default();
+            let link =
+                Link { listener: server.clone(), broker, number: links.len(), cut, swallowed };
             links.push(link.clone());
             connections.spawn(self.clone().connect(link, client));
         }
     }
 
     async fn connect(self: Arc<Self>, link: Link, client: TcpStream) {
-        let Ok(server) = TcpStream::connect(&self.addresses[&link.server].0).await else { return };
+        let Ok(server) = TcpStream::connect(&self.addresses[&link.listener].0).await else {
+            return;
+        };
         let [(client_end, to_client), (server_end, to_server)] = [true, false].map(|is_client| {
             let (outbox, queued) = mpsc::unbounded_channel();
             (Arc::new(End { is_client, outbox, awaited: Mutex::default() }), queued)
@@ -281,7 +304,10 @@ impl Shared {
         sender: Arc<End>,
         receiver: Arc<End>,
     ) -> impl Future<Output = ()> + use<> {
-        let (server, shared) = (link.server.clone(), self.clone());
+        if let Some(broker) = ["bname", "n"].iter().find_map(|name| frame.fields.get(*name)) {
+            link.broker.get_or_init(|| broker.clone());
+        }
+        let (server, shared) = (link.server().to_owned(), self.clone());
         let request = Request { server, connection: link.number, at: Instant::now(), frame };
         self.requests.push(request.clone());
         let hook = self.hook.lock().clone();

@@ -75,7 +75,7 @@ impl Actor for Consumer {
         let (join, started) = (self.join.clone(), self.started.take());
         ctx.spawn(wrap_future(async move {
             let join = join.run(&group, started);
-            tokio::join!(biased; join, group.pool.keep_time(), peers.ask_new_members());
+            tokio::join!(biased; join, group.pool.keep_time(), peers.ask_new_members(), peers.keep_published());
         }));
         self.start_rebalance(ctx);
     }

@@ -77,6 +77,9 @@ impl GroupContext {
         for (topic, route) in topics.zip(routes) {
             existing.extend(route?.map(|_| topic.name().to_owned()));
         }
+        if client.is_behind_proxy() {
+            announce_proxy(&plan);
+        }
         Ok(Self {
             starts: StartPositions::new(client.clone(), offsets.clone(), &plan, existing),
             liveness: liveness_file(&client, &plan).await,
@@ -123,6 +126,11 @@ impl GroupContext {
     /// Whether its queues are shared out among members.
     pub(super) fn is_shared(&self) -> bool {
         Locking::of(&self.plan) != Locking::None
+    }
+
+    /// Whether its members store their subscriptions for each other, since they cannot be asked.
+    pub(super) fn publishes_subscriptions(&self) -> bool {
+        self.is_shared() && self.client.is_behind_proxy()
     }
 
     /// What its handlers take, in order.
@@ -218,6 +226,21 @@ impl GroupContext {
             subscriptions: subscriptions.collect(),
         }
     }
+}
+
+fn announce_proxy(plan: &GroupPlan) {
+    let replays = match Locking::of(plan) {
+        Locking::Strict => {
+            "; to keep order, a replayed dead letter waits until one member owns both its queue \
+             and the retry queue"
+        }
+        Locking::Advisory | Locking::None => "",
+    };
+    tracing::info!(
+        group = plan.name,
+        "connected through the proxy, where nobody can ask a member anything, so `rmqa status`, \
+         `skip` and `retry` do not reach this one{replays}"
+    );
 }
 
 /// Only an ordered group waits for a dead member's locks, and only a generated id never comes back.

@@ -162,6 +162,12 @@ impl<'a> DirectDeliveries<'a> {
             delivered => return delivered,
         }
         let (group, queue) = (&self.handle.context, message.origin().queue);
+        let route = group.client.route(queue.topic());
+        let has_queue = route.is_some_and(|it| it.readable_queues(queue.topic()).contains(&queue));
+        if has_queue && group.client.is_behind_proxy() {
+            let fix = "run the group with one member until the replays are done";
+            return Err(format!("the proxy cannot pass it to the owner of its first queue; {fix}"));
+        }
         let (members, mut has_strangers) = self.handle.peers.members().by_kind(Instant::now());
         let mut failure = None;
         for member in &members {
@@ -183,10 +189,7 @@ impl<'a> DirectDeliveries<'a> {
         if let Some(failure) = failure {
             return Err(failure);
         }
-        let route = group.client.route(queue.topic());
-        if !has_strangers
-            && route.is_some_and(|it| it.readable_queues(queue.topic()).contains(&queue))
-        {
+        if has_queue && !has_strangers {
             return Err("no member runs its first queue now".to_owned());
         }
         let (id, reason) = (message.id(), "its first queue is gone, or the owner cannot be asked");

@@ -2,6 +2,8 @@
 //!
 //! Nothing in RocketMQ makes members agree, and the owner of a queue moves the offset for all.
 
+pub mod published;
+
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -30,6 +32,7 @@ pub struct Peers {
     /// By broker.
     confirmations: RefCell<BTreeMap<String, Rc<Mutex<Confirmation>>>>,
     has_said_blind: Cell<bool>,
+    has_changed: Notify,
 }
 
 /// The latest one's number, and how it ended.
@@ -48,6 +51,7 @@ impl Peers {
             confirmations_begun: Cell::new(0),
             confirmations: RefCell::default(),
             has_said_blind: Cell::new(false),
+            has_changed: Notify::new(),
         }
     }
 
@@ -72,6 +76,15 @@ impl Peers {
     /// Someone has joined or left. Only a generated id is sure to stand for the same process.
     pub fn note_change(&self, now: Instant) {
         self.members.borrow_mut().doubt(|id| !is_own_kind(id), now);
+        self.has_changed.notify_one();
+    }
+
+    /// Another member may have overwritten this one's subscriptions, or a broker may have lost them.
+    pub async fn keep_published(&self) {
+        while self.group.publishes_subscriptions() {
+            self.has_changed.notified().await;
+            published::publish(&self.group).await;
+        }
     }
 
     /// Takes a broker's list, and has its new members asked in the background.
@@ -151,6 +164,13 @@ impl Peers {
         if !self.members.borrow().is_unknown(member) {
             return Ok(());
         }
+        if self.group.publishes_subscriptions()
+            && let Some(interests) = published::read(&self.group, member, broker).await
+        {
+            self.note_answer(member, interests, Source::Handlers);
+            self.members.borrow_mut().settle(member);
+            return Ok(());
+        }
         let refusal = match self.ask(member, broker).await {
             Ok(info) => {
                 let told = info.properties.get(INTERESTS_PROPERTY).and_then(|text| text.as_str());
@@ -170,8 +190,9 @@ impl Peers {
             let subscriptions = Vec::from_iter(connections.subscriptions.values().cloned());
             self.note_answer(member, self.interests_of(&subscriptions), Source::SomeMember);
         }
+        let may_yet_publish = self.group.publishes_subscriptions() && is_own_kind(member);
         match newest {
-            _ if !refusal.is_forbidden() => return Err(refusal),
+            _ if !refusal.is_forbidden() || may_yet_publish => return Err(refusal),
             Err(error) if !error.is_forbidden() => return Err(error),
             Err(error) if !self.has_said_blind.replace(true) => tracing::warn!(
                 group = self.group.name(),
@@ -190,7 +211,12 @@ impl Peers {
     async fn ask(&self, member: &str, broker: &str) -> Result<RunningInfo, RequestError> {
         let (client, name) = (&self.group.client, self.group.name());
         let question = client.running_info(name, member, broker);
-        match self.group.brokers().first().filter(|_| !is_own_kind(member)) {
+        match self
+            .group
+            .brokers()
+            .first()
+            .filter(|_| !is_own_kind(member) && !client.is_behind_proxy())
+        {
             Some(first) => client.in_turn(name, &retry_topic(name), first, question).await,
             None => question.await,
         }

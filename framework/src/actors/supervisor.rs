@@ -10,12 +10,13 @@ use std::sync::Arc;
 use futures::FutureExt;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::child::{Child, Exit, Restarts, spawn};
 use super::command::{GroupCommand, Replies, Setup};
 use super::consumer::Consumer;
 use super::join::{Join, Started};
+use super::peers::published::publish;
 use crate::MessageQueue;
 use crate::client::paused_on_broker;
 use crate::config::GroupPlan;
@@ -94,6 +95,10 @@ impl Supervisor {
                 return self.shortfalls;
             }
             self.membership.is_member = true;
+            if group.publishes_subscriptions() {
+                let publish = timeout(group.client.plan().request_timeout, publish(&group));
+                self.serve(publish, |it| it.is_draining).await;
+            }
             self.keep_consumer(started.take()).await;
             self.serve(group.client.unregister(group.name()), |_| false).await;
             tracing::info!(group = group.name(), "left the group");

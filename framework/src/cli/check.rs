@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::output::{count, table};
 use super::topic::hidden_queues;
-use super::{Done, Session};
+use super::{Done, Session, needs_name_servers};
 use crate::RequestError;
 use crate::client::usable_retry_queues;
 use crate::config::{Model, Outline};
@@ -47,7 +47,13 @@ impl Check {
             Some(file) => checker.note(OK, "file", format!("{} is valid", file.display())),
             None => checker.note(WARNING, "file", "there is none to check; name one with --config"),
         }
-        checker.note(OK, "name server", session.client.name_servers().join(", "));
+        let is_behind_proxy = session.client.is_behind_proxy();
+        let kind = if is_behind_proxy { "proxy" } else { "name server" };
+        checker.note(OK, kind, session.client.name_servers().join(", "));
+        if is_behind_proxy {
+            let unchecked = needs_name_servers("checking the settings of groups and brokers");
+            checker.note(WARNING, kind, unchecked);
+        }
         checker.brokers().await?;
         for mut group in session.config.outlines() {
             if group.is_partial {
@@ -92,6 +98,7 @@ impl Checker<'_> {
                 groups => groups.ok(),
             };
             match has_master {
+                true if self.session.client.is_behind_proxy() => self.note(OK, &broker, "listed"),
                 true => self.note(OK, &broker, "reachable"),
                 false => self.note(
                     WARNING,
@@ -237,7 +244,9 @@ impl Checker<'_> {
                 self.note(ERROR, group, format!("cannot read topic {topic}: {error}"));
                 continue;
             }
-            for condition in conditions.iter().filter_map(|it| it.for_broker()) {
+            // The proxy approves of any condition, without asking the broker.
+            let checked = conditions.iter().filter(|_| !client.is_behind_proxy());
+            for condition in checked.filter_map(|it| it.for_broker()) {
                 let (broker, sql) = (queue.broker(), Subscription::sql(topic, condition, 0));
                 match client.check_subscription(group, broker, &sql).await {
                     Ok(()) => {

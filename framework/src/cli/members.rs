@@ -86,6 +86,10 @@ impl Session {
         if !roll.members.is_empty() {
             return Ok(group);
         }
+        if self.client.is_behind_proxy() {
+            let advice = "check its name, or give the name servers' address";
+            return Err(format!("the proxy shows no sign of the group {group:?}; {advice}").into());
+        }
         let mut others = Vec::from_iter(outlines.into_iter().map(|outline| outline.name));
         for broker in &roll.brokers {
             let settings = self.client.all_group_settings(broker).await.unwrap_or_default();

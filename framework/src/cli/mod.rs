@@ -104,6 +104,29 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
+impl Command {
+    /// Why it cannot work through the proxy.
+    fn obstacle_at_proxy(&self) -> Option<String> {
+        Some(match self {
+            Self::Status(_) | Self::Skip(_) | Self::Retry(_) => {
+                let advice = "members behind the proxy show their status only over HTTP";
+                format!("{}; {advice}", needs_name_servers("asking a member"))
+            }
+            Self::Find(_) => needs_name_servers("finding a message"),
+            Self::Pause(_) | Self::Resume(_) => needs_name_servers("changing a group's settings"),
+            Self::Topic(_) => needs_name_servers("creating or listing topics"),
+            _ => return None,
+        })
+    }
+}
+
+fn needs_name_servers(what: &str) -> String {
+    format!(
+        "this is a proxy's address, and {what} needs the name servers' address; give that with \
+         --name-server"
+    )
+}
+
 /// A mistake in the arguments that shows only after they are parsed.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -156,7 +179,13 @@ pub fn main() -> ExitCode {
 
 impl Arguments {
     async fn run(self) -> Done {
-        let session = async || self.connect().await;
+        let session = async || {
+            let session = self.connect().await?;
+            match self.command.obstacle_at_proxy().filter(|_| session.client.is_behind_proxy()) {
+                Some(obstacle) => Err(BoxError::from(obstacle)),
+                None => Ok(session),
+            }
+        };
         match &self.command {
             Command::Check(command) => command.run(&session().await?).await,
             Command::Lag(command) => command.run(&session().await?).await,

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::output::{count, or_dash, place, table};
 use super::reading::position;
-use super::{Done, Session};
+use super::{Done, Session, needs_name_servers};
 use crate::client::epoch_millis;
 use crate::flow::gaps::Gaps;
 use crate::offsets::{AnyStore, BrokerStore};
@@ -63,6 +63,10 @@ impl Reset {
                 "a broadcasting member keeps its own offsets; move them with `seek` on its handle"
                     .into(),
             );
+        }
+        if self.execute && !roll.members.is_empty() && session.client.is_behind_proxy() {
+            let refusal = needs_name_servers("resetting a group that runs");
+            return Err(format!("{refusal}, or stop the group first").into());
         }
         let (store, mut moves) = (BrokerStore::new(session.client.clone()), Vec::new());
         for queue in self.queues(session).await? {

@@ -92,6 +92,13 @@ impl Client {
         start.checked_add(delay.checked_add(wait.unwrap_or_default().remaining)?)
     }
 
+    /// Whether `broker` is sure to keep a send to the group's retry topic out of the dead letters.
+    #[cfg(feature = "cli")]
+    pub async fn holds_no_locks(&self, group: &str, broker: &str) -> bool {
+        let target = Target { topic: retry_topic(group), broker: broker.to_owned(), queue: 0 };
+        self.outlet(group, &target).is_unlocked(self).await
+    }
+
     /// Tries once to move the message to the group's dead-letter topic.
     pub async fn dead_letter(
         &self,

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use futures::future::try_join;
+use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 
 use super::Client;
@@ -12,12 +14,15 @@ use super::hand_back::targets::usable_queues;
 use super::routes::Role;
 use super::send::Sender;
 use crate::protocol::{
-    Frame, OffsetTable, SubscriptionGroup, SubscriptionGroups, request, response, retry_topic,
+    Frame, MAX_QUEUES, OffsetTable, SubscriptionGroup, SubscriptionGroups, request, response,
+    retry_topic,
 };
 use crate::{Message, MessageQueue};
 
 /// The property of a replayed copy that names its dead letter, by the broker's id of that.
 pub(crate) const REPLAY_OF: &str = "RMQA_REPLAY_OF";
+
+const QUEUES_AT_ONCE: usize = 16;
 
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
 #[serde(default)]
@@ -47,6 +52,15 @@ impl Client {
         broker: &str,
         topic: Option<&str>,
     ) -> Result<BTreeMap<MessageQueue, QueueOffsets>, RequestError> {
+        if let Some(topic) = topic.filter(|_| self.is_behind_proxy()) {
+            let offsets = async |queue: &MessageQueue| {
+                let (stored, end) =
+                    try_join(self.query_offset(group, queue), self.max_offset(queue)).await?;
+                let committed = stored.unwrap_or_default().cast_signed();
+                Ok(QueueOffsets { end: end.cast_signed(), committed })
+            };
+            return self.ask_each_queue(topic, broker, offsets).await;
+        }
         let request = Frame::request(request::CONSUME_STATS)
             .with("consumerGroup", group)
             .with("topic", topic.unwrap_or_default());
@@ -66,6 +80,13 @@ impl Client {
             min_offset: i64,
             max_offset: i64,
         }
+        if self.is_behind_proxy() {
+            let bounds = async |queue: &MessageQueue| {
+                let (min, max) = try_join(self.min_offset(queue), self.max_offset(queue)).await?;
+                Ok(min.cast_signed()..max.cast_signed())
+            };
+            return self.ask_each_queue(topic, broker, bounds).await;
+        }
         let request = Frame::request(request::TOPIC_STATS).with("topic", topic);
         let reply = self.call_broker(broker, Role::Any, request).await?;
         // A route can outlast its topic.
@@ -74,6 +95,22 @@ impl Client {
         }
         let table = reply.success()?.body::<OffsetTable<Bounds>>()?.offsets;
         Ok(table.into_iter().map(|(queue, it)| (queue, it.min_offset..it.max_offset)).collect())
+    }
+
+    /// The proxy passes on no request for statistics, only those about one queue.
+    async fn ask_each_queue<T>(
+        &self,
+        topic: &str,
+        broker: &str,
+        ask: impl AsyncFn(&MessageQueue) -> Result<T, RequestError>,
+    ) -> Result<BTreeMap<MessageQueue, T>, RequestError> {
+        let route = self.fetch_route(topic).await?.unwrap_or_default();
+        let listed = route.queue_datas.iter().find(|data| data.broker_name == broker);
+        let count = listed.map_or(0, |data| data.read_queue_nums.max(data.write_queue_nums));
+        let ids = 0..u32::try_from(count).unwrap_or_default().min(MAX_QUEUES as u32);
+        let queues = stream::iter(ids).map(|id| MessageQueue::new(topic, broker, id));
+        let answers = queues.map(async |queue| ask(&queue).await.map(|answer| (queue, answer)));
+        answers.buffered(QUEUES_AT_ONCE).try_collect().await
     }
 
     /// One of the broker's own settings. `None` if it lists no such switch.
@@ -208,7 +245,7 @@ impl Client {
         let nums = match self.call_broker(broker, Role::Master, request).await?.success() {
             Ok(reply) => reply.body::<SubscriptionGroup>()?.retry_queue_nums,
             // The letter stays, and shows as replayed only if its copy arrives.
-            Err(error) if error.is_denied() => return Ok(()),
+            Err(error) if error.is_forbidden() => return Ok(()),
             Err(error) => return Err(error),
         };
         if u32::try_from(nums).is_ok_and(|nums| (1..=queues).contains(&nums)) {

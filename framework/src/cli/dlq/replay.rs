@@ -116,11 +116,19 @@ impl Replay {
         topic: &str,
         holds_no_locks: bool,
     ) -> Result<Option<String>, BoxError> {
-        let is_direct =
-            holds_no_locks || session.client.is_version_4(letter.queue().broker()).await?;
+        let (client, broker) = (&session.client, letter.queue().broker());
+        let is_direct = holds_no_locks
+            || client.is_version_4(broker).await?
+            // Members cannot be asked there, and the topic for replays takes only one type.
+            || (client.is_behind_proxy() && client.holds_no_locks(group, broker).await);
         let via = (!is_direct).then(|| session.whole(&self.via));
         match (session.client.replay(group, letter, topic, via.as_deref()).await, via) {
             (Ok(()), _) => Ok(None),
+            (Err(error), Some(via)) if error.says("TopicMessageType") => Err(format!(
+                "it needs the name servers' address, or a topic {via:?} whose type takes this \
+                 message: {error}"
+            )
+            .into()),
             (Err(error), _) if error.is_unfit() => Ok(Some(error.to_string())),
             (Err(error), Some(via))
                 if error.code() == Some(response::TOPIC_NOT_EXIST) || error.is_denied() =>

@@ -8,10 +8,10 @@ use futures::{StreamExt, stream};
 use tokio::time::Instant;
 
 use super::report::MemberRow;
-use crate::cli::Session;
 use crate::cli::members::Roll;
 use crate::cli::status::reasons::{Kind, Reasons};
 use crate::cli::topic::hidden_queues;
+use crate::cli::{Session, needs_name_servers};
 use crate::client::{QueueOffsets, epoch_millis};
 use crate::protocol::{DEAD_LETTER_PREFIX, RETRY_PREFIX, dead_letter_topic, retry_topic};
 use crate::{BoxError, GroupStatus, MessageQueue, QueueStatus, RequestError};
@@ -86,7 +86,7 @@ impl Sample {
         let queues = sample.read_topics(session, group, &roll, &topics).await?;
         sample.taken = Instant::now();
         sample.assign(queues, &roll, &statuses);
-        sample.note_absences(&roll, session.pause_in_file(group));
+        sample.note_absences(&roll, session.pause_in_file(group), session.client.is_behind_proxy());
         let (letters, ()) =
             join(dead_letters(session, group, &roll), sample.find_ages(session, last)).await;
         match letters {
@@ -101,22 +101,30 @@ impl Sample {
         session: &Session,
         group: &str,
         roll: &Roll,
-    ) -> Result<BTreeSet<String>, RequestError> {
+    ) -> Result<BTreeSet<String>, BoxError> {
         let mut topics = roll.topics.clone();
         topics.insert(retry_topic(group));
         if !roll.members.is_empty() {
             return Ok(topics);
         }
+        let outlines = session.config.outlines().into_iter().filter(|it| it.name == group);
+        let in_file = Vec::from_iter(outlines.flat_map(|it| it.topics).map(|(topic, _)| topic));
+        if session.client.is_behind_proxy() {
+            if in_file.is_empty() {
+                let refusal = needs_name_servers("finding the topics of a group without members");
+                return Err(format!("{refusal}, or name the topic with --topic").into());
+            }
+            return Ok(topics.into_iter().chain(in_file).collect());
+        }
         let asked = roll.brokers.iter().map(|at| session.client.progress(group, at, None));
         for (broker, answer) in roll.brokers.iter().zip(join_all(asked).await) {
             match answer {
                 Ok(stored) => topics.extend(stored.keys().map(|queue| queue.topic().to_owned())),
-                Err(error) if error.is_denied() => return Err(error),
+                Err(error) if error.is_denied() => return Err(error.into()),
                 Err(error) => self.note_uncounted(broker, error),
             }
         }
-        let outlines = session.config.outlines().into_iter().filter(|it| it.name == group);
-        for (topic, _) in outlines.flat_map(|outline| outline.topics) {
+        for topic in in_file {
             if session.client.fetch_route(&topic).await?.is_none() {
                 topics.insert(topic);
             }
@@ -205,7 +213,7 @@ impl Sample {
     }
 
     /// Notes the brokers and the members that have not answered.
-    fn note_absences(&mut self, roll: &Roll, pause: Option<&str>) {
+    fn note_absences(&mut self, roll: &Roll, pause: Option<&str>, is_behind_proxy: bool) {
         let mut failures = roll.failures.clone();
         for broker in self.brokers.clone().iter().filter(|it| !roll.brokers.contains(it)) {
             let prefix = format!("{broker}: ");
@@ -214,7 +222,12 @@ impl Sample {
             self.note_uncounted(broker, cause.unwrap_or("the name server no longer lists it"));
         }
         self.warnings.extend(failures);
-        for member in &roll.members {
+        if is_behind_proxy {
+            let lack = "the proxy lists only the members that connect through it, and cannot ask \
+                        them which queues they own or why those are stuck";
+            self.warnings.push(lack.to_owned());
+        }
+        for member in roll.members.iter().filter(|_| !is_behind_proxy) {
             if let Err(error) = &member.info {
                 self.reasons.add_silent(&member.id, &error.to_string());
             }

@@ -164,6 +164,14 @@ impl Outlet {
         send.await.inspect_err(|error| self.note_failure(client, error))
     }
 
+    /// Whether a probe has shown that the group holds no locks on the broker.
+    #[cfg(feature = "cli")]
+    pub async fn is_unlocked(self: &Arc<Self>, client: &Client) -> bool {
+        let Ok(session) = self.session(client).await else { return false };
+        self.prepare(client, &session, PROBE_TIMER).await.is_ok()
+            && session.facts.lock().is_unlocked
+    }
+
     async fn session(&self, client: &Client) -> Result<Arc<Session>, RequestError> {
         let connection = client.broker_connection(&self.broker, Role::Master).await?;
         let session = &mut self.state.lock().session;
