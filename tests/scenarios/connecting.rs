@@ -18,7 +18,8 @@ async fn a_namespace_prefixes_topics_and_groups_and_handlers_see_bare_names() {
         );
     let settings = "client.namespace = 'shop'\nhandlers.record.retry.backoff = '1s'";
     let config = fixture.config(settings);
-    Admin::connect(&config).await.unwrap().create_topic(&fixture.topic, 1).await.unwrap();
+    let admin = Admin::connect(&fixture.past_proxy().config(settings)).await.unwrap();
+    admin.create_topic(&fixture.topic, 1).await.unwrap();
     let app = fixture.start(&seen, settings).await;
     fixture.publish(["outside"]).await;
     Producer::connect(&config)

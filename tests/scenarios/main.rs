@@ -48,6 +48,7 @@ mod peers;
 mod producing;
 mod progress;
 mod progress_with_java;
+mod proxy;
 mod pulling;
 mod refusals;
 mod reload;

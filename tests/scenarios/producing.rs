@@ -13,7 +13,7 @@ const PUT_VALUE: i16 = 100;
 const ALL_TOPIC_CONFIGS: i16 = 21;
 
 /// The queue of each of four keys, or `None` where the send fails.
-async fn queues_of_keys(producer: &Producer, topic: &str) -> Vec<Option<MessageQueue>> {
+pub async fn queues_of_keys(producer: &Producer, topic: &str) -> Vec<Option<MessageQueue>> {
     let mut queues = Vec::new();
     // Their hashes are 48 to 51.
     for key in ["0", "1", "2", "3"] {

@@ -71,8 +71,15 @@ pub fn spawn_rmqa(name_server: &str, arguments: &str) -> Process {
 
 impl Fixture {
     /// Runs `rmqa` on this cluster, where `GROUP` and `TOPIC` stand for this fixture's.
+    ///
+    /// Like an operator, it goes past the proxy when the command fails and asks for that.
     pub async fn rmqa(&self, arguments: &str) -> Ran {
-        rmqa(&self.name_server, &self.fill_in(arguments), b"").await
+        let arguments = self.fill_in(arguments);
+        let ran = rmqa(&self.name_server, &arguments, b"").await;
+        match self.referee.has_proxy() && ran.errors.contains("name servers' address") {
+            true => rmqa(&self.past_proxy().name_server, &arguments, b"").await,
+            false => ran,
+        }
     }
 
     /// Puts this fixture's names in place of `GROUP` and `TOPIC`.

@@ -81,12 +81,15 @@ impl Client {
         }))
     }
 
-    /// What each name server has stored under `key`. One that has no such table is left out.
+    /// What each name server has stored under `key`, a topic. One that has no such table is left out.
     pub(super) async fn get_value(
         &self,
         namespace: &str,
         key: &str,
     ) -> Result<Vec<Option<String>>, RequestError> {
+        if self.is_behind_proxy() {
+            return Ok(self.get_from_brokers(namespace, key).await);
+        }
         let request =
             Frame::request(request::GET_VALUE).with("namespace", namespace).with("key", key);
         let read = |reply: Reply| {
@@ -104,6 +107,9 @@ impl Client {
         key: &str,
         value: &str,
     ) -> Result<bool, RequestError> {
+        if self.is_behind_proxy() {
+            return self.put_on_brokers(namespace, key, value).await;
+        }
         let request = Frame::request(request::PUT_VALUE)
             .with("namespace", namespace)
             .with("key", key)

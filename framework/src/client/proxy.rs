@@ -2,12 +2,13 @@
 //!
 //! The proxy gives its own address for every broker. It keeps the lists of members itself, passes
 //! on the requests of consumers and producers, and refuses all others. [`channels`] keeps it from
-//! dropping replies, [`members`] stands in for the notices that it does not send, and
-//! [`retry_topic`] for the route that it shows late.
+//! dropping replies, [`members`] stands in for the notices that it does not send,
+//! [`retry_topic`] for the route that it shows late, and [`values`] for the name servers' table.
 
 mod channels;
 mod members;
 mod retry_topic;
+mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -34,6 +35,8 @@ pub(super) struct Proxy {
     unlisted: BTreeMap<String, BTreeSet<String>>,
     /// The groups whose connections this account may not list.
     hidden_connections: BTreeSet<String>,
+    /// The topics whose [`values`] this account may not read.
+    hidden_values: BTreeSet<String>,
 }
 
 impl Proxy {

@@ -30,15 +30,11 @@ impl Client {
             return Ok(());
         }
         let topic = retry_topic(group);
-        match reply.success() {
-            Err(error) if error.says("look message by offset failed") => {}
-            Err(error) => return Err(error),
-            // With `retryQueueNums` 0 the broker has stopped short, but a send makes the topic too.
-            Ok(_) => {
-                let (sender, queue) =
-                    (Sender { group, new_topic_queues: 1 }, MessageQueue::new(&*topic, broker, 0));
-                self.send(sender, &queue, &rolled_back_probe()).await?;
-            }
+        // The broker can stop short, as with `retryQueueNums` 0. A send makes the topic too.
+        if !reply.refusal().says("look message by offset failed") {
+            let (sender, queue) =
+                (Sender { group, new_topic_queues: 1 }, MessageQueue::new(&*topic, broker, 0));
+            self.send(sender, &queue, &rolled_back_probe()).await?;
         }
         self.state().proxy.unlisted.entry(topic).or_default().insert(broker.to_owned());
         Ok(())

@@ -27,6 +27,8 @@ const SETTINGS: [&str; 4] = [
 
 pub struct Broker {
     pub name_server: String,
+    /// Where consumers connect in place of the name server.
+    pub proxy: Option<String>,
     /// As clients reach it.
     pub address: String,
     pub first_body: relay::FirstBody,
@@ -40,12 +42,14 @@ impl Broker {
         eprintln!("Starting RocketMQ {VERSION}");
         let port = output(Command::new(script("cluster")).arg("free-port")).await?;
         let broker_port = port.parse::<u16>()? + 10;
+        let proxy_port = (workload == Workload::Proxy).then(|| (broker_port + 30).to_string());
         // Behind a go-between, the broker gives out that one's address as its own.
         let is_hidden =
             matches!(workload, Workload::Distant | Workload::Ceiling | Workload::ThinLink);
         let host = if is_hidden { "127.0.0.2" } else { "127.0.0.1" };
         let broker = Self {
             name_server: format!("127.0.0.1:{port}"),
+            proxy: proxy_port.as_ref().map(|port| format!("127.0.0.1:{port}")),
             address: format!("{host}:{broker_port}"),
             folder: TempDir::with_prefix("rocketmq-benchmark-")?,
             first_body: relay::FirstBody::default(),
@@ -63,6 +67,9 @@ impl Broker {
         }
         let mut up = broker.command("up");
         output(up.args([VERSION, &port, &format!("brokerIP1={host}")]).args(SETTINGS)).await?;
+        if let Some(port) = proxy_port {
+            output(broker.command("proxy").arg(port)).await?;
+        }
         Ok(broker)
     }
 

@@ -46,6 +46,7 @@ impl Contender {
         let go = std::env::var_os("GO_PEER").context("run this through tests/benchmark")?;
         let (tunings, floor_depths): (&[Tuning], &[&str]) = match case.workload {
             Workload::Backlog => (&[DEFAULTS, BATCHES, BOTH], &["8", "32"]),
+            Workload::Proxy => (&[DEFAULTS, BATCHES, BOTH], &[]),
             Workload::Distant => (&[DEFAULTS, BATCHES, BOTH], &["16", "32"]),
             Workload::Waiting if case.ordered => (&[DEFAULTS, BATCHES], &[]),
             Workload::Waiting => (&[DEFAULTS, BUFFERS, BOTH], &[]),
@@ -67,6 +68,9 @@ impl Contender {
         for &(label, options) in tunings {
             let java = [&["bench"], options].concat();
             add(format!("Java{label}"), Role::Peer, script("java-peer"), java);
+            if case.workload == Workload::Proxy {
+                continue;
+            }
             let (label, options) =
                 if (label, options) == GRACE { DEFAULTS } else { (label, options) };
             add(format!("Go{label}"), Role::Peer, PathBuf::from(&go), options.to_vec());
@@ -96,7 +100,7 @@ impl Contender {
         command.env("RMQA_TEST_VERSION", VERSION).args(&self.arguments);
         let mut option =
             |name: &str, value: &dyn ToString| _ = command.args([name, &value.to_string()]);
-        option("--name-server", &broker.name_server);
+        option("--name-server", broker.proxy.as_ref().unwrap_or(&broker.name_server));
         option("--topic", &topic);
         option("--group", &group);
         option("--messages", &case.messages);

@@ -6,6 +6,8 @@ use std::time::Duration;
 pub enum Workload {
     /// Drain 2,097,152 messages from 16 queues; the handler only counts
     Backlog,
+    /// The same backlog through the remoting port of the proxy, beside Java alone
+    Proxy,
     /// 524,288 messages on 4 queues, with 2 ms of round trip to the broker
     Distant,
     /// 262,144 messages on 4 queues; 256 calls at once that wait 5 ms; in key order, then in any
@@ -79,6 +81,7 @@ impl Workload {
             |calls, case| Case { skewed: true, slow_ms: Some(1000), ..slow(20, calls, case) };
         match self {
             Self::Backlog => vec![case("backlog", 2_097_152, 16)],
+            Self::Proxy => vec![case("backlog through the proxy", 2_097_152, 16)],
             Self::Distant => vec![case("distant", 524_288, 4)],
             Self::Waiting => vec![
                 slow(5, 256, Case { ordered: true, ..case("waiting, in key order", 262_144, 4) }),
