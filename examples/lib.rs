@@ -115,8 +115,17 @@ mod manual {
     #[doc = include_str!("../docs/pull-mode.md")]
     struct PullMode;
 
+    #[doc = include_str!("../docs/replies.md")]
+    struct Replies;
+
     #[doc = include_str!("../docs/testing.md")]
     struct Testing;
+
+    #[doc = include_str!("../docs/timers.md")]
+    struct Timers;
+
+    #[doc = include_str!("../docs/transactions.md")]
+    struct Transactions;
 }
 
 #[test]

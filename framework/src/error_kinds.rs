@@ -2,7 +2,8 @@
 
 use crate::pull::PullError;
 use crate::{
-    AdminError, ConnectError, ControlError, RequestError, RunError, SendError, StartError,
+    AdminError, ConnectError, ControlError, RecallError, RequestError, RunError, SendError,
+    StartError,
 };
 
 macro_rules! kinds {
@@ -16,7 +17,7 @@ macro_rules! kinds {
                 }
             }
 
-            /// Whether a server did not answer in time, or a drain did not end in time.
+            /// Whether a server, a drain or the reply to a request took too long.
             pub fn is_timeout(&self) -> bool {
                 $(if let $drain = self {
                     return $timed_out;
@@ -47,7 +48,8 @@ kinds! {
     ConnectError { Self::Request(error) => Some(error) }
     PullError { Self::Request(error) => Some(error) }
     StartError { Self::Request(error) => Some(error) }
-    SendError { Self::Request(error) => Some(error), Self::Partial { cause, .. } => cause.request_error() }
+    SendError { Self::Request(error) => Some(error), Self::Partial { cause, .. } => cause.request_error(); Self::NoReply { .. } => true }
+    RecallError { Self::Request(error) => Some(error) }
     ControlError { Self::Request(error) => Some(error); Self::Drain(error) => error.is_timeout() }
     RunError { Self::Start(error) => error.request_error(); Self::Drain(error) => error.is_timeout() }
 }

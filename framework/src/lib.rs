@@ -94,8 +94,9 @@ pub use app::http;
 pub use app::{App, AppHandle, ControlError, DrainError, Position, Reloaded, RunError, StartError};
 pub use bytes::Bytes;
 pub use client::{
-    Admin, AdminError, Compression, ConnectError, Outgoing, Producer, Receipt, RequestError,
-    SendError,
+    Admin, AdminError, Compression, ConnectError, Outgoing, Producer, RecallError, Receipt, Reply,
+    RequestError, Resolution, SendError, TopicType, Transaction, TransactionEnd,
+    TransactionalProducer,
 };
 pub use config::{Config, ConfigError, ConfigProblem, OnUndecodable};
 #[cfg(feature = "protobuf")]

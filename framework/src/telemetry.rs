@@ -18,6 +18,7 @@ pub(crate) fn describe() {
         ("expired_messages_total", "Messages that the broker deleted before they were consumed."),
         ("messages_for_other_members_total", "Messages received that only another member takes."),
         ("breaker_openings_total", "Times that a handler's breaker has opened."),
+        ("replies_total", "Replies that handlers returned, by what became of them."),
         ("reloads_total", "Reloads of the settings, by result."),
     ] {
         describe_counter!(format!("rocketmq_consumer_{name}"), text);

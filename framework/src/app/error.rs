@@ -19,6 +19,9 @@ pub enum StartError {
     /// A broadcasting group's offset file is in use or not understood, or its import failed.
     #[error("{0}")]
     OffsetFile(#[source] BoxError),
+    /// The server lacks what a handler needs.
+    #[error("{0}")]
+    Unsupported(String),
     /// A thread, a runtime, a port or a signal handler could not be had.
     #[error("cannot start: {0}")]
     System(#[source] io::Error),

@@ -16,7 +16,7 @@ use super::reload::Settings;
 use super::running::Running;
 use super::{AppHandle, DrainError, StartError};
 use crate::actors::{GroupHandle, GroupParts, Request, Supervisor, answer_inquiries};
-use crate::client::{Client, RequestError, Tracer};
+use crate::client::{Client, NOT_THROUGH_PROXY, RequestError, Tracer};
 use crate::flow::memory::Budget;
 use crate::offsets::{AnyStore, Offsets};
 use crate::telemetry::AppMeters;
@@ -135,6 +135,11 @@ async fn assemble(
     settings: Option<Settings>,
 ) -> Result<(Running, Vec<Supervisor>, Option<Tracer>), StartError> {
     let client = connect.await?;
+    let replying = specs.iter().find_map(|spec| spec.parts.pool.replying_handler());
+    if let Some(handler) = replying.filter(|_| client.is_behind_proxy()) {
+        let text = format!("the handler {handler:?} returns a `Reply`, and {NOT_THROUGH_PROXY}");
+        return Err(StartError::Unsupported(text));
+    }
     let (body_memory, tracer) = (BodyMemory::for_groups(specs.len()), Tracer::start(&client));
     let budget = Budget::new(body_memory.take_share_of(client.plan().memory));
     let mut groups = Vec::new();
@@ -147,7 +152,7 @@ async fn assemble(
                 tracer.handled(&group, message, verdict, took)
             }));
         }
-        parts.pool.attach(observers, body_memory.of_group(groups.len()));
+        parts.pool.attach(observers, body_memory.of_group(groups.len()), &client);
         groups.push(GroupHandle::new(parts, offsets, client.clone(), budget.add_group()));
     }
     let (groups, supervisors) = try_join_all(groups).await?.into_iter().unzip();

@@ -30,6 +30,36 @@ pub struct Admin {
     client: Client,
 }
 
+/// The one kind of message that RocketMQ 5's proxy lets into a topic. Brokers do not check it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TopicType {
+    /// Messages with no order key, delay or transaction. A topic without a type counts as this.
+    Normal,
+    /// Messages with an order key.
+    Fifo,
+    /// Messages with a delay level, a delay or a time.
+    Delay,
+    /// Messages in a transaction.
+    Transaction,
+    /// Any message. The brokers need `enableMixedMessageType=true`.
+    Mixed,
+}
+
+impl TopicType {
+    const ATTRIBUTE: &str = "message.type";
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Normal => "NORMAL",
+            Self::Fifo => "FIFO",
+            Self::Delay => "DELAY",
+            Self::Transaction => "TRANSACTION",
+            Self::Mixed => "MIXED",
+        }
+    }
+}
+
 /// Why an [`Admin`] call failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -66,6 +96,28 @@ impl Admin {
     /// It can be called again, also to add queues. It refuses to remove any, since that would hide
     /// the messages in them. The topic's permission and other settings are kept.
     pub async fn create_topic(&self, name: &str, queues: u32) -> Result<(), AdminError> {
+        self.create(name, queues, None).await
+    }
+
+    /// Like [`create_topic`](Self::create_topic), for a topic that a proxy is to take messages of
+    /// this type for. RocketMQ 4 has no types, and ignores it.
+    ///
+    /// It refuses to change the type of a topic that exists, since that would stop its producers.
+    pub async fn create_topic_of_type(
+        &self,
+        name: &str,
+        queues: u32,
+        topic_type: TopicType,
+    ) -> Result<(), AdminError> {
+        self.create(name, queues, Some(topic_type)).await
+    }
+
+    async fn create(
+        &self,
+        name: &str,
+        queues: u32,
+        topic_type: Option<TopicType>,
+    ) -> Result<(), AdminError> {
         let name = &self.client.plan().namespace.wrap(name);
         check_topic(name).map_err(|error| AdminError::Invalid(error.to_string()))?;
         if !(1..=MOST_QUEUES).contains(&queues) {
@@ -81,7 +133,7 @@ impl Admin {
         for data in &route.queue_datas {
             refuse_to_shrink(name, &data.broker_name, data.read_queue_nums, queues)?;
         }
-        if masters.iter().all(|broker| has_queues(&route, broker, queues)) {
+        if topic_type.is_none() && masters.iter().all(|it| has_queues(&route, it, queues)) {
             return Ok(());
         }
 
@@ -95,17 +147,41 @@ impl Admin {
                 old.as_ref().map_or(0, |it| it.read_queue_nums),
                 queues,
             )?;
+            if let (Some(old), Some(wanted)) = (old, topic_type) {
+                self.refuse_other_type(name, broker, old, wanted).await?;
+            }
             if !has_queues(&route, broker, queues) {
-                let new = match old {
+                let mut new = match old {
                     Some(old) => grown(old, queues.cast_signed()),
                     None => like_the_others(&present, queues.cast_signed()),
                 };
+                let attribute =
+                    topic_type.map(|it| (TopicType::ATTRIBUTE.into(), it.name().into()));
+                new.attributes.extend(attribute);
                 changes.push((broker, new));
             }
         }
         let set = changes.iter().map(|(at, new)| self.client.set_topic_settings(at, name, new));
         try_join_all(set).await?;
         self.await_route(name, &masters, queues).await
+    }
+
+    async fn refuse_other_type(
+        &self,
+        topic: &str,
+        broker: &str,
+        settings: &TopicSettings,
+        wanted: TopicType,
+    ) -> Result<(), AdminError> {
+        let has = settings.attributes.get(TopicType::ATTRIBUTE).map(String::as_str);
+        let (has, wanted) = (has.unwrap_or(TopicType::Normal.name()), wanted.name());
+        if has == wanted || self.client.runs_version_4(broker).await? {
+            return Ok(());
+        }
+        Err(AdminError::Invalid(format!(
+            "topic {topic:?} already has the type {has:?} on broker {broker:?}; use another topic, \
+             or change it with `mqadmin updateTopic -a +message.type={wanted}`"
+        )))
     }
 
     async fn await_route(

@@ -46,6 +46,10 @@ impl Client {
                 let (broker, stored) = (field("brokerName").to_owned(), frame.body.clone());
                 (field("consumerGroup"), Question::Deliver { broker, stored })
             }
+            request::CHECK_TRANSACTION | request::PUSH_REPLY => {
+                let answer = self.serve_producer(frame, responder.connection.clone());
+                return responder.send(answer);
+            }
             _ => return responder.send(self.take_notice(frame)),
         };
         self.pass_on(group, Inquiry { question, responder });

@@ -34,7 +34,7 @@ pub(crate) enum Question {
 
 /// The way back to whoever asked. Without an answer, their request times out.
 pub(crate) struct Responder {
-    connection: Arc<Connection>,
+    pub(super) connection: Arc<Connection>,
     /// `None` for a one-way request.
     opaque: Option<i32>,
 }

@@ -1,6 +1,8 @@
 //! Keeps the groups registered. Membership is per broker and per connection, so each address has
 //! a keeper of its own, and a dead broker delays no other.
 
+mod producers;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter;
 use std::sync::Arc;
@@ -10,6 +12,7 @@ use futures::future::{OptionFuture, join, join_all};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
+pub(super) use self::producers::{ProducerRole, Registration};
 use super::calls::Reply;
 use super::connection::Connection;
 use super::error::{Failure, RequestError};
@@ -17,7 +20,9 @@ use super::polling::RECOVERY;
 use super::routes::Role;
 use super::{Client, State};
 use crate::backoff::Backoff;
-use crate::protocol::{ConsumerData, Frame, Heartbeat, MessageModel, json, request, retry_topic};
+use crate::protocol::{
+    ConsumerData, Frame, Heartbeat, MessageModel, ProducerData, json, request, retry_topic,
+};
 use crate::trouble::Trouble;
 
 /// A connection that breaks sooner than this after its first heartbeat counts as one more failure.
@@ -28,10 +33,17 @@ const STABLE: Duration = Duration::from_secs(2);
 pub(crate) struct AlreadyRegistered(String);
 
 pub(super) struct Group {
-    data: ConsumerData,
+    member: Member,
     /// With the retry topic, if there is one.
     pub topics: BTreeSet<String>,
     pub retry_topic: Option<String>,
+}
+
+/// What the client is in a group.
+#[derive(Clone)]
+enum Member {
+    Consumer(ConsumerData),
+    Producer(ProducerRole),
 }
 
 /// The groups of a heartbeat, by name.
@@ -42,6 +54,8 @@ pub(super) struct KeeperHandle {
     /// A waiter asks for a round of its own. `None` asks for one only if something has changed.
     nudges: mpsc::UnboundedSender<Option<Waiter>>,
     unreachable_since: Option<Instant>,
+    /// The groups of the last round, whether or not it got through.
+    announced: BTreeSet<String>,
 }
 
 impl KeeperHandle {
@@ -63,16 +77,24 @@ impl Client {
         let retry_topic = (data.model == MessageModel::Clustering).then(|| retry_topic(&name));
         let subscribed = data.subscriptions.iter().map(|subscription| subscription.topic.clone());
         let topics = subscribed.chain(retry_topic.clone()).collect();
+        self.add_group(name, Group { member: Member::Consumer(data), topics, retry_topic })
+    }
 
+    fn add_group(&self, name: String, group: Group) -> Result<(), AlreadyRegistered> {
         let mut state = self.state();
         if state.groups.contains_key(&name) {
             return Err(AlreadyRegistered(name));
         }
-        state.groups.insert(name, Arc::new(Group { data, topics, retry_topic }));
+        state.groups.insert(name, Arc::new(group));
         drop(state);
         self.wake_keepers();
         self.shared.unsettled.notify_one();
         Ok(())
+    }
+
+    fn remove_group(&self, name: &str) {
+        self.state().groups.remove(name);
+        self.wake_keepers();
     }
 
     /// Registers a group that is not registered yet, until the result is dropped.
@@ -81,8 +103,7 @@ impl Client {
 
         impl Drop for Registration {
             fn drop(&mut self) {
-                self.0.state().groups.remove(&self.1);
-                self.0.wake_keepers();
+                self.0.remove_group(&self.1);
             }
         }
 
@@ -129,7 +150,7 @@ impl Client {
             state.keepers.entry(address.clone()).or_insert_with(|| {
                 let (nudges, inbox) = mpsc::unbounded_channel();
                 started.push(Keeper::new(self.weak(), address, inbox));
-                KeeperHandle { nudges, unreachable_since: None }
+                KeeperHandle { nudges, unreachable_since: None, announced: BTreeSet::new() }
             });
         }
         drop(state);
@@ -253,8 +274,8 @@ impl Keeper {
             self.joined.iter().filter(|name| !groups.contains_key(*name)).cloned().collect();
 
         let send = async |request| client.call_on(&connection, request).await?.success();
-        let heartbeat = (!groups.is_empty()).then(|| send(heartbeat(client.id(), &groups)));
-        let leaves = left.iter().map(|group| send(leave(client.id(), group)));
+        let heartbeat = (!groups.is_empty()).then(|| self.announce(&connection, &groups));
+        let leaves = left.iter().map(|group| send(leave(client.id(), group, &groups)));
         let (heartbeat, leaves) = join(OptionFuture::from(heartbeat), join_all(leaves)).await;
 
         // Also after a failure: a heartbeat that timed out may yet be processed.
@@ -266,6 +287,9 @@ impl Keeper {
             if !is_unanswered(&result) {
                 self.joined.remove(group);
             }
+        }
+        if let Some(handle) = client.state().keepers.get_mut(&self.address) {
+            handle.announced = groups.keys().cloned().collect();
         }
         self.announced = groups;
         self.connection = Some(connection);
@@ -281,6 +305,27 @@ impl Keeper {
             let _ = waiter.send(result.clone());
         }
         result.is_ok() && self.joined.len() == self.announced.len()
+    }
+
+    async fn announce(
+        &self,
+        connection: &Connection,
+        groups: &Groups,
+    ) -> Result<Reply, RequestError> {
+        let client = &self.client;
+        // The end of an earlier connection makes a broker forget where to push replies, even if it
+        // learns of that end late. Only joining anew mends that.
+        if let Some(key) = asker(groups).filter(|key| self.joined.contains(*key)) {
+            client.call_on(connection, leave(client.id(), key, groups)).await?;
+        }
+        let reply = client.call_on(connection, heartbeat(client.id(), groups)).await?.success()?;
+        for (key, group) in groups.iter().filter(|_| client.is_behind_proxy()) {
+            let Some(name) = producers::name_of(key) else { continue };
+            for topic in &group.topics {
+                client.call_on(connection, producers::subscribe_to_checks(name, topic)).await?;
+            }
+        }
+        Ok(reply)
     }
 
     fn note(&mut self, heartbeat: &Result<(), RequestError>) {
@@ -349,11 +394,28 @@ fn is_unanswered(result: &Result<Reply, RequestError>) -> bool {
 }
 
 fn heartbeat(id: &str, groups: &Groups) -> Frame {
-    let consumers = groups.values().map(|group| group.data.clone()).collect();
-    let body = Heartbeat { client_id: id.to_owned(), producers: Vec::new(), consumers };
+    let consumers = groups.values().filter_map(|group| match &group.member {
+        Member::Consumer(data) => Some(data.clone()),
+        Member::Producer(_) => None,
+    });
+    let producers = groups.keys().filter_map(|key| producers::name_of(key));
+    let body = Heartbeat {
+        client_id: id.to_owned(),
+        producers: producers.map(|name| ProducerData { group: name.to_owned() }).collect(),
+        consumers: consumers.collect(),
+    };
     Frame::request(request::HEARTBEAT).with_body(json::write(&body))
 }
 
-fn leave(id: &str, group: &str) -> Frame {
-    Frame::request(request::UNREGISTER).with("clientID", id).with("consumerGroup", group)
+fn leave(id: &str, key: &str, staying_in: &Groups) -> Frame {
+    match producers::name_of(key) {
+        Some(name) => producers::leave(id, name, asker(staying_in).is_some()),
+        None => Frame::request(request::UNREGISTER).with("clientID", id).with("consumerGroup", key),
+    }
+}
+
+/// The key of the group in which the client waits for replies.
+fn asker(groups: &Groups) -> Option<&String> {
+    let asks = |group: &Group| matches!(group.member, Member::Producer(ProducerRole::Asker(_)));
+    groups.iter().find(|(_, group)| asks(group)).map(|(key, _)| key)
 }

@@ -53,7 +53,7 @@ use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub use admin::{Admin, AdminError};
+pub use admin::{Admin, AdminError, TopicType};
 pub(crate) use environment::Idling;
 #[cfg(feature = "embedded")]
 pub(crate) use environment::Io;
@@ -64,7 +64,13 @@ pub(crate) use hand_back::copy::DEAD_LETTER_REDUCED;
 pub(crate) use inquiry::{Inquiry, Question, Responder};
 pub(crate) use liveness::LivenessFile;
 pub(crate) use lookup::{Lookup, bisect};
-pub use producer::{Compression, Outgoing, Producer, Receipt, SendError};
+#[cfg(feature = "embedded")]
+pub(crate) use producer::RecallHandle;
+pub use producer::{
+    Compression, Outgoing, Producer, RecallError, Receipt, Reply, Resolution, SendError,
+    Transaction, TransactionEnd, TransactionalProducer,
+};
+pub(crate) use producer::{NOT_THROUGH_PROXY, Undelivered};
 pub(crate) use refusal::paused_on_broker;
 pub(crate) use requests::{PullReply, PullRequest, PullStatus};
 pub(crate) use trace::Tracer;

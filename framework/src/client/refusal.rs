@@ -77,7 +77,7 @@ impl Refusal {
                 let group = request.field("consumerGroup").unwrap_or_default();
                 format!("the group is {}", paused_on_broker(group))
             }
-            Self::Other(advice) => advice?.to_owned(),
+            Self::Other(advice) => super::producer::advice(reply).or(advice.map(str::to_owned))?,
         })
     }
 }
@@ -104,7 +104,8 @@ fn permission(request: &Frame, is_acl_1: bool) -> String {
     let named = || resources(group, topic);
     match request.code {
         request::HEARTBEAT => "Sub on the group and its topics, for each group of the app".into(),
-        request::SEND | request::SEND_BATCH => {
+        request::END_TRANSACTION | request::RECALL => format!("Pub on {}", named()),
+        request::SEND | request::SEND_BATCH | request::SEND_REPLY => {
             let topic = request.field("b");
             let is_retry = topic.is_some_and(|topic| topic.starts_with(RETRY_PREFIX));
             format!("{} on {}", if is_retry { "Sub" } else { "Pub" }, resources(None, topic))
@@ -162,6 +163,9 @@ pub(super) fn describe(code: i32) -> String {
         request::UNLOCK => "unlock",
         request::SEND | request::SEND_BATCH => "send",
         request::SEND_BACK => "send-back",
+        request::SEND_REPLY => "reply",
+        request::END_TRANSACTION => "end transaction",
+        request::RECALL => "recall",
         request::GROUP_CONFIG | request::ALL_GROUP_CONFIGS => "group settings",
         request::CREATE_GROUP => "update group",
         request::BROKER_CONFIG => "broker settings",

@@ -1,5 +1,7 @@
 //! One send to one queue, for the producer and for messages that are handed back.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::Client;
@@ -27,6 +29,8 @@ pub(super) struct Payload {
     pub flag: i32,
     /// The body is a batch of messages.
     pub is_batch: bool,
+    /// The broker is to push it to the sender of a request.
+    pub is_reply: bool,
     /// For a retry topic: the count so far, and the count beyond which it is a dead letter.
     pub reconsume: Option<(i32, i32)>,
     /// For a copy: when the original was sent.
@@ -57,8 +61,9 @@ pub(super) struct Sender<'a> {
 pub(super) struct Stored {
     /// Of the first message.
     pub offset: u64,
-    /// Success, or one of the codes that say which copy is not yet safe.
-    pub code: i32,
+    /// Its code is success, or one of those that say which copy is not yet safe.
+    pub reply: Reply,
+    pub connection: Arc<Connection>,
 }
 
 impl Client {
@@ -68,8 +73,9 @@ impl Client {
         queue: &MessageQueue,
         payload: &Payload,
     ) -> Result<Stored, RequestError> {
-        let reply = self.send_for_reply(sender, queue, payload).await?;
-        Ok(Stored { offset: reply.field("queueOffset")?, code: reply.frame.code })
+        let connection = self.broker_connection(queue.broker(), Role::Master).await?;
+        let reply = self.send_on(&connection, sender, queue, payload).await?;
+        Ok(Stored { offset: reply.field("queueOffset")?, reply, connection })
     }
 
     pub(super) async fn send_for_reply(
@@ -91,7 +97,11 @@ impl Client {
         payload: &Payload,
     ) -> Result<Reply, RequestError> {
         let now = || epoch_millis(self.environment().now());
-        let code = if payload.is_batch { request::SEND_BATCH } else { request::SEND };
+        let code = match payload {
+            Payload { is_batch: true, .. } => request::SEND_BATCH,
+            Payload { is_reply: true, .. } => request::SEND_REPLY,
+            _ => request::SEND,
+        };
         let mut request = Frame::request(code)
             .with("a", sender.group)
             .with("b", queue.topic())

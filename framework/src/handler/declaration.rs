@@ -9,6 +9,7 @@ use futures::future::BoxFuture;
 use super::arguments::{Argument, BesideBatch, Extractor, Extractors};
 use super::batch::Rejections;
 use super::erased::{Function, Input};
+use super::replying::Replying;
 use super::returns::{Answer, ReturnType};
 use super::{Batch, Handler, RequiredStates};
 use crate::config::Declared;
@@ -41,7 +42,11 @@ impl Declaration {
         F: Future<Output = R> + 'static,
         F: Send, // Use a `Send` type (`Arc`, tokio's `Mutex`), or end its scope before the await.
     {
-        self.finish(false, Single { extractors, returns, call })
+        let function = Single { extractors, returns, call };
+        match returns.replies {
+            true => Handler { replies: true, ..self.finish(false, Replying(Box::new(function))) },
+            false => self.finish(false, function),
+        }
     }
 
     /// Finishes a batch handler.
@@ -62,7 +67,7 @@ impl Declaration {
 
     fn finish(self, takes_batch: bool, function: impl Function + 'static) -> Handler {
         let declared = Declared { takes_batch, ..Declared::default() };
-        Handler { declared, required: self.0, function: Arc::new(function) }
+        Handler { declared, required: self.0, replies: false, function: Arc::new(function) }
     }
 }
 

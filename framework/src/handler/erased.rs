@@ -20,6 +20,8 @@ use crate::config::Declared;
 pub struct Handler {
     pub(super) declared: Declared,
     pub(super) required: RequiredStates,
+    /// Its return type can hold a [`Reply`](crate::Reply).
+    pub(crate) replies: bool,
     pub(super) function: Arc<dyn Function>,
 }
 

@@ -35,8 +35,8 @@ impl Handler {
     note = "write `async move |a: A, b: B| ..` with up to 12 extractors, such as `Json<T>`, \
             `Message` or `State<T>`, and name their types",
     note = "a `Batch<T>` comes first or last, and only `State<T>` and `Extension<T>` stand beside it",
-    note = "return `()`, `Outcome`, for a batch `Vec<Outcome>`, or a `Result` of one of these whose \
-            error is `Display + Send + Sync`",
+    note = "return `()`, `Outcome`, `Reply`, for a batch `Vec<Outcome>`, or a `Result` of one of \
+            these whose error is `Display + Send + Sync`",
     note = "what it captures must be `Clone + Send + Sync + 'static`, and its future `Send`"
 )]
 pub trait HandlerFn<Signature> {

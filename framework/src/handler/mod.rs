@@ -30,6 +30,7 @@ pub(crate) mod listing;
 pub(crate) mod permanent;
 #[cfg(feature = "protobuf")]
 mod protobuf;
+mod replying;
 pub(crate) mod returns;
 mod settings;
 mod state;
@@ -45,5 +46,6 @@ pub use from_fn::HandlerFn;
 pub use permanent::{Permanent, ResultExt};
 #[cfg(feature = "protobuf")]
 pub use protobuf::Protobuf;
+pub(crate) use replying::PendingReply;
 pub use settings::IntoTopics;
 pub use state::{RequiredStates, State, States};

@@ -6,17 +6,20 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::permanent::verdict_of;
-use crate::Outcome;
 use crate::outcome::{Verdict, Verdicts};
+use crate::{Outcome, Reply};
 
 /// A return type of a handler of single messages.
 #[diagnostic::on_unimplemented(
     message = "a handler of single messages cannot return `{Self}`",
     label = "not an outcome",
-    note = "return `()`, `Outcome`, or a `Result` of either whose error is `Display`",
+    note = "return `()`, `Outcome`, `Reply`, or a `Result` of one of these whose error is `Display`",
     note = "`Vec<Outcome>` is for a handler that takes a `Batch<T>`"
 )]
-pub trait MessageReturn: Returned {}
+pub trait MessageReturn: Returned {
+    /// Whether it can hold a [`Reply`].
+    const REPLIES: bool = false;
+}
 
 /// A return type of a batch handler.
 #[diagnostic::on_unimplemented(
@@ -29,7 +32,12 @@ pub trait BatchReturn: Returned {}
 
 impl MessageReturn for () {}
 impl MessageReturn for Outcome {}
-impl<T: MessageReturn, E: Display + 'static> MessageReturn for Result<T, E> {}
+impl MessageReturn for Reply {
+    const REPLIES: bool = true;
+}
+impl<T: MessageReturn, E: Display + 'static> MessageReturn for Result<T, E> {
+    const REPLIES: bool = T::REPLIES;
+}
 
 impl BatchReturn for () {}
 impl BatchReturn for Outcome {}
@@ -43,6 +51,12 @@ pub trait Returned: 'static {
 
     /// The error in it.
     fn error(&self) -> Option<&dyn Any> {
+        None
+    }
+
+    /// The reply in it.
+    #[inline]
+    fn reply(&self) -> Option<&Reply> {
         None
     }
 }
@@ -65,6 +79,16 @@ impl Returned for Outcome {
     }
 }
 
+impl Returned for Reply {
+    fn decide(&self) -> Option<Decision> {
+        None
+    }
+
+    fn reply(&self) -> Option<&Reply> {
+        Some(self)
+    }
+}
+
 impl Returned for Vec<Outcome> {
     fn decide(&self) -> Option<Decision> {
         Some(Decision(Verdicts::Each(self.iter().cloned().map(Verdict::from_outcome).collect())))
@@ -82,20 +106,41 @@ impl<T: Returned, E: Display + 'static> Returned for Result<T, E> {
     fn error(&self) -> Option<&dyn Any> {
         self.as_ref().map_or_else(|error| Some(error as &dyn Any), T::error)
     }
+
+    #[inline]
+    fn reply(&self) -> Option<&Reply> {
+        self.as_ref().ok()?.reply()
+    }
 }
 
 /// A value that holds a handler's error, or `()` if that error cannot cross threads.
 pub(crate) type KeptError = Arc<dyn Returned + Send + Sync>;
 
 /// How a call has ended. A plain success is `None`, so that it passes each future in a register.
-pub(crate) struct Answer(Option<Box<(Verdicts, Option<KeptError>)>>);
+pub(crate) struct Answer(Option<Box<Parts>>);
+
+struct Parts {
+    verdicts: Verdicts,
+    error: Option<KeptError>,
+    reply: Option<Reply>,
+}
 
 impl Answer {
     pub const DONE: Self = Self(None);
 
     /// `error` is there if the function has returned one.
     pub fn new(verdicts: Verdicts, error: Option<KeptError>) -> Self {
-        Self(Some(Box::new((verdicts, error))))
+        Self(Some(Box::new(Parts { verdicts, error, reply: None })))
+    }
+
+    /// The message is done, and this is to be sent for it.
+    pub fn replying(reply: Reply) -> Self {
+        let verdicts = Verdicts::All(Verdict::Returned(Outcome::Done));
+        Self(Some(Box::new(Parts { verdicts, error: None, reply: Some(reply) })))
+    }
+
+    pub fn take_reply(&mut self) -> Option<Reply> {
+        self.0.as_mut()?.reply.take()
     }
 
     #[inline]
@@ -107,7 +152,7 @@ impl Answer {
     pub fn into_parts(self) -> (Verdicts, Option<KeptError>) {
         match self.0 {
             None => (Verdicts::All(Verdict::Returned(Outcome::Done)), None),
-            Some(parts) => *parts,
+            Some(parts) => (parts.verdicts, parts.error),
         }
     }
 }
@@ -119,7 +164,10 @@ impl From<Verdict> for Answer {
 }
 
 /// Proof that a handler may return `R`.
-pub struct ReturnType<R>(fn(R) -> Answer);
+pub struct ReturnType<R> {
+    answer: fn(R) -> Answer,
+    pub(super) replies: bool,
+}
 
 impl<R> Clone for ReturnType<R> {
     fn clone(&self) -> Self {
@@ -131,29 +179,31 @@ impl<R> Copy for ReturnType<R> {}
 
 /// Checks the return type of a handler of single messages.
 pub fn for_message<R: MessageReturn>() -> ReturnType<R> {
-    ReturnType(|returned| answer(returned, |_| Arc::new(())))
+    ReturnType { answer: |returned| answer(returned, |_| Arc::new(())), replies: R::REPLIES }
 }
 
 /// Checks the return type of a batch handler.
 pub fn for_batch<R: BatchReturn>() -> ReturnType<R> {
-    ReturnType(|returned| answer(returned, |_| Arc::new(())))
+    ReturnType { answer: |returned| answer(returned, |_| Arc::new(())), replies: false }
 }
 
 fn answer<R: Returned>(returned: R, keep: impl FnOnce(R) -> KeptError) -> Answer {
-    let Some(Decision(verdicts)) = returned.decide() else { return Answer::DONE };
+    let Some(Decision(verdicts)) = returned.decide() else {
+        return returned.reply().cloned().map_or(Answer::DONE, Answer::replying);
+    };
     Answer::new(verdicts, returned.error().is_some().then(|| keep(returned)))
 }
 
 impl<R> ReturnType<R> {
     pub(super) fn answer(&self, returned: R) -> Answer {
-        (self.0)(returned)
+        (self.answer)(returned)
     }
 }
 
 impl<R: Returned + Send + Sync> ReturnType<R> {
     /// Keeps an error for middleware to look at.
     pub fn with_error(self) -> Self {
-        Self(|returned| answer(returned, |returned| Arc::new(returned)))
+        Self { answer: |returned| answer(returned, |returned| Arc::new(returned)), ..self }
     }
 }
 

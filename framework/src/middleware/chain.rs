@@ -17,8 +17,8 @@ use super::epilogue::Epilogues;
 use super::failure::{self, Ending, Failure};
 use super::single::{AnyMiddleware, Middleware, Next, Outermost, SpareVisit};
 use crate::config::{GroupPlan, Order};
-use crate::handler::Input;
 use crate::handler::returns::{Answer, KeptError};
+use crate::handler::{Input, PendingReply};
 use crate::message::OrderKey;
 use crate::outcome::{Verdict, Verdicts};
 use crate::{Handler, Message, Outcome, States};
@@ -52,6 +52,7 @@ pub(crate) struct Chain {
     pub(super) states: States,
     pub(super) layers: Vec<Layer>,
     pub(super) is_ordered: bool,
+    /// Something is left for the end of a call: middleware's work, or the handler's reply.
     has_epilogues: bool,
     order_key: Option<OrderKey>,
     retries_undecodable: AtomicBool,
@@ -73,8 +74,8 @@ impl Chain {
     pub fn new(plan: &GroupPlan, handler: Handler, states: States, layers: Vec<Layer>) -> Self {
         let (group, is_ordered) = (plan.name.clone(), plan.order != Order::None);
         let (order_key, retries_undecodable) = (plan.key().cloned(), AtomicBool::default());
-        let has_epilogues =
-            layers.iter().any(|it| matches!(it, Layer::Message(it) if it.has_epilogue()));
+        let has_epilogues = handler.replies
+            || layers.iter().any(|it| matches!(it, Layer::Message(it) if it.has_epilogue()));
         let chain = Self {
             group,
             handler,
@@ -134,16 +135,20 @@ impl Chain {
     }
 
     async fn call_with_all(self: &Arc<Self>, messages: &[Message], deadline: Instant) -> Answer {
-        let epilogues = Epilogues::default();
+        let (epilogues, reply) = (Epilogues::default(), PendingReply::default());
+        let states = || self.states.clone().with(epilogues.clone()).with(reply.clone());
         let delivery = Delivery {
             messages: messages.to_vec(),
-            states: self.has_epilogues.then(|| self.states.clone().with(epilogues.clone())),
+            states: self.has_epilogues.then(states),
             own_states: Vec::new(),
             time: Some((Instant::now(), deadline)),
         };
         let endings = self.call_from(0, delivery).await;
         if self.has_epilogues {
             epilogues.run(messages, &endings).await;
+        }
+        if let ([Ok(Outcome::Done)], Some(reply)) = (&endings[..], reply.take()) {
+            return Answer::replying(reply);
         }
         let verdicts = Verdicts::Each(endings.into_iter().map(failure::verdict).collect());
         Answer::new(verdicts, None)

@@ -20,6 +20,7 @@ pub(crate) mod request {
     pub(crate) const HEARTBEAT: i32 = 34;
     pub(crate) const UNREGISTER: i32 = 35;
     pub(crate) const SEND_BACK: i32 = 36;
+    pub(crate) const END_TRANSACTION: i32 = 37;
     pub(crate) const CONSUMER_LIST: i32 = 38;
     pub(crate) const LOCK: i32 = 41;
     pub(crate) const UNLOCK: i32 = 42;
@@ -44,13 +45,20 @@ pub(crate) mod request {
     /// A send whose fields are named by letters.
     pub(crate) const SEND: i32 = 310;
     pub(crate) const SEND_BATCH: i32 = 320;
+    /// Sends of a reply, with long names and with letters.
+    pub(crate) const SEND_REPLY_V1: i32 = 324;
+    pub(crate) const SEND_REPLY: i32 = 325;
     /// 5.x only.
     pub(crate) const TOPIC_CONFIG: i32 = 351;
     /// 5.x only.
     pub(crate) const GROUP_CONFIG: i32 = 352;
     pub(crate) const LITE_PULL: i32 = 361;
+    /// Since 5.3.2.
+    pub(crate) const RECALL: i32 = 370;
 
     // From a broker to a client.
+    pub(crate) const CHECK_TRANSACTION: i32 = 39;
+    pub(crate) const PUSH_REPLY: i32 = 326;
     pub(crate) const CONSUMERS_CHANGED: i32 = 40;
     pub(crate) const RESET_CLIENT_OFFSET: i32 = 220;
     pub(crate) const CONSUMER_STATUS: i32 = 221;
@@ -84,6 +92,7 @@ pub(crate) mod response {
     pub(crate) const SUBSCRIPTION_GROUP_NOT_EXIST: i32 = 26;
     pub(crate) const INVALID_PARAMETER: i32 = 29;
     pub(crate) const CONSUMER_NOT_ONLINE: i32 = 206;
+    pub(crate) const ILLEGAL_OPERATION: i32 = 604;
 }
 
 /// Bits of a pull's `sysFlag`.
@@ -98,6 +107,8 @@ pub(crate) mod pull_flag {
 pub(crate) mod sys_flag {
     pub(crate) const COMPRESSED: i32 = 0x1;
     pub(crate) const TRANSACTION: i32 = 0xC;
+    pub(crate) const PREPARED: i32 = 0x4;
+    pub(crate) const COMMITTED: i32 = 0x8;
     /// A broker logs such a message like any other, but puts it in no queue.
     pub(crate) const ROLLED_BACK: i32 = 0xC;
     pub(crate) const BORN_HOST_V6: i32 = 0x10;

@@ -21,6 +21,11 @@ pub(crate) fn dead_letter_topic(group: &str) -> String {
     format!("{DEAD_LETTER_PREFIX}{group}")
 }
 
+/// Every broker of the cluster has it from its start.
+pub(crate) fn reply_topic(cluster: &str) -> String {
+    format!("{cluster}_REPLY_TOPIC")
+}
+
 /// Java's `String.hashCode`, which is all that a broker compares when it filters by tag.
 pub(crate) fn tag_code(tag: &str) -> i32 {
     tag.encode_utf16().fold(0, |hash: i32, unit| hash.wrapping_mul(31).wrapping_add(unit.into()))

@@ -10,7 +10,16 @@ pub(crate) const TIMER_DELAY_MS: &str = "TIMER_DELAY_MS";
 pub(crate) const TIMER_DELIVER_MS: &str = "TIMER_DELIVER_MS";
 /// Makes a timed message the order to cancel the timer of the message with this id.
 pub(crate) const TIMER_DEL_UNIQKEY: &str = "TIMER_DEL_UNIQKEY";
+/// Marks a message whose timer has been set, so that it is not timed again when it is resent.
+pub(crate) const TIMER_OUT_MS: &str = "TIMER_OUT_MS";
 pub(crate) const TRAN_MSG: &str = "TRAN_MSG";
+pub(crate) const PRODUCER_GROUP: &str = "PGROUP";
+pub(crate) const TRANSACTION_CHECK_TIMES: &str = "TRANSACTION_CHECK_TIMES";
+pub(crate) const CLUSTER: &str = "CLUSTER";
+pub(crate) const CORRELATION_ID: &str = "CORRELATION_ID";
+pub(crate) const REPLY_TO_CLIENT: &str = "REPLY_TO_CLIENT";
+/// How many milliseconds the sender of a request waits for the reply.
+pub(crate) const TTL: &str = "TTL";
 pub(crate) const RETRY_TOPIC: &str = "RETRY_TOPIC";
 pub(crate) const ORIGIN_MESSAGE_ID: &str = "ORIGIN_MESSAGE_ID";
 pub(crate) const REAL_TOPIC: &str = "REAL_TOPIC";

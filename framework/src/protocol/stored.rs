@@ -1,10 +1,8 @@
 //! Records as a broker stores them and returns them from a pull.
 
-#[cfg(any(test, feature = "embedded", feature = "micro-benchmarks"))]
 mod encode;
 mod layout;
 
-#[cfg(any(test, feature = "embedded", feature = "micro-benchmarks"))]
 pub(crate) use self::encode::{StoredMessage, encode};
 pub(crate) use self::layout::{MIN_SIZE, checksum, read};
 use super::{DecodeError, Reader};

@@ -209,6 +209,12 @@ impl TestKit {
         self.producer.get_or_init(connect).await.clone()
     }
 
+    /// The time on the brokers' clock, which moves with tokio's. Use it for
+    /// [`Outgoing::deliver_at`] on a paused clock.
+    pub fn now(&self) -> SystemTime {
+        self.clock.1 + self.clock.0.elapsed()
+    }
+
     /// Every delivery that has ended, in that order.
     pub fn deliveries(&self) -> Vec<Delivery> {
         self.journal.all()

@@ -61,6 +61,12 @@ pub mod code {
     pub const SEND: i32 = request::SEND;
     /// Stores several messages, as `Producer::send_batch` does.
     pub const SEND_BATCH: i32 = request::SEND_BATCH;
+    /// Commits a transaction or rolls it back.
+    pub const END_TRANSACTION: i32 = request::END_TRANSACTION;
+    /// Recalls a timed message.
+    pub const RECALL: i32 = request::RECALL;
+    /// Carries a handler's reply.
+    pub const SEND_REPLY: i32 = request::SEND_REPLY;
     /// Lists a group's members.
     pub const MEMBERS: i32 = request::CONSUMER_LIST;
     /// Takes or renews the locks of queues.

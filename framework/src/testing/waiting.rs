@@ -19,8 +19,8 @@ const FIRST_LOOK: Duration = Duration::from_millis(10);
 const LAST_DELIVERIES: usize = 5;
 
 impl TestKit {
-    /// Waits until the running members have finished and committed every message, and no retry or
-    /// delayed message is waiting.
+    /// Waits until the running members have finished and committed every message, and no retry,
+    /// delayed message or open transaction is waiting.
     ///
     /// # Panics
     ///
@@ -117,7 +117,7 @@ impl TestKit {
         if let Some(due) = self.cluster.next_due() {
             let wait = due.saturating_duration_since(Instant::now());
             lines.push(format!(
-                "a retry or a delayed message is due in {wait:?}; \
+                "a retry, a delayed message or the check of a transaction is due in {wait:?}; \
                  `start_paused = true` skips such waits"
             ));
         }

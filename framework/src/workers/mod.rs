@@ -4,6 +4,7 @@ mod callbacks;
 mod inflate;
 mod meters;
 mod pool;
+mod replies;
 mod shared;
 mod stream_reader;
 mod time_slice;

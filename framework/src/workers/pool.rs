@@ -15,16 +15,18 @@ use tokio_util::task::AbortOnDropHandle;
 use super::StreamReader;
 use super::inflate::{BodyMemory, Fitting};
 use super::meters::HandlerMeters;
+use super::replies::Replies;
 use super::shared::{Observer, PoolState, Shared, Signals};
 use super::turn::Turn;
 use super::worker::Worker;
+use crate::client::Client;
 use crate::config::GroupPlan;
 use crate::flow::scheduler::{Call, EpochId, Replay, Scheduler};
 use crate::middleware::Chain;
 use crate::outcome::{Verdict, Verdicts};
 use crate::status::rough;
 use crate::telemetry::ByTopic;
-use crate::{Message, MessageQueue};
+use crate::{Handler, Message, MessageQueue};
 
 /// A call that outlasts its timeout by this much, or a worker that is not run for this long, hangs.
 const HUNG_AFTER: Duration = Duration::from_secs(30);
@@ -57,6 +59,7 @@ impl Pool {
                 .collect(),
             observers: OnceLock::new(),
             body_memory: OnceLock::new(),
+            replies: OnceLock::new(),
             state: Mutex::new(state),
             quieted: Notify::new(),
             has_replays: Notify::new(),
@@ -77,9 +80,15 @@ impl Pool {
     }
 
     /// Gives the pool what the app has only once it runs.
-    pub fn attach(&self, observers: Vec<Observer>, body_memory: BodyMemory) {
+    pub fn attach(&self, observers: Vec<Observer>, body_memory: BodyMemory, client: &Client) {
+        self.0.replies.get_or_init(|| Replies::new(client.clone(), self.0.group.clone()));
         self.0.body_memory.get_or_init(|| body_memory);
         self.0.observers.get_or_init(|| observers);
+    }
+
+    /// The name of a handler that can return a reply.
+    pub fn replying_handler(&self) -> Option<&str> {
+        self.0.handlers.iter().map(|chain| chain.handler()).find(|it| it.replies).map(Handler::name)
     }
 
     /// The way for a stream to take the calls of a pool that has no handlers.

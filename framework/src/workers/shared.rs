@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::inflate::BodyMemory;
 use super::meters::HandlerMeters;
+use super::replies::Replies;
 use super::time_slice::Overruns;
 use crate::Message;
 use crate::flow::scheduler::{Call, Scheduler};
@@ -29,6 +30,7 @@ pub(super) struct Shared {
     pub meters: Vec<ByTopic<HandlerMeters>>,
     pub observers: OnceLock<Vec<Observer>>,
     pub body_memory: OnceLock<BodyMemory>,
+    pub replies: OnceLock<Replies>,
     pub state: Mutex<PoolState>,
     /// The last call of an ended epoch is over.
     pub quieted: Notify,

@@ -20,7 +20,7 @@ use crate::flow::scheduler::Call;
 use crate::handler::returns::Answer;
 use crate::middleware::SpareVisit;
 use crate::outcome::{Verdict, Verdicts};
-use crate::{Message, Outcome, otel};
+use crate::{Message, Outcome, Reply, otel};
 
 /// How often a call that waits for memory looks whether its queue has been paused or drained.
 const PERMIT_CHECK: Duration = Duration::from_millis(100);
@@ -207,9 +207,13 @@ impl Worker {
         let span = self.span();
         let answer = AssertUnwindSafe(self.invoke(started, quick, &span)).catch_unwind().await;
         let ended = Instant::now();
-        let answer = answer.unwrap_or_else(|panic| Verdict::from_panic(&*panic).into());
+        let mut answer = answer.unwrap_or_else(|panic| Verdict::from_panic(&*panic).into());
         if answer.is_done() {
             return (Verdicts::All(Verdict::Returned(Outcome::Done)), ended);
+        }
+        if let Some(reply) = answer.take_reply() {
+            Box::pin(self.send_reply(reply, quick).instrument(span)).await;
+            return (answer.into_parts().0, Instant::now());
         }
         let (verdicts, _) = answer.into_parts();
         otel::finish(&span, &verdicts);
@@ -219,6 +223,20 @@ impl Worker {
             self.call.keys = keys.collect();
         }
         (verdicts, ended)
+    }
+
+    /// It runs outside the call's timeout, so that a slow broker does not make the work repeat.
+    async fn send_reply(&mut self, reply: Reply, quick: bool) {
+        before_waiting(&self.pool, &mut self.slice, quick);
+        let (Some(replies), [request]) = (self.pool.replies.get(), &*self.call.messages) else {
+            return;
+        };
+        let handler = self.pool.handlers[self.call.handler].handler().name();
+        tokio::select! {
+            biased;
+            () = replies.send(handler, request, reply) => {}
+            () = cancelled(&self.pool, &self.signals, &self.call) => {}
+        }
     }
 
     async fn invoke(&mut self, started: Instant, quick: bool, span: &Span) -> Answer {

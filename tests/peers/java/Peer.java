@@ -15,10 +15,12 @@ public final class Peer {
             switch (options.command) {
                 case "produce" -> new Produce(options).run();
                 case "consume" -> new Consume(options).run();
+                case "ask" -> Ask.run(options);
+                case "answer" -> Answer.run(options);
                 case "members" -> Members.run(arguments);
                 case "allocate" -> new Allocate(options).run();
                 case "bench" -> new Bench(options).run();
-                default -> throw new Options.Mistake("the command must be produce, consume, members, allocate or bench");
+                default -> throw new Options.Mistake("the command must be produce, consume, ask, answer, members, allocate or bench");
             }
         } catch (Options.Mistake mistake) {
             System.err.println("java-peer: " + mistake.getMessage());

@@ -1,10 +1,15 @@
 //! Sends messages.
 
+mod advice;
+mod asking;
 mod ids;
 mod key_queues;
 mod outgoing;
 mod queues;
 mod receipt;
+mod replying;
+mod timers;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -12,19 +17,31 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
+pub(super) use self::advice::advice;
+use self::asking::Asker;
+pub(super) use self::asking::AwaitedReplies;
+pub(crate) use self::asking::NOT_THROUGH_PROXY;
 use self::ids::Ids;
 pub use self::outgoing::Outgoing;
 use self::queues::{NEW_TOPIC_QUEUES, Queues};
 pub use self::receipt::{Receipt, SendError};
-use super::error::{ConnectError, RequestError};
-use super::send::{BROKER_PROPERTIES, Payload, Sender};
+pub use self::replying::Reply;
+pub(crate) use self::replying::Undelivered;
+pub use self::timers::RecallError;
+#[cfg(feature = "embedded")]
+pub(crate) use self::timers::RecallHandle;
+pub(super) use self::transactions::Check;
+pub use self::transactions::{Resolution, Transaction, TransactionEnd, TransactionalProducer};
+use super::error::ConnectError;
+use super::send::{Payload, Sender, Stored};
 use super::trace::Sent;
 use super::{Client, Environment, Tracer};
 use crate::protocol::compression::Codec;
-use crate::protocol::{batch, properties, response};
+use crate::protocol::{batch, properties, response, sys_flag};
 use crate::{Config, MessageQueue, otel};
 
 const SENDER: Sender<'_> = Sender { group: "rocketmq-actors", new_topic_queues: NEW_TOPIC_QUEUES };
@@ -54,6 +71,9 @@ pub struct Producer {
     ids: Arc<Ids>,
     compression: Compression,
     tracer: Option<Tracer>,
+    /// By broker name: whether it runs 4.x, and its count of connection changes when that was learnt.
+    versions: Arc<Mutex<BTreeMap<String, (u64, bool)>>>,
+    asker: Arc<Asker>,
 }
 
 /// How a [`Producer`] compresses bodies of 4 KiB or more.
@@ -78,6 +98,30 @@ struct Prepared {
     id: String,
     entry: batch::Entry,
     can_be_batched: bool,
+    needs_timer: bool,
+    /// Of a half message.
+    producer_group: Option<String>,
+}
+
+impl Prepared {
+    fn in_transaction(mut self, group: &str) -> Self {
+        self.entry.properties += &properties::encode([
+            (properties::TRAN_MSG, "true"),
+            (properties::PRODUCER_GROUP, group),
+        ]);
+        Self { producer_group: Some(group.to_owned()), ..self }
+    }
+
+    /// `place` is its place in the request.
+    fn receipt(&self, queue: &MessageQueue, stored: &Stored, place: u64) -> Receipt {
+        Receipt {
+            id: self.id.clone(),
+            queue: queue.clone(),
+            offset: stored.offset.saturating_add(place),
+            code: stored.reply.frame.code,
+            recall_handle: stored.reply.frame.field("recallHandle").map(Box::from),
+        }
+    }
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -110,6 +154,8 @@ impl Producer {
         let mut random = fastrand::Rng::with_seed(seed);
         Self {
             tracer: None,
+            versions: Arc::default(),
+            asker: Arc::default(),
             ids: Arc::new(Ids::new(random.u64(..))),
             queues: Arc::new(Queues::new(client.clone(), random)),
             client,
@@ -131,12 +177,22 @@ impl Producer {
     /// `Ok` means that the message is as safe as the broker is set to make it. See
     /// [`SendError::NotDurable`].
     pub async fn send(&self, message: Outgoing) -> Result<Receipt, SendError> {
+        let (message, span) = self.with_span(message);
+        let result = self.send_untraced(message).instrument(span.clone()).await;
+        self.finish_span(&span, &result);
+        result
+    }
+
+    /// The message with its namespace and its trace context, and the span of its send.
+    fn with_span(&self, message: Outgoing) -> (Outgoing, Span) {
         let mut message = self.in_namespace(message);
         let span =
             otel::send(&message.topic, &self.client.plan().namespace, &mut message.properties);
-        let result = self.send_untraced(message).instrument(span.clone()).await;
-        otel::finish_send(&span, &result, |broker| self.client.master_of(broker));
-        result
+        (message, span)
+    }
+
+    fn finish_span(&self, span: &Span, result: &Result<Receipt, SendError>) {
+        otel::finish_send(span, result, |broker| self.client.master_of(broker));
     }
 
     pub(super) async fn send_untraced(&self, message: Outgoing) -> Result<Receipt, SendError> {
@@ -205,24 +261,18 @@ impl Producer {
     }
 
     fn prepare(&self, index: usize, message: &Outgoing) -> Result<Prepared, String> {
-        let plan = self.client.plan();
-        message.check(plan.max_body_size, plan.delay_levels.len())?;
-        let mut text = properties::encode(&message.properties);
-        let id = message.properties.get(properties::UNIQ_KEY).cloned().unwrap_or_else(|| {
-            let id = self.ids.next(self.client.environment().now());
-            text += &properties::encode([(properties::UNIQ_KEY, &id)]);
-            id
-        });
-        // What a retry and the broker add must still fit, or the message could not be handed back.
-        let limit = properties::MAX_LENGTH - 2 * BROKER_PROPERTIES;
-        if text.len() > limit {
-            return Err(format!(
-                "the properties take {} bytes, and at most {limit} fit; move data to the body",
-                text.len()
-            ));
-        }
-        let entry = batch::Entry { flag: 0, body: message.body.clone(), properties: text };
-        Ok(Prepared { index, id, entry, can_be_batched: message.can_be_batched() })
+        let own_id = message.properties.get(properties::UNIQ_KEY);
+        let id = own_id.cloned().unwrap_or_else(|| self.ids.next(self.client.environment().now()));
+        let properties = message
+            .encode_properties(self.client.plan(), if own_id.is_some() { "" } else { &id })?;
+        Ok(Prepared {
+            index,
+            id,
+            entry: batch::Entry { flag: 0, body: message.body.clone(), properties },
+            can_be_batched: message.can_be_batched(),
+            needs_timer: message.needs_timer(),
+            producer_group: None,
+        })
     }
 
     async fn destination(&self, message: Outgoing) -> Result<Destination, SendError> {
@@ -262,27 +312,36 @@ impl Producer {
     }
 
     /// Sends the messages in one request, and gives a receipt for each, durable or not.
-    ///
-    /// What is stored but not durable is not sent again, since that would be a certain repeat.
     async fn deliver(
         &self,
         destination: &Destination,
         messages: &[Prepared],
     ) -> Result<Vec<Receipt>, SendError> {
+        let (queue, stored) = self.store(destination, messages).await?;
+        Ok(messages.iter().zip(0..).map(|(it, place)| it.receipt(&queue, &stored, place)).collect())
+    }
+
+    /// What is stored but not durable is not sent again, since that would be a certain repeat.
+    async fn store(
+        &self,
+        destination: &Destination,
+        messages: &[Prepared],
+    ) -> Result<(MessageQueue, Stored), SendError> {
         let (payload, began) = (self.payload(messages), Instant::now());
         let mut queue = self.choose(destination).await?;
         let mut tries = 1;
         let stored = loop {
-            match self.client.send(SENDER, &queue, &payload).await {
+            match self.try_once(&queue, &messages[0], &payload).await {
                 Ok(stored) => break stored,
-                Err(error) if tries == TRIES || !is_worth_another_try(&error) => {
-                    return Err(error.into());
-                }
+                Err(error) if tries == TRIES || !is_worth_another_try(&error) => return Err(error),
                 Err(error) => {
                     tracing::debug!(%queue, %error, "trying the send again");
                     self.queues.report_failure(&queue).await;
-                    let next = self.choose(destination).await.map_err(|_| error)?;
+                    let Ok(next) = self.choose(destination).await else { return Err(error) };
                     if next.broker() == queue.broker() {
+                        if matches!(error, SendError::Unsupported(_)) {
+                            return Err(error);
+                        }
                         sleep(PAUSE * tries).await;
                     }
                     queue = next;
@@ -290,18 +349,26 @@ impl Producer {
                 }
             }
         };
-        let is_durable = stored.code == response::SUCCESS;
+        let is_durable = stored.reply.frame.code == response::SUCCESS;
         if !is_durable {
             self.queues.avoid(queue.broker());
         }
         messages.iter().for_each(|it| self.trace(it, &queue, is_durable, began.elapsed()));
-        let receipt = |(message, place): (&Prepared, u64)| Receipt {
-            id: message.id.clone(),
-            queue: queue.clone(),
-            offset: stored.offset.saturating_add(place),
-            code: stored.code,
-        };
-        Ok(messages.iter().zip(0..).map(receipt).collect())
+        Ok((queue, stored))
+    }
+
+    /// A message that needs a timer or is part of a transaction is the `first` and only one.
+    async fn try_once(
+        &self,
+        queue: &MessageQueue,
+        first: &Prepared,
+        payload: &Payload,
+    ) -> Result<Stored, SendError> {
+        if first.needs_timer {
+            Box::pin(self.require_timer(queue.broker())).await?;
+        }
+        let group = first.producer_group.as_deref().unwrap_or(SENDER.group);
+        Ok(self.client.send(Sender { group, ..SENDER }, queue, payload).await?)
     }
 
     fn trace(&self, message: &Prepared, queue: &MessageQueue, is_durable: bool, took: Duration) {
@@ -315,7 +382,7 @@ impl Producer {
             tag: find(properties::TAGS),
             keys: find(properties::KEYS),
             bytes: message.entry.body.len(),
-            is_delayed: find(properties::DELAY).is_some(),
+            is_delayed: message.needs_timer || find(properties::DELAY).is_some(),
             is_durable,
             took,
         });
@@ -334,7 +401,8 @@ impl Producer {
             return Payload { body, is_batch: true, ..Payload::default() };
         };
         let batch::Entry { body, properties, .. } = message.entry.clone();
-        let mut payload = Payload { body, properties, ..Payload::default() };
+        let sys_flag = if message.producer_group.is_some() { sys_flag::PREPARED } else { 0 };
+        let mut payload = Payload { body, properties, sys_flag, ..Payload::default() };
         match self.compression {
             Compression::Zlib => payload.compress(Codec::Zlib),
             Compression::Lz4 => payload.compress(Codec::Lz4),
@@ -356,7 +424,8 @@ fn fitting_one_request(lane: &[Prepared]) -> usize {
 }
 
 /// Anything that depends on the broker may go better on another, or a moment later.
-fn is_worth_another_try(error: &RequestError) -> bool {
+fn is_worth_another_try(error: &SendError) -> bool {
+    let SendError::Request(error) = error else { return true };
     error.code().map_or(!error.is_final(), |code| code != response::MESSAGE_ILLEGAL)
 }
 

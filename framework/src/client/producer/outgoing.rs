@@ -2,20 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use rocketmq_actors_syntax::check_topic;
 
 use super::SendError;
 use crate::MessageQueue;
+use crate::client::send::BROKER_PROPERTIES;
+use crate::config::ClientPlan;
 use crate::protocol::RETRY_PREFIX;
 use crate::protocol::properties::{
     self, DELAY, KEYS, SHARDING_KEY, TAGS, TIMER_DELAY_MS, TIMER_DELAY_SEC, TIMER_DELIVER_MS,
-    TRAN_MSG,
+    TIMER_OUT_MS, TRAN_MSG,
 };
 
 /// A broker holds a message with one of these back, which it cannot do for part of a batch.
 const DELAYS: [&str; 4] = [DELAY, TIMER_DELAY_SEC, TIMER_DELAY_MS, TIMER_DELIVER_MS];
+/// Beyond any broker's limit. A broker that adds more to its clock overflows, and delivers at once.
+const MOST_MILLIS: u128 = 1 << 60;
 
 /// A message to send. Mistakes in it are reported by [`Producer::send`](super::Producer::send).
 ///
@@ -52,10 +57,7 @@ impl Outgoing {
         topic: impl Into<String>,
         value: &(impl serde::Serialize + ?Sized),
     ) -> Result<Self, SendError> {
-        match serde_json::to_vec(value) {
-            Ok(body) => Ok(Self::new(topic, body)),
-            Err(error) => Err(SendError::Invalid(format!("the body cannot be JSON: {error}"))),
-        }
+        Ok(Self::new(topic, json_body(value)?))
     }
 
     /// Sets the one tag, by which consumers filter.
@@ -88,7 +90,36 @@ impl Outgoing {
             self.properties.remove(DELAY);
             return self;
         }
-        self.property(DELAY, level.to_string())
+        self.without_delay().property(DELAY, level.to_string())
+    }
+
+    /// Delays delivery by `delay`, counted from when the broker stores the message. It never comes
+    /// earlier, and by default up to a second later. The last delay or time that is set counts.
+    ///
+    /// It needs RocketMQ 5, whose default limit is 3 days. [`recall`](super::Producer::recall)
+    /// cancels the delivery.
+    pub fn delay(self, delay: Duration) -> Self {
+        self.timer(TIMER_DELAY_MS, delay)
+    }
+
+    /// Like [`delay`](Self::delay), until the broker's clock shows `time`. If that has passed, the
+    /// message is delivered at once.
+    pub fn deliver_at(self, time: SystemTime) -> Self {
+        self.timer(
+            TIMER_DELIVER_MS,
+            time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default(),
+        )
+    }
+
+    fn timer(self, name: &str, length: Duration) -> Self {
+        let millis = length.as_nanos().div_ceil(1_000_000).min(MOST_MILLIS);
+        self.without_delay().property(name, millis.to_string())
+    }
+
+    /// Properties that were copied from a delayed message would override a new delay.
+    fn without_delay(mut self) -> Self {
+        self.properties.retain(|name, _| !DELAYS.contains(&&**name) && name != TIMER_OUT_MS);
+        self
     }
 
     /// Sends all messages with this key to one queue, where a group with `order = "key"` handles
@@ -124,12 +155,37 @@ impl Outgoing {
     }
 
     pub(super) fn can_be_batched(&self) -> bool {
-        !self.topic.starts_with(RETRY_PREFIX)
-            && !DELAYS.iter().any(|name| self.properties.contains_key(*name))
+        !self.topic.starts_with(RETRY_PREFIX) && !self.is_delayed()
     }
 
-    /// The error gives the cause and the fix.
-    pub(super) fn check(&self, max_body_size: usize, delay_levels: usize) -> Result<(), String> {
+    pub(super) fn is_delayed(&self) -> bool {
+        DELAYS.iter().any(|name| self.properties.contains_key(*name))
+    }
+
+    /// A level overrides a timer, and so does the mark of a timer that has run.
+    pub(super) fn needs_timer(&self) -> bool {
+        let has = |name| self.properties.contains_key(name);
+        self.is_delayed() && !has(DELAY) && !has(TIMER_OUT_MS)
+    }
+
+    /// Checks the whole message, and gives its properties, with `id` unless that is empty. The
+    /// error gives the cause and the fix.
+    pub(super) fn encode_properties(&self, plan: &ClientPlan, id: &str) -> Result<String, String> {
+        self.check(plan.max_body_size, plan.delay_levels.len())?;
+        let text = properties::encode(&self.properties)
+            + &properties::encode([(properties::UNIQ_KEY, id)]);
+        // What a retry and the broker add must still fit, or the message could not be handed back.
+        let limit = properties::MAX_LENGTH - 2 * BROKER_PROPERTIES;
+        if text.len() > limit {
+            return Err(format!(
+                "the properties take {} bytes, and at most {limit} fit; move data to the body",
+                text.len()
+            ));
+        }
+        Ok(text)
+    }
+
+    fn check(&self, max_body_size: usize, delay_levels: usize) -> Result<(), String> {
         check_topic(&self.topic).map_err(|error| error.to_string())?;
         if self.body.is_empty() {
             return Err("the body is empty; RocketMQ needs at least one byte".to_owned());
@@ -158,6 +214,11 @@ impl Outgoing {
     }
 }
 
+pub(super) fn json_body(value: &(impl serde::Serialize + ?Sized)) -> Result<Vec<u8>, SendError> {
+    serde_json::to_vec(value)
+        .map_err(|error| SendError::Invalid(format!("the body cannot be JSON: {error}")))
+}
+
 fn check_property(name: &str, value: &str, delay_levels: usize) -> Result<(), String> {
     let is_level = || value.parse().is_ok_and(|level| (1..=delay_levels).contains(&level));
     Err(match name {
@@ -177,8 +238,8 @@ fn check_property(name: &str, value: &str, delay_levels: usize) -> Result<(), St
              in `client.delay_levels`"
         ),
         TRAN_MSG => format!(
-            "the property {name:?} starts a transaction, which this producer cannot commit; \
-             leave it out"
+            "the property {name:?} starts a transaction, which a plain send cannot commit; \
+             leave it out, and use `Producer::transactional`"
         ),
         _ => return Ok(()),
     })

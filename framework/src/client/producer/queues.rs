@@ -11,7 +11,7 @@ use super::SendError;
 use super::key_queues::{KeyQueues, NAMESPACE};
 use crate::MessageQueue;
 use crate::client::Client;
-use crate::protocol::{DEFAULT_TOPIC, PERM_WRITE, tag_code as java_hash};
+use crate::protocol::{DEFAULT_TOPIC, PERM_WRITE, TopicRoute, tag_code as java_hash};
 
 /// The queues per broker of a topic that a send creates.
 pub(super) const NEW_TOPIC_QUEUES: u32 = 4;
@@ -132,6 +132,17 @@ impl Queues {
             "the queue {queue} does not exist, is read-only or has no master; \
              `mqadmin topicRoute` lists the queues"
         )))
+    }
+
+    /// The route of a topic that a send would not have to create.
+    pub async fn existing_route(&self, topic: &str) -> Result<Arc<TopicRoute>, SendError> {
+        let route = match self.client.route(topic) {
+            None => self.client.fetch_route(topic).await?,
+            known => known,
+        };
+        route.ok_or_else(|| {
+            SendError::NoQueue(format!("topic {topic:?} does not exist; {CREATE_IT}"))
+        })
     }
 
     /// Passes `broker` over for a while, for messages that may go to any queue.

@@ -1,6 +1,7 @@
 //! What a send gives back.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use crate::protocol::response;
 use crate::{MessageQueue, RequestError};
@@ -12,6 +13,7 @@ pub struct Receipt {
     pub(super) queue: MessageQueue,
     pub(super) offset: u64,
     pub(super) code: i32,
+    pub(super) recall_handle: Option<Box<str>>,
 }
 
 impl Receipt {
@@ -28,6 +30,15 @@ impl Receipt {
     /// Its position in the queue. For a delayed message, its position in the broker's waiting line.
     pub fn offset(&self) -> u64 {
         self.offset
+    }
+
+    /// A text to store, with which any producer can
+    /// [recall](crate::Producer::recall_by_handle) the message.
+    ///
+    /// Brokers give one since RocketMQ 5.3.2, for a message that waits for its
+    /// [`delay`](crate::Outgoing::delay) or [time](crate::Outgoing::deliver_at).
+    pub fn recall_handle(&self) -> Option<&str> {
+        self.recall_handle.as_deref()
     }
 
     /// The broker is set to flush before it answers, and gave up waiting. A power cut could still
@@ -93,4 +104,34 @@ pub enum SendError {
         #[source]
         cause: Box<SendError>,
     },
+    /// The server lacks what the message needs, such as a timer. Nothing was sent.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The message of a transaction was not stored durably, so the transaction has not begun. The
+    /// message will not be delivered.
+    #[error(
+        "the transaction has not begun, because a crash could have lost its message in {}: {}; \
+         begin it again",
+        .0.queue, .0.danger()
+    )]
+    Abandoned(Receipt),
+    /// A request got no reply in time. It may still be handled.
+    #[error(
+        "no reply within {timeout:?}; {}",
+        if .receipt.is_some() {
+            "the request is stored, so check that a handler of its topic runs and returns a `Reply`"
+        } else {
+            "no broker has confirmed the request"
+        }
+    )]
+    #[non_exhaustive]
+    NoReply {
+        /// `None` if no broker had confirmed the request by then.
+        receipt: Option<Receipt>,
+        /// How long it waited.
+        timeout: Duration,
+    },
+    /// A request was answered, but the reply's body is damaged or over `client.max_body_size`.
+    #[error("the reply is unreadable: {0}")]
+    BadReply(String),
 }

@@ -207,7 +207,10 @@ impl State {
         };
         if let (Some(mut reply), Some(link)) = (reply, self.links.get(server)) {
             reply.opaque = frame.opaque;
-            reply.version = 513;
+            // A script may set a version of its own.
+            if reply.version == Frame::response(0).version {
+                reply.version = 513;
+            }
             let _ = link.send(reply);
         }
         self.seen.push(Seen { server: server.into(), at: Instant::now(), frame });

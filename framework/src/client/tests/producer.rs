@@ -5,9 +5,11 @@ use tokio::time::Instant;
 
 use super::assert_says;
 use super::peers::{A, B, Peers, TIMEOUT, queue, refusal};
-use crate::protocol::request::{CREATE_TOPIC, SEND, SEND_BATCH, TOPIC_STATS};
+use crate::protocol::request::{
+    CREATE_TOPIC, END_TRANSACTION, SEND, SEND_BATCH, TOPIC_STATS, UNREGISTER,
+};
 use crate::protocol::{Frame, batch, response};
-use crate::{Admin, AdminError, MessageQueue, Outgoing, Producer, SendError};
+use crate::{Admin, AdminError, MessageQueue, Outgoing, Producer, Resolution, SendError};
 
 async fn start() -> (Peers, Producer) {
     let (peers, client) = Peers::start().await;
@@ -71,6 +73,37 @@ async fn what_is_not_durable_is_an_error_with_its_receipt_and_later_sends_avoid_
         producer.send(plain()).await.unwrap();
     }
     assert_eq!(peers.seen(A, SEND).len(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_half_message_that_is_not_durable_is_rolled_back() {
+    let (peers, producer) = start().await;
+    let check = async |_| Ok(Resolution::Commit);
+    let producer = producer.transactional("p", ["t"], check).await.unwrap();
+    let stored = Frame::response(12).with("queueOffset", 1).with("msgId", format!("{:032X}", 77));
+    peers.answer(A, SEND, stored);
+    let begun = producer.begin(plain().queue(queue())).await;
+    assert!(matches!(begun, Err(SendError::Abandoned(_))), "{begun:?}");
+    let [end] = &peers.seen(A, END_TRANSACTION)[..] else { panic!("not one end") };
+    let fields = ["commitOrRollback", "commitLogOffset"].map(|name| end.frame.field(name));
+    assert_eq!(fields, [Some("12"), Some("77")]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timed_message_goes_only_to_a_broker_that_has_a_timer() {
+    let (peers, producer) = start().await;
+    for (broker, version) in [(A, 401), (B, 513)] {
+        let mut reply = Frame::response(response::SUCCESS);
+        reply.version = version;
+        peers.answer(broker, UNREGISTER, reply);
+    }
+    let timed = || plain().delay(Duration::from_secs(5));
+    for _ in 0..8 {
+        assert_eq!(producer.send(timed()).await.unwrap().queue().broker(), "b");
+    }
+    let tied = producer.send(timed().queue(queue())).await;
+    assert!(matches!(tied, Err(SendError::Unsupported(_))), "{tied:?}");
+    assert_eq!((peers.seen(A, SEND).len(), peers.seen(B, UNREGISTER).len()), (0, 1));
 }
 
 #[tokio::test(start_paused = true)]

@@ -14,11 +14,18 @@ use crate::embedded::state::topics::{MAX_QUEUES, Topic, is_system_topic};
 use crate::protocol::response::{INVALID_PARAMETER, SYSTEM_ERROR};
 use crate::protocol::{SubscriptionGroup, SubscriptionGroups};
 
+const MESSAGE_TYPES: [&str; 5] = ["NORMAL", "FIFO", "DELAY", "TRANSACTION", "MIXED"];
+
 impl Broker {
     pub(super) fn create_topic(&mut self, request: &Request) -> Answer {
         let name: String = request.required("topic")?;
-        let mut attributes = request.frame.field("attributes").unwrap_or_default().split(',');
-        let compacts = attributes.any(|it| it == "+cleanup.policy=COMPACTION");
+        let attributes = request.frame.field("attributes").filter(|_| !self.settings.is_version_4);
+        let attributes = || attributes.unwrap_or_default().split(',');
+        let compacts = attributes().any(|it| it == "+cleanup.policy=COMPACTION");
+        let is_named =
+            |name| attributes().any(|it| it.strip_prefix("+message.type=") == Some(name));
+        let message_type = MESSAGE_TYPES.into_iter().find(|name| is_named(*name));
+        let old = self.topics.get(&name);
         let topic = Topic {
             read_queues: request.required("readQueueNums")?,
             write_queues: request.required("writeQueueNums")?,
@@ -26,8 +33,8 @@ impl Broker {
             // 4.9 ignores the field.
             is_ordered: request.optional("order")? == Some(true) && !self.settings.is_version_4,
             // An attribute that the request does not name is kept.
-            is_compacted: (compacts && !self.settings.is_version_4)
-                || self.topics.get(&name).is_some_and(|it| it.is_compacted),
+            is_compacted: compacts || old.is_some_and(|it| it.is_compacted),
+            message_type: message_type.or(old.and_then(|it| it.message_type)),
         };
         check_topic(&name).map_err(|cause| Refusal::new(INVALID_PARAMETER, cause))?;
         refuse_system_topic(&name)?;
@@ -110,8 +117,9 @@ impl Broker {
 
 fn describe(name: &str, topic: &Topic) -> Value {
     let policy = topic.is_compacted.then_some(("cleanup.policy", "COMPACTION"));
+    let message_type = topic.message_type.map(|name| ("message.type", name));
     json!({
-        "attributes": BTreeMap::from_iter(policy),
+        "attributes": BTreeMap::from_iter(policy.into_iter().chain(message_type)),
         "order": topic.is_ordered,
         "perm": topic.permissions,
         "readQueueNums": topic.read_queues,

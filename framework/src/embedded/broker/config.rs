@@ -1,6 +1,7 @@
 //! The settings that an operator changes on a running broker.
 
 use std::str::FromStr;
+use std::time::Duration;
 
 use super::Broker;
 use crate::embedded::request::{Answer, Refusal, Request, success};
@@ -15,6 +16,11 @@ pub struct BrokerConfig {
     pub max_body_size: usize,
     /// What sends are answered with while a disk or a replica fails, whatever the settings are.
     pub failure_code: Option<i32>,
+    pub allows_recall: bool,
+    /// How long after a half message its first check comes, and then each further one.
+    pub first_check: Duration,
+    pub check_interval: Duration,
+    pub most_checks: u32,
     is_sync_master: bool,
     in_sync_replicas: u32,
 }
@@ -25,6 +31,10 @@ impl Default for BrokerConfig {
             permissions: PERM_READ | PERM_WRITE,
             max_body_size: 4 << 20,
             failure_code: None,
+            allows_recall: true,
+            first_check: Duration::from_secs(6),
+            check_interval: Duration::from_secs(30),
+            most_checks: 15,
             is_sync_master: false,
             in_sync_replicas: 1,
         }
@@ -51,6 +61,10 @@ impl Broker {
                 "maxMessageSize" => config.max_body_size = number(key, value)?,
                 "brokerRole" => config.is_sync_master = value.trim() == "SYNC_MASTER",
                 "inSyncReplicas" => config.in_sync_replicas = number(key, value)?,
+                "recallMessageEnable" => config.allows_recall = value.trim() == "true",
+                "transactionTimeOut" => config.first_check = millis(key, value)?,
+                "transactionCheckInterval" => config.check_interval = millis(key, value)?,
+                "transactionCheckMax" => config.most_checks = number(key, value)?,
                 _ => {
                     let remark = format_args!("the embedded broker lacks the setting {key:?}");
                     return Err(Refusal::new(NOT_SUPPORTED, remark));
@@ -77,4 +91,8 @@ impl Broker {
 fn number<T: FromStr>(key: &str, value: &str) -> Result<T, Refusal> {
     let refuse = |_| Refusal::new(SYSTEM_ERROR, format_args!("{key:?} must be a whole number"));
     value.trim().parse().map_err(refuse)
+}
+
+fn millis(key: &str, value: &str) -> Result<Duration, Refusal> {
+    number::<u32>(key, value).map(|millis| Duration::from_millis(millis.max(1).into()))
 }

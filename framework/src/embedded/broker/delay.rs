@@ -6,19 +6,17 @@ use tokio::time::Instant;
 
 use super::Broker;
 use super::send::{Receipt, illegal};
+use crate::client::RecallHandle;
 use crate::embedded::clock::Now;
-use crate::embedded::request::{Refusal, success};
+use crate::embedded::request::{Answer, Refusal, Request, success};
 use crate::embedded::state::QueueKey;
 use crate::embedded::state::message::Draft;
-use crate::protocol::properties::{DELAY, REAL_QID, REAL_TOPIC, TIMER_DEL_UNIQKEY};
-use crate::protocol::response::SYSTEM_ERROR;
-use crate::protocol::{Frame, SCHEDULE_TOPIC, TIMER_TOPIC};
-
-const TIMER_DELAY_SEC: &str = "TIMER_DELAY_SEC";
-const TIMER_DELAY_MS: &str = "TIMER_DELAY_MS";
-const TIMER_DELIVER_MS: &str = "TIMER_DELIVER_MS";
-/// Marks a message whose timer has been set, so that it is not timed again when it is resent.
-const TIMER_OUT_MS: &str = "TIMER_OUT_MS";
+use crate::protocol::properties::{
+    DELAY, REAL_QID, REAL_TOPIC, TIMER_DEL_UNIQKEY, TIMER_DELAY_MS, TIMER_DELAY_SEC,
+    TIMER_DELIVER_MS, TIMER_OUT_MS, UNIQ_KEY,
+};
+use crate::protocol::response::{ILLEGAL_OPERATION, NO_PERMISSION, SYSTEM_ERROR};
+use crate::protocol::{Frame, RETRY_PREFIX, SCHEDULE_TOPIC, TIMER_TOPIC};
 
 const MAX_TIMER_MILLIS: i64 = 3 * 24 * 60 * 60 * 1000;
 
@@ -53,19 +51,51 @@ impl Broker {
         success().with_body(format!("messageDelayLevel={}\n", Vec::from_iter(levels).join(" ")))
     }
 
-    /// Whether the timer would hold the message.
-    pub(super) fn is_timed(&self, draft: &Draft, now: Now) -> bool {
+    /// For a message that the timer would hold, unless it is a retry.
+    pub(super) fn recall_handle(&self, draft: &Draft, now: Now) -> Option<RecallHandle> {
         let mut draft = draft.clone();
-        !self.settings.is_version_4
+        let is_timed = !self.settings.is_version_4
+            && !draft.queue.0.starts_with(RETRY_PREFIX)
             && matches!(self.level_wait(&mut draft), Ok(None))
-            && matches!(timer_wait(&mut draft, self.local(now)), Ok(Some(_)))
+            && matches!(timer_wait(&mut draft, self.local(now)), Ok(Some(_)));
+        Some(RecallHandle {
+            deadline: recall_deadline(&draft).filter(|_| is_timed)?,
+            id: draft.property(UNIQ_KEY)?.to_owned(),
+            topic: draft.queue.0,
+            broker: self.name.clone(),
+        })
     }
 
+    /// Clients know its refusals by Apache's words.
+    pub(super) fn recall(&mut self, request: &Request) -> Answer {
+        if !self.config.allows_recall {
+            return Err(Refusal::new(NO_PERMISSION, "recall failed, operation is forbidden"));
+        }
+        let (topic, text): (String, String) =
+            (request.required("topic")?, request.required("recallHandle")?);
+        self.topic(&topic)?;
+        let RecallHandle { deadline, id, .. } = RecallHandle::parse(&text)
+            .filter(|handle| handle.topic == topic && handle.broker == self.name)
+            .ok_or_else(|| Refusal::new(ILLEGAL_OPERATION, "recall handle is invalid"))?;
+        if deadline <= self.local(request.now).millis {
+            return Err(Refusal::new(ILLEGAL_OPERATION, "recall failed, timestamp invalid"));
+        }
+        self.delayed.retain(|_, draft| {
+            draft.queue.0 != topic
+                || draft.property(UNIQ_KEY) != Some(&id)
+                || recall_deadline(draft) != Some(deadline)
+        });
+        Ok(success().with("msgId", id))
+    }
+
+    /// When a message is next delivered, or a transaction is next checked.
     pub fn next_due(&self) -> Option<Instant> {
-        self.delayed.keys().next().map(|&(due, _)| due)
+        let delivery = self.delayed.keys().next().map(|&(due, _)| due);
+        delivery.into_iter().chain(self.open_transactions.values().copied()).min()
     }
 
     pub fn deliver_due(&mut self, now: Now) {
+        self.check_transactions(now);
         while let Some(first) = self.delayed.first_entry().filter(|it| it.key().0 <= now.instant) {
             let draft = first.remove();
             self.append(draft, now);
@@ -85,6 +115,12 @@ impl Broker {
         }
         Ok(Some((levels[index], (SCHEDULE_TOPIC.to_owned(), index as u32))))
     }
+}
+
+/// A real broker sorts timers into whole seconds, and allows no recall once that second has begun.
+fn recall_deadline(draft: &Draft) -> Option<i64> {
+    let due: i64 = draft.property(TIMER_OUT_MS)?.parse().ok()?;
+    Some(due.saturating_sub(1) / 1000 * 1000 + 1)
 }
 
 fn timer_wait(draft: &mut Draft, now: Now) -> Result<Option<Wait>, Refusal> {

@@ -12,6 +12,7 @@ impl Broker {
     pub fn crash(&mut self) {
         self.is_up = false;
         (self.online, self.locks, self.held, self.relayed) = Default::default();
+        self.producers = Default::default();
         self.offsets.crash();
     }
 

@@ -21,6 +21,9 @@ impl Broker {
             language: request.frame.language.to_owned(),
             version: request.frame.version,
         };
+        for producer in heartbeat.producers {
+            self.producers.renew(producer.group, request.peer.connection, &client.client_id);
+        }
         for consumer in heartbeat.consumers {
             let group = consumer.group.clone();
             // The heartbeat succeeds even if its group cannot be created.
@@ -41,6 +44,10 @@ impl Broker {
 
     /// Removes the connection that the request arrives on, whichever client id it names.
     pub(super) fn unregister(&mut self, request: &Request) -> Answer {
+        if let Some(group) = request.frame.field("producerGroup") {
+            let id = request.frame.field("clientID").unwrap_or_default();
+            self.producers.leave(group, request.peer.connection, id);
+        }
         if let Some(group) = request.frame.field("consumerGroup") {
             self.leave(group, request.peer.connection);
         }
@@ -49,6 +56,7 @@ impl Broker {
 
     /// The connection's locks and held pulls stay.
     pub fn disconnect(&mut self, connection: ConnectionId) {
+        self.producers.disconnect(connection);
         let joined = self.online.iter().filter(|(_, it)| it.connections.contains_key(&connection));
         for group in joined.map(|(group, _)| group.clone()).collect::<Vec<_>>() {
             self.leave(&group, connection);

@@ -17,6 +17,7 @@ mod retry;
 mod search;
 mod send;
 mod stats;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -28,6 +29,7 @@ use tokio::time::Instant;
 use self::config::BrokerConfig;
 use self::pull::HeldPull;
 use self::relay::Relayed;
+use self::transactions::OpenTransactions;
 use super::clock::Now;
 use super::codes;
 use super::request::{Output, Refusal, Request};
@@ -36,10 +38,11 @@ use super::state::locks::Locks;
 use super::state::members::Members;
 use super::state::message::Draft;
 use super::state::offsets::Offsets;
+use super::state::producers::Producers;
 use super::state::store::Store;
 use super::state::topics::Topic;
 use crate::MessageQueue;
-use crate::protocol::{DEFAULT_TOPIC, Frame, SubscriptionGroup, request};
+use crate::protocol::{DEFAULT_TOPIC, Frame, SubscriptionGroup, reply_topic, request};
 
 pub(super) const CLUSTER_NAME: &str = "DefaultCluster";
 
@@ -81,6 +84,8 @@ pub(super) struct Broker {
     groups: BTreeMap<String, SubscriptionGroup>,
     /// The groups that have at least one member.
     online: BTreeMap<String, Members>,
+    producers: Producers,
+    open_transactions: OpenTransactions,
     store: Store,
     offsets: Offsets,
     locks: Locks,
@@ -94,7 +99,10 @@ pub(super) struct Broker {
 
 impl Broker {
     pub fn new(name: String, address: SocketAddr, settings: Settings, now: Now) -> Self {
-        let topics = BTreeMap::from([(DEFAULT_TOPIC.to_owned(), Topic::TEMPLATE)]);
+        let topics = BTreeMap::from([
+            (DEFAULT_TOPIC.to_owned(), Topic::TEMPLATE),
+            (reply_topic(CLUSTER_NAME), Topic::open(1)),
+        ]);
         Self {
             name,
             address,
@@ -107,6 +115,8 @@ impl Broker {
             topics,
             groups: BTreeMap::new(),
             online: BTreeMap::new(),
+            producers: Producers::default(),
+            open_transactions: OpenTransactions::new(),
             store: Store::default(),
             offsets: Offsets::default(),
             locks: Locks::default(),
@@ -120,7 +130,10 @@ impl Broker {
 
     pub fn handle(&mut self, request: &Request) {
         let answer = match request.frame.code {
-            code @ (request::TOPIC_CONFIG | request::GROUP_CONFIG | request::LITE_PULL)
+            code @ (request::TOPIC_CONFIG
+            | request::GROUP_CONFIG
+            | request::LITE_PULL
+            | request::RECALL)
                 if self.settings.is_version_4 =>
             {
                 Err(Refusal::unsupported(code))
@@ -140,6 +153,12 @@ impl Broker {
                 let Err(refusal) = asked else { return };
                 Err(refusal)
             }
+            request::SEND_REPLY_V1 | request::SEND_REPLY => {
+                let Err(refusal) = self.push_reply(request) else { return };
+                Err(refusal)
+            }
+            request::END_TRANSACTION => self.end_transaction(request),
+            request::RECALL => self.recall(request),
             request::CHECK_CONFIG => filter::check(request),
             request::SEND_V1 | request::SEND | request::SEND_BATCH => self.send(request),
             request::BROKER_CONFIG => Ok(self.delay_settings()),

@@ -1,4 +1,4 @@
-//! Requests that a broker passes on to a member, whose answer it passes back.
+//! Requests that a broker passes on to a member or a producer, whose answer it passes back.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,7 +6,9 @@ use std::time::Duration;
 use super::Broker;
 use crate::embedded::clock::Now;
 use crate::embedded::request::{ConnectionId, Output, Refusal, Request, success_with};
-use crate::protocol::{Frame, GroupStatus, MemberStatus, json, request, response};
+use crate::protocol::{
+    DEFAULT_TOPIC, Frame, GroupStatus, MemberStatus, json, properties, request, response,
+};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const MEMBER_TIMED_OUT: i32 = 207;
@@ -29,11 +31,7 @@ struct Census {
 
 impl Broker {
     /// Sends `question` to the member that `request` names.
-    pub(super) fn ask_member(
-        &mut self,
-        request: &Request,
-        mut question: Frame,
-    ) -> Result<(), Refusal> {
+    pub(super) fn ask_member(&mut self, request: &Request, question: Frame) -> Result<(), Refusal> {
         let (group, id): (String, String) =
             (request.required("consumerGroup")?, request.required("clientId")?);
         let mut members = self.online.get(&group).into_iter().flat_map(|it| &it.connections);
@@ -41,10 +39,44 @@ impl Broker {
             let remark = format_args!("the member {id:?} of {group:?} is not online");
             return Err(Refusal::new(response::SYSTEM_ERROR, remark));
         };
+        self.pass_on(request, member, question);
+        Ok(())
+    }
+
+    fn pass_on(&mut self, request: &Request, to: ConnectionId, mut question: Frame) {
         self.relayed.last_opaque = self.relayed.last_opaque.wrapping_add(1);
         question.opaque = self.relayed.last_opaque;
-        self.relayed.waiting.insert((member, question.opaque), request.clone());
-        self.outputs.push(Output::Send(member, question));
+        self.relayed.waiting.insert((to, question.opaque), request.clone());
+        self.outputs.push(Output::Send(to, question));
+    }
+
+    /// Stores a reply, and passes it on to the producer that it names.
+    pub(super) fn push_reply(&mut self, request: &Request) -> Result<(), Refusal> {
+        let draft = self.read_draft(request)?;
+        if self.check_size(&draft).is_ok() {
+            self.append(draft.clone(), request.now);
+        }
+        let id = draft.property(properties::REPLY_TO_CLIENT).unwrap_or_default();
+        let asker = self.producers.find(id).ok_or_else(|| {
+            // Clients know this refusal by Apache's first words.
+            let remark = format_args!("push reply message fail: the client {id:?} is not online");
+            Refusal::new(response::SYSTEM_ERROR, remark)
+        })?;
+        let push = Frame::request(request::PUSH_REPLY)
+            .with("producerGroup", request.frame.field("a").unwrap_or("unnamed"))
+            .with("topic", &draft.queue.0)
+            .with("defaultTopic", DEFAULT_TOPIC)
+            .with("defaultTopicQueueNums", 1)
+            .with("queueId", draft.queue.1)
+            .with("sysFlag", draft.sys_flag)
+            .with("bornTimestamp", draft.born_millis)
+            .with("flag", draft.flag)
+            .with("properties", &draft.properties)
+            .with("bornHost", draft.born_host)
+            .with("storeHost", self.address)
+            .with("storeTimestamp", self.local(request.now).millis)
+            .with_body(draft.body);
+        self.pass_on(request, asker, push);
         Ok(())
     }
 
@@ -98,6 +130,12 @@ impl Broker {
         }
         self.end_censuses(|census| census.awaited.is_empty());
         if let Some(request) = self.relayed.waiting.remove(&(member, answer.opaque)) {
+            let answer = match request.frame.code {
+                request::SEND_REPLY_V1 | request::SEND_REPLY => {
+                    answer.with("msgId", 0).with("queueId", 0).with("queueOffset", 0)
+                }
+                _ => answer,
+            };
             self.outputs.extend(request.reply(Ok(answer)));
         }
     }

@@ -25,8 +25,9 @@ pub(super) struct Receipt {
 }
 
 impl Broker {
-    pub(super) fn send(&mut self, request: &Request) -> Answer {
-        let key = |long, short| if request.frame.code == request::SEND_V1 { long } else { short };
+    /// The message of any kind of send, in a queue that exists.
+    pub(super) fn read_draft(&mut self, request: &Request) -> Result<Draft, Refusal> {
+        let key = |long, short| field_name(request, long, short);
         let name: String = request.required(key("topic", "b"))?;
         // Otherwise only its routes keep producers from a read-only broker.
         if self.topics.get(&name).is_some_and(|topic| topic.is_ordered) {
@@ -36,7 +37,7 @@ impl Broker {
         let wanted_queues = request.optional(key("defaultTopicQueueNums", "d"))?.unwrap_or(0);
         let topic = self.topic_for_send(&name, template, wanted_queues)?;
         let id = self.pick_queue(&name, topic, request.required(key("queueId", "e"))?)?;
-        let mut draft = Draft {
+        let draft = Draft {
             queue: (name, id),
             flag: request.required(key("flag", "h"))?,
             sys_flag: request.required(key("sysFlag", "f"))?,
@@ -50,20 +51,21 @@ impl Broker {
         if draft.body.is_empty() {
             return Err(Refusal::new(SYSTEM_ERROR, "a message needs a body"));
         }
-        if draft.property("TRAN_MSG") == Some("true") {
-            return Err(Refusal::new(NO_PERMISSION, "the embedded broker has no transactions"));
-        }
-
         if topic.is_compacted
             && draft.property(properties::KEYS).is_none_or(|it| it.trim().is_empty())
         {
             return Err(illegal("a message for a compacted topic needs a key"));
         }
+        Ok(draft)
+    }
 
+    pub(super) fn send(&mut self, request: &Request) -> Answer {
+        let key = |long, short| field_name(request, long, short);
+        let mut draft = self.read_draft(request)?;
         // A sender that does not wait for the disk and the replicas is not told that they failed.
         let waits = draft.property(properties::WAIT).is_none_or(|it| it == "true");
         let code = self.unsafe_code().filter(|_| waits).unwrap_or(SUCCESS);
-        let mut reply = Frame::response(code).with("queueId", id);
+        let mut reply = Frame::response(code).with("queueId", draft.queue.1);
         let receipts = if request.optional(key("batch", "m"))? == Some(true) {
             self.put_batch(&draft, request.now)?
         } else {
@@ -73,12 +75,12 @@ impl Broker {
                 .unwrap_or_else(|| format!("{:032X}", self.random.u128(..)));
             draft.set([
                 (properties::UNIQ_KEY, unique.as_str()),
-                ("CLUSTER", CLUSTER_NAME),
+                (properties::CLUSTER, CLUSTER_NAME),
                 ("MSG_REGION", REGION),
                 ("TRACE_ON", "true"),
             ]);
-            if self.is_timed(&draft, request.now) && !draft.queue.0.starts_with(RETRY_PREFIX) {
-                reply = reply.with("recallHandle", &unique);
+            if let Some(handle) = self.recall_handle(&draft, request.now) {
+                reply = reply.with("recallHandle", handle.encode());
             }
             reply = reply.with("transactionId", unique);
             match draft.sys_flag & sys_flag::TRANSACTION {
@@ -86,6 +88,9 @@ impl Broker {
                     let log_offset =
                         self.store.log_only(draft, self.address, self.local(request.now));
                     vec![Receipt { offset: 0, log_offset }]
+                }
+                _ if draft.property(properties::TRAN_MSG) == Some("true") => {
+                    vec![self.put_half(draft, request.now)?]
                 }
                 _ => vec![self.put(draft, request.now)?],
             }
@@ -183,6 +188,14 @@ impl Broker {
                 properties::MAX_LENGTH
             ))),
         }
+    }
+}
+
+fn field_name<'a>(request: &Request, long: &'a str, short: &'a str) -> &'a str {
+    if matches!(request.frame.code, request::SEND_V1 | request::SEND_REPLY_V1) {
+        long
+    } else {
+        short
     }
 }
 

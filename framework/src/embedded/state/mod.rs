@@ -4,6 +4,7 @@ pub(super) mod locks;
 pub(super) mod members;
 pub(super) mod message;
 pub(super) mod offsets;
+pub(super) mod producers;
 pub(super) mod store;
 pub(super) mod topics;
 

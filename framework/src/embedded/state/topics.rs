@@ -17,6 +17,8 @@ pub struct Topic {
     pub is_ordered: bool,
     /// Its cleanup policy is `COMPACTION`. No compaction ever runs here.
     pub is_compacted: bool,
+    /// Only a proxy checks it.
+    pub message_type: Option<&'static str>,
 }
 
 impl Topic {
@@ -32,6 +34,7 @@ impl Topic {
             permissions: PERM_READ | PERM_WRITE,
             is_ordered: false,
             is_compacted: false,
+            message_type: None,
         }
     }
 

@@ -101,7 +101,7 @@ async fn a_malformed_request_is_refused_and_a_malformed_frame_ends_only_its_conn
         (Frame::request(request::HEARTBEAT).with_body("{"), 1, "JSON"),
         (names.send(&[]).with("m", true), 1, "batch"),
         (names.create_topic(u32::MAX), 29, "1024 queues"),
-        (names.send(&[("TRAN_MSG", "true")]), 16, "transactions"),
+        (Frame::request(request::END_TRANSACTION), 1, "producerGroup"),
         (
             Frame::request(request::CHECK_CONFIG).with_body(
                 r#"{"subscriptionData":{"topic":"t","subString":"a >","expressionType":"SQL92"}}"#,

@@ -1,0 +1,42 @@
+//! What mends a refusal that has to do with the kind of a message.
+
+use crate::protocol::Frame;
+
+/// Words of a remark, and the advice for it.
+const REMARKS: [(&str, &str); 4] = [
+    (
+        "timer message illegal",
+        "the delay is longer than the broker's `timerMaxDelaySec`, by default 3 days",
+    ),
+    (
+        "timer message is not enabled",
+        "set `timerWheelEnable=true` on the broker, or use `Outgoing::delay_level`",
+    ),
+    ("transaction message is forbidden", "the broker has `rejectTransactionMessage` on"),
+    ("MIXED message type is not supported", "set `enableMixedMessageType=true` on the broker"),
+];
+
+/// `None` for any other refusal.
+pub(in crate::client) fn advice(reply: &Frame) -> Option<String> {
+    let remark = reply.remark.as_deref()?;
+    let known = REMARKS.iter().find(|(words, _)| remark.contains(words));
+    known.map(|(_, advice)| (*advice).to_owned()).or_else(|| for_topic_type(remark))
+}
+
+fn for_topic_type(remark: &str) -> Option<String> {
+    let (_, types) = remark.split_once("the expected type is ")?;
+    let (of_topic, of_message) = types.split_once(", but actual type is ")?;
+    let reason = match of_message {
+        "NORMAL" => "has no order key, delay or transaction",
+        "FIFO" => "has an order key",
+        "DELAY" => "is delayed",
+        "TRANSACTION" => "is part of a transaction",
+        _ => return None,
+    };
+    Some(format!(
+        "the topic's `message.type` is {:.20}, and a message that {reason} needs {of_message}; use \
+         a topic of that type, which `Admin::create_topic_of_type` or `mqadmin updateTopic -a \
+         +message.type={of_message}` makes, or switch off the proxy's `enableTopicMessageTypeCheck`",
+        of_topic.escape_debug().to_string()
+    ))
+}
