@@ -10,6 +10,7 @@ import org.apache.rocketmq.common.message.Message;
 /** Replies to each request with its body in upper case, until the end of standard input. */
 final class Answer {
     static void run(Options options) throws Exception {
+        System.setProperty("rocketmq.client.rebalance.waitInterval", "1000");
         String nameServer = options.nameServer();
         DefaultMQPushConsumer consumer = new DefaultMQPushConsumer(options.required("--group"));
         consumer.subscribe(options.required("--topic"), "*");
@@ -21,6 +22,8 @@ final class Answer {
         producer.setRetryTimesWhenSendFailed(0);
         producer.start();
         consumer.setNamesrvAddr(nameServer);
+        // A heartbeat that the client skips at its start would otherwise cost 30 s.
+        consumer.setHeartbeatBrokerInterval(500);
         consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
         consumer.registerMessageListener((MessageListenerConcurrently) (requests, context) -> {
             requests.forEach(request -> reply(producer, request));
