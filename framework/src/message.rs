@@ -64,6 +64,8 @@ struct Reply {
     queue: MessageQueue,
     /// The queue belongs to the reading group's own retry topic.
     is_retry: bool,
+    /// The length of the reading group's name, if the queue may hold its retries from POP mode.
+    popping_group: Option<u8>,
     namespace: Option<Box<str>>,
     /// A body that inflates to more is a defect.
     max_body_size: usize,
@@ -74,7 +76,15 @@ struct Reply {
 impl Reply {
     /// The records' [`Part::InFrame`] ranges must lie within `frame`.
     fn new(queue: MessageQueue, frame: Bytes, records: Vec<Record>) -> Self {
-        Self { queue, is_retry: false, namespace: None, max_body_size: usize::MAX, frame, records }
+        Self {
+            queue,
+            is_retry: false,
+            popping_group: None,
+            namespace: None,
+            max_body_size: usize::MAX,
+            frame,
+            records,
+        }
     }
 
     /// The message of its first record.
@@ -160,7 +170,11 @@ impl Message {
     /// Which delivery to this group it is, from 1. A repeat after a crash is not counted.
     pub fn attempt(&self) -> u32 {
         // In any other topic, such as one of dead letters, the count is another group's.
-        let stored = if self.reply.is_retry { self.reconsume_times() } else { 0 };
+        let stored = if self.reply.is_retry || self.popped_topic().is_some() {
+            self.reconsume_times()
+        } else {
+            0
+        };
         let by_broker = u32::try_from(stored).unwrap_or(0);
         (by_broker + 1).saturating_add(self.redeliveries)
     }
@@ -263,7 +277,7 @@ impl Message {
         {
             return original;
         }
-        self.stored_topic()
+        self.popped_topic().unwrap_or_else(|| self.stored_topic())
     }
 
     /// The topic that this copy is in.

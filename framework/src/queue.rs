@@ -4,6 +4,9 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::sync::Arc;
 
+/// Begins the broker name of a static topic's queues.
+pub(crate) const LOGICAL_PREFIX: &str = "__syslo__";
+
 /// One queue of a topic on one broker: the unit that a group shares out among its members.
 ///
 /// Queues sort as Apache's Java client sorts them: by topic, broker name, then id.
@@ -34,6 +37,9 @@ impl MessageQueue {
     }
 
     /// The broker's name, such as `broker-a`. A master and its replicas share it.
+    ///
+    /// A static topic's queues move between brokers. As in Java, they have the made-up name
+    /// `__syslo__global__`.
     pub fn broker(&self) -> &str {
         &self.broker
     }
@@ -41,6 +47,11 @@ impl MessageQueue {
     /// The queue's number on its broker, from 0.
     pub fn id(&self) -> u32 {
         self.id
+    }
+
+    /// Whether it is a static topic's queue, whose broker name is made up.
+    pub(crate) fn is_logical(&self) -> bool {
+        self.broker.starts_with(LOGICAL_PREFIX)
     }
 }
 

@@ -104,7 +104,23 @@ async fn an_account_that_may_only_subscribe_consumes_and_wrong_keys_stop_the_sta
     Admin::connect(&admin).await.unwrap().create_topic("shared", 2).await.unwrap();
     java_and_rust_retry_each_others_failures(&cluster, &producer).await;
     a_pause_holds_an_account_that_may_only_subscribe(&cluster, &producer).await;
+    if !is_version_4() {
+        retries_from_pop_mode_need_no_further_right(&cluster, &producer).await;
+    }
     a_rotated_secret_is_taken_up_without_a_restart(&cluster, &producer).await;
+}
+
+/// The group has no offset there, as after a failover, so the message has to show whose it is.
+async fn retries_from_pop_mode_need_no_further_right(cluster: &OwnCluster, producer: &Producer) {
+    cluster.mqadmin("updateTopic -c DefaultCluster -t %RETRY%billing_orders -r 1 -w 1");
+    let retry =
+        Outgoing::new("%RETRY%billing_orders", "popped").property("ORIGIN_GROUP", "billing");
+    producer.send(retry).await.unwrap();
+    let seen = Recorder::default();
+    let app = start(cluster.app(&seen, &keys("app-user", "app-secret"))).await;
+    let delivery = seen.done.find("the retry", |it| it.body == "popped").await;
+    assert_eq!(delivery.topic, "orders");
+    stop(app).await;
 }
 
 async fn a_pause_holds_an_account_that_may_only_subscribe(

@@ -6,3 +6,4 @@ mod permissions;
 mod replica;
 mod retries;
 mod tls;
+mod version_5;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::future::join_all;
 use harness::{
-    BROKER_A, BROKER_B, Call, Draft, Fixture, Frame, Recorder, code, eventually, stop, unique,
+    BROKER_A, BROKER_B, Call, Draft, Fixture, Recorder, code, eventually, stop, unique,
     until_status,
 };
 use rocketmq_actors::{AppHandle, Outcome};
@@ -20,27 +20,6 @@ const LAG: &str = "lag GROUP --interval 100ms";
 
 async fn report(fixture: &Fixture) -> Value {
     fixture.rmqa(&format!("{LAG} --json")).await.json().remove(0)
-}
-
-/// Gives the topic these numbers of read and write queues and this permission, on one broker.
-async fn shape_topic(fixture: &Fixture, broker: &str, [read, write, perm]: [u32; 3]) {
-    let Fixture { topic, referee, .. } = fixture;
-    let request = (Frame::new(code::CREATE_TOPIC).with("topic", topic))
-        .with("defaultTopic", "TBW102")
-        .with("readQueueNums", read)
-        .with("writeQueueNums", write)
-        .with("perm", perm)
-        .with("topicFilterType", "SINGLE_TAG")
-        .with("order", false);
-    let ask = Frame::new(code::ROUTE).with("topic", topic);
-    // A name server can miss a change that is made at the same time as another test's.
-    let route = async || {
-        referee.demand(broker, request.clone()).await;
-        referee.demand(harness::NAME_SERVER, ask.clone()).await.json()
-    };
-    let is_shaped = |it: &Value| it["readQueueNums"] == read && it["perm"] == perm;
-    eventually("the route", route, |it| it["queueDatas"].as_array().unwrap().iter().any(is_shaped))
-        .await;
 }
 
 /// Starts an ordered member that fails on every queue's first message, and names that in `error`.
@@ -62,7 +41,7 @@ async fn lag_counts_the_messages_of_queues_that_may_not_be_read() {
         fixture.until_committed(4).await;
         stop(app).await;
         fixture.publish(4..12).await;
-        shape_topic(&fixture, BROKER_A, shape).await;
+        fixture.referee.shape_topic(&fixture.topic, BROKER_A, shape).await;
         let app = fixture.start(&seen, "").await;
         seen.done.count(12 - unread).await;
         fixture.until_committed(12 - unread as u64).await;
@@ -78,7 +57,7 @@ async fn lag_counts_the_messages_of_queues_that_may_not_be_read() {
 #[tokio::test]
 async fn check_fails_for_a_topic_that_one_of_its_brokers_does_not_let_be_read() {
     let fixture = Fixture::on(&[BROKER_A, BROKER_B], 1).await;
-    shape_topic(&fixture, BROKER_B, [1, 1, 2]).await;
+    fixture.referee.shape_topic(&fixture.topic, BROKER_B, [1, 1, 2]).await;
     let file = Mounted::new(&fixture, "");
     let ran = fixture.rmqa(&format!("check --config {}", file.path().display())).await;
     assert!(ran.code == 1 && ran.out.contains("may not be read on broker-b"), "{ran:?}");

@@ -41,11 +41,13 @@ impl OwnCluster {
 
     fn launcher(&self, arguments: &[&str]) -> String {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/cluster"));
-        command
-            .args(arguments)
-            .env("JAVA_OPTS", format!("-XX:TieredStopAtLevel=1 {}", self.java_options));
+        // Without TLS a server makes up no certificates, which would take half of its start.
+        let quick_start = "-XX:TieredStopAtLevel=1 -Dtls.server.mode=disabled";
+        command.args(arguments).env("JAVA_OPTS", format!("{quick_start} {}", self.java_options));
         let output = command.output().unwrap();
         assert!(output.status.success() || std::thread::panicking(), "{arguments:?}: {output:?}");
+        // Apache's tool reports a failure only here.
+        eprint!("{}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8_lossy(&output.stdout).into_owned()
     }
 
@@ -140,6 +142,13 @@ impl OwnCluster {
     pub fn flushed_offsets(&self, broker: &str) -> String {
         let path = self.folder.path().join(broker).join("store/config/consumerOffset.json");
         std::fs::read_to_string(path).unwrap_or_default().split_whitespace().collect()
+    }
+
+    /// Gives a replica that has not started its master's topics, which it would copy after a minute.
+    pub fn copy_topics(&self, master: &str, replica: &str) {
+        let topics = self.folder.path().join(master).join("store/config/topics.json");
+        let topics = std::fs::read_to_string(topics).unwrap();
+        self.write(&format!("{replica}/store/config/topics.json"), &topics);
     }
 
     /// Writes a file in the cluster's folder, and gives its whole path.

@@ -81,25 +81,37 @@ impl Referee {
 
     /// Creates or resizes `topic` on `broker`, and waits until the route shows it.
     pub async fn create_topic(&self, topic: &str, broker: &str, queues: u32) {
+        self.shape_topic(topic, broker, [queues, queues, 6]).await;
+    }
+
+    /// The same, with these numbers of read and write queues and this permission.
+    pub async fn shape_topic(&self, topic: &str, broker: &str, [read, write, perm]: [u32; 3]) {
         let request = Frame::new(code::CREATE_TOPIC)
             .with("topic", topic)
             .with("defaultTopic", "TBW102")
-            .with("readQueueNums", queues)
-            .with("writeQueueNums", queues)
-            .with("perm", 6)
+            .with("readQueueNums", read)
+            .with("writeQueueNums", write)
+            .with("perm", perm)
             .with("topicFilterType", "SINGLE_TAG")
             .with("order", false);
-        // The proxy lets any other topic take only one type of message.
-        let request = match self.has_proxy() {
-            true => request.with("attributes", "+message.type=MIXED"),
-            false => request,
-        };
         // Two changes at once can reach the name server with one version, and it ignores the second.
-        let routed = async || {
+        let route = async || {
             self.demand(broker, request.clone()).await;
-            self.queues(topic).await.iter().filter(|q| q.broker() == broker).count()
+            self.route(topic).await
         };
-        eventually("the topic's route", routed, |count| *count == queues as usize).await;
+        // A read-only broker takes the right to write from each of its topics.
+        let is_shaped = |it: &Value| {
+            it["brokerName"] == broker
+                && it["readQueueNums"] == read
+                && (it["perm"] == perm || (perm == 6 && it["perm"] == 4))
+        };
+        eventually("the topic's route", route, |it| items(&it["queueDatas"]).any(is_shaped)).await;
+    }
+
+    /// What the name server says of the topic, or null if it has no route.
+    pub async fn route(&self, topic: &str) -> Value {
+        let reply = self.ask(NAME_SERVER, Frame::new(code::ROUTE).with("topic", topic)).await;
+        if reply.code == NO_SUCH_TOPIC { Value::Null } else { reply.json() }
     }
 
     /// Makes `group` known to `broker`, as a member's first heartbeat would.
@@ -110,12 +122,8 @@ impl Referee {
 
     /// The topic's queues in order, or none if it has no route.
     pub async fn queues(&self, topic: &str) -> Vec<MessageQueue> {
-        let reply = self.ask(NAME_SERVER, Frame::new(code::ROUTE).with("topic", topic)).await;
-        if reply.code == NO_SUCH_TOPIC {
-            return Vec::new();
-        }
         let mut queues = Vec::new();
-        for data in items(&reply.json()["queueDatas"]) {
+        for data in items(&self.route(topic).await["queueDatas"]) {
             let ids = 0..data["readQueueNums"].as_u64().unwrap() as u32;
             queues.extend(ids.map(|id| MessageQueue::new(topic, text(&data["brokerName"]), id)));
         }
@@ -165,17 +173,7 @@ impl Referee {
         for queue in queues {
             let mut offset = 0;
             loop {
-                let request = about(code::PULL, queue)
-                    .with("consumerGroup", "referee")
-                    .with("queueOffset", offset)
-                    .with("maxMsgNums", 32)
-                    .with("sysFlag", 4)
-                    .with("subscription", "*")
-                    .with("expressionType", "TAG")
-                    .with("subVersion", 0)
-                    .with("commitOffset", 0)
-                    .with("suspendTimeoutMillis", 0);
-                let reply = self.ask(queue.broker(), request).await;
+                let reply = self.ask(queue.broker(), self.pull_request(queue, offset)).await;
                 if reply.code == NO_NEW_MESSAGE {
                     break;
                 }
@@ -185,6 +183,20 @@ impl Referee {
             }
         }
         messages
+    }
+
+    /// A pull that does not wait.
+    pub fn pull_request(&self, queue: &MessageQueue, offset: u64) -> Frame {
+        about(code::PULL, queue)
+            .with("consumerGroup", "referee")
+            .with("queueOffset", offset)
+            .with("maxMsgNums", 32)
+            .with("sysFlag", 4)
+            .with("subscription", "*")
+            .with("expressionType", "TAG")
+            .with("subVersion", 0)
+            .with("commitOffset", 0)
+            .with("suspendTimeoutMillis", 0)
     }
 
     /// The offset that is really stored. A plain query answers 0 for a young queue without one.

@@ -64,6 +64,9 @@ pub struct Frame {
     /// Set if the header is in the binary encoding, which a relay must preserve.
     #[serde(skip)]
     pub binary_language: Option<u8>,
+    /// Stands in for a `code` that does not fit 16 bits. Only a JSON header can carry it.
+    #[serde(skip)]
+    pub wide_code: Option<i32>,
 }
 
 impl Frame {
@@ -173,7 +176,11 @@ impl Frame {
     pub fn encode(&self) -> Vec<u8> {
         let header = match self.binary_language {
             Some(language) => self.binary_header(language),
-            None => serde_json::to_vec(self).unwrap(),
+            None => {
+                let mut header = serde_json::to_value(self).unwrap();
+                header["code"] = self.wide_code.unwrap_or(self.code.into()).into();
+                serde_json::to_vec(&header).unwrap()
+            }
         };
         let mut bytes = Vec::new();
         bytes.put_u32((4 + header.len() + self.body.len()) as u32);

@@ -23,6 +23,9 @@ pub struct Allocation {
     queues: Vec<MessageQueue>,
     /// In the order of the router's topics.
     topics: Vec<TopicShare>,
+    /// The queues with the group's retries from POP mode, and this member's share of them.
+    pop_retries: BTreeSet<MessageQueue>,
+    my_pop_retries: BTreeSet<MessageQueue>,
     duplicate: Trouble,
     idle: bool,
 }
@@ -38,17 +41,23 @@ struct TopicShare {
 impl Allocation {
     pub fn new(group: Rc<GroupContext>) -> Self {
         let topics = group.router.topics().iter().map(|_| TopicShare::default()).collect();
-        let (members, queues, duplicate) = Default::default();
-        Self { group, members, queues, topics, duplicate, idle: false }
+        let (members, queues, pop_retries, my_pop_retries, duplicate) = Default::default();
+        Self { group, members, queues, topics, pop_retries, my_pop_retries, duplicate, idle: false }
     }
 
     pub fn queues_on(&self, broker: &str) -> Vec<MessageQueue> {
-        self.queues.iter().filter(|queue| queue.broker() == broker).cloned().collect()
+        let queues = self.queues.iter().chain(&self.pop_retries);
+        queues.filter(|queue| self.group.client.host_of(queue) == broker).cloned().collect()
     }
 
     /// The brokers that have queues of the group's topics.
-    pub fn brokers(&self) -> BTreeSet<&str> {
-        self.queues.iter().map(MessageQueue::broker).collect()
+    pub fn brokers(&self) -> BTreeSet<String> {
+        let hosts = self.queues.iter().map(|queue| self.group.client.host_of(queue));
+        BTreeSet::from_iter(hosts).into_iter().map(String::from).collect()
+    }
+
+    pub fn set_pop_retries(&mut self, queues: BTreeSet<MessageQueue>) {
+        self.pop_retries = queues;
     }
 
     /// Whether some member is another client, such as Java's, that knows nothing of hand-overs.
@@ -71,11 +80,10 @@ impl Allocation {
     pub fn follow_routes(&mut self) {
         let names = self.group.router.topics().iter().map(|topic| topic.name());
         let routes = names.filter_map(|name| Some((name, self.group.client.route(name)?)));
-        let supported = routes.filter(|(_, route)| !route.is_static());
-        self.queues = supported.flat_map(|(name, route)| route.readable_queues(name)).collect();
+        self.queues = routes.flat_map(|(name, route)| route.readable_queues(name)).collect();
         self.queues.sort();
-        let brokers: BTreeSet<&str> = self.queues.iter().map(MessageQueue::broker).collect();
-        self.members.retain(|broker, _| brokers.contains(broker.as_str()));
+        let brokers = self.brokers();
+        self.members.retain(|broker, _| brokers.contains(broker));
     }
 
     /// The queues that this member should run. A topic that cannot be decided keeps its last share.
@@ -114,9 +122,32 @@ impl Allocation {
                 }
             }
         }
-        let mine: BTreeSet<_> = self.topics.iter().flat_map(|topic| &topic.mine).cloned().collect();
+        self.share_pop_retries(known);
+        let mine = self.topics.iter().flat_map(|topic| &topic.mine).chain(&self.my_pop_retries);
+        let mine = mine.cloned().collect();
         self.remark(&mine, now);
         mine
+    }
+
+    /// Java's pull consumer never reads these queues, so no strategy may give them out. The members
+    /// of this framework that read the original topic take turns at them.
+    fn share_pop_retries(&mut self, known: &Members) {
+        let Some(members) = self.members.values().next() else {
+            return self.my_pop_retries.retain(|queue| self.pop_retries.contains(queue));
+        };
+        let GroupContext { client, router, .. } = &*self.group;
+        let is_mine = |queue: &&MessageQueue| {
+            let topic = router.source(queue.topic()).and_then(|(_, it)| it.popped_topic());
+            let reads = |id: &str, topic| {
+                known.stands_in(id, topic) || (is_own_kind(id) && !known.ignores(id, topic))
+            };
+            let is_reader =
+                |id: &&String| *id == client.id() || topic.is_some_and(|it| reads(id, it));
+            let readers = Vec::from_iter(members.iter().filter(is_reader));
+            let turn = crc32fast::hash(queue.to_string().as_bytes()) as usize;
+            turn.checked_rem(readers.len()).is_some_and(|turn| readers[turn] == client.id())
+        };
+        self.my_pop_retries = self.pop_retries.iter().filter(is_mine).cloned().collect();
     }
 
     /// `None` while no broker of the topic has listed this member.
@@ -131,11 +162,6 @@ impl Allocation {
     ) -> Result<Option<BTreeSet<MessageQueue>>, String> {
         let (group, me) = (&self.group, self.group.client.id());
         match group.client.route(topic) {
-            Some(route) if route.is_static() => {
-                return Err(
-                    "it is a static topic, which is not supported; use an ordinary one".into()
-                );
-            }
             Some(_) => {}
             // It appears with the first heartbeat.
             None if topic.starts_with(RETRY_PREFIX) => return Ok(None),
@@ -157,7 +183,8 @@ impl Allocation {
             return Ok(Some(queues.into_iter().collect()));
         }
         // Every member prefers the same broker's list, so they agree even while the lists differ.
-        let list = queues.iter().find_map(|queue| self.members.get_key_value(queue.broker()));
+        let list =
+            queues.iter().find_map(|it| self.members.get_key_value(&*group.client.host_of(it)));
         let Some((broker, members)) = list else {
             return Ok(None);
         };

@@ -113,8 +113,9 @@ impl GroupHandle {
         status.concurrency = group.pool.with(|scheduler| scheduler.concurrency());
         let breakers = (0..group.handler_count()).map(|it| group.open_breaker(it, Instant::now()));
         status.open_breakers = breakers.flatten().collect();
-        let is_paused =
-            |queue: &MessageQueue| group.client.is_paused(self.name(), Some(queue.broker()));
+        let is_paused = |queue: &MessageQueue| {
+            group.client.is_paused(self.name(), Some(&group.client.host_of(queue)))
+        };
         let waiting =
             status.queues.iter().filter(|it| it.end.is_none() && !is_paused(&it.queue)).count();
         group.meters.concurrency.set(status.concurrency as f64);

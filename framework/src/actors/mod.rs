@@ -33,6 +33,7 @@ mod inquiries;
 mod join;
 mod orders;
 mod peers;
+mod pop_retries;
 mod process_queue;
 mod rebalance;
 mod supervisor;

@@ -17,6 +17,7 @@ use super::child::{Child, Exit, spawn};
 use super::command::{GroupCommand, Replies, Setup};
 use super::context::GroupContext;
 use super::drive::{Alarm, Driven, Driver, earliest};
+use super::pop_retries::PopRetries;
 use super::process_queue::{Command, ProcessQueue, TopicState};
 use crate::client::{GroupEvent, RequestError};
 use crate::flow::departures::{CONFIRM_AFTER, Departures};
@@ -120,6 +121,29 @@ impl Rebalance {
             false => self.allocation.decide(&controls.plan, &peers.members(), now),
         };
         self.handover.allocate(&queues, now);
+        self.follow_hosts(now);
+    }
+
+    fn follow_hosts(&mut self, now: Instant) {
+        let client = &self.setup.group.client;
+        self.handover.follow_hosts(|queue| client.host_of(queue).into_owned(), now);
+    }
+
+    /// Looks for retries from POP mode after `pause`, and from then on as often as for routes.
+    fn follow_pop_retries(&self, known: PopRetries, pause: Duration) {
+        self.then(
+            async move |group| {
+                sleep(pause).await;
+                (known.queues.clone(), known.refreshed(group).await)
+            },
+            |this, (before, found), now| {
+                if found.queues != before {
+                    this.allocation.set_pop_retries(found.queues.clone());
+                    this.reallocate(now);
+                }
+                this.follow_pop_retries(found, this.setup.group.client.plan().route_interval);
+            },
+        );
     }
 
     /// What is learned of another member may change this one's share, and what its queues pull.
@@ -151,10 +175,10 @@ impl Rebalance {
             self.then(fetch, |_, (), _| ());
         }
         for broker in self.allocation.brokers() {
-            let watch = self.brokers.entry(broker.to_owned()).or_default();
+            let watch = self.brokers.entry(broker.clone()).or_default();
             watch.ask_again = std::mem::replace(&mut watch.asking, true);
             if !watch.ask_again {
-                let (asked, broker) = (broker.to_owned(), broker.to_owned());
+                let asked = broker.clone();
                 self.then(
                     async move |group| listed_members(group, &asked).await,
                     move |this, members, now| this.take_members(&broker, members, now),
@@ -288,10 +312,11 @@ impl Rebalance {
     /// `refused` tells whether another member holds any of the locks.
     fn note_lock_reply(&mut self, broker: &str, refused: Result<bool, RequestError>, now: Instant) {
         let overdue = |since: Instant| now - since > self.setup.longest_handover();
+        let client = &self.setup.group.client;
         let stuck = self
             .handover
             .waiting()
-            .find(|(queue, since)| queue.broker() == broker && since.is_some_and(overdue));
+            .find(|(queue, since)| client.host_of(queue) == broker && since.is_some_and(overdue));
         let problem = match (&refused, stuck) {
             (Err(error), _) => Some(error.to_string()),
             (Ok(_), Some((queue, _))) => {
@@ -472,6 +497,9 @@ impl Actor for Rebalance {
         let mut events = self.setup.group.client.listen(self.setup.group.name());
         ctx.add_stream(poll_fn(move |cx| events.poll_recv(cx)));
         self.follow_peers();
+        if self.setup.group.router.pop_retry_topics().next().is_some() {
+            self.follow_pop_retries(PopRetries::default(), Duration::ZERO);
+        }
         ctx.spawn(Driver);
     }
 }
@@ -485,9 +513,14 @@ impl StreamHandler<GroupEvent> for Rebalance {
                 self.doubts_routes = true;
                 self.ask_by(now);
             }
-            GroupEvent::RouteChanged => self.ask_by(now),
+            GroupEvent::RouteChanged => {
+                self.follow_hosts(now);
+                self.tell_all(|| Command::ServersChanged);
+                self.ask_by(now);
+            }
             GroupEvent::Disconnected { broker } => {
                 self.handover.disconnected(&broker, now);
+                self.tell_all(|| Command::ServersChanged);
                 self.ask_by(now);
             }
             GroupEvent::Reset(offsets) => {
@@ -558,9 +591,9 @@ impl Rebalance {
             replies.send(warning.map(Report::Warning));
         }
         let waiting = self.handover.waiting().map(|(queue, refused_since)| {
-            let failure =
-                self.brokers.get(queue.broker()).and_then(|it| it.lock_trouble.summary(now));
-            let cause = match (self.setup.group.outage(queue.broker()), refused_since) {
+            let host = &*self.setup.group.client.host_of(queue);
+            let failure = self.brokers.get(host).and_then(|it| it.lock_trouble.summary(now));
+            let cause = match (self.setup.group.outage(host), refused_since) {
                 (Some(outage), _) => outage,
                 (None, Some(since)) => {
                     format!("another member has held it for {}", rough(now - since))

@@ -232,9 +232,7 @@ impl Checker<'_> {
         let queues = route.readable_queues(topic);
         let before = self.findings.len();
         let mut faults = Vec::from_iter(route.queue_datas.iter().filter_map(hidden_queues));
-        if route.is_static() {
-            faults.push("is static, which is not supported".to_owned());
-        } else if queues.is_empty() && faults.is_empty() {
+        if queues.is_empty() && faults.is_empty() {
             faults.push("has no queue".to_owned());
         }
         faults.iter().for_each(|fault| self.note(ERROR, group, format!("topic {topic} {fault}")));
@@ -247,7 +245,8 @@ impl Checker<'_> {
             // The proxy approves of any condition, without asking the broker.
             let checked = conditions.iter().filter(|_| !client.is_behind_proxy());
             for condition in checked.filter_map(|it| it.for_broker()) {
-                let (broker, sql) = (queue.broker(), Subscription::sql(topic, condition, 0));
+                let (broker, sql) =
+                    (&*client.host_of(queue), Subscription::sql(topic, condition, 0));
                 match client.check_subscription(group, broker, &sql).await {
                     Ok(()) => {
                         self.note(OK, group, format!("{broker} can evaluate SQL for topic {topic}"))

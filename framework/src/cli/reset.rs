@@ -79,6 +79,11 @@ impl Reset {
         }
         if self.execute && self.queue.is_some() {
             one_queue::reset(session, &group, &roll, &moves[0]).await?;
+        } else if self.execute && moves[0].queue.is_logical() {
+            // A broker would reset each physical queue of a static topic on its own.
+            for planned in &moves {
+                one_queue::reset(session, &group, &roll, planned).await?;
+            }
         } else if self.execute {
             let infos = roll.members.iter().filter_map(|member| member.info.as_ref().ok());
             let running =

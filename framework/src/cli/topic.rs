@@ -88,7 +88,10 @@ async fn describe(session: &Session, topic: String) -> Result<Listed, RequestErr
     let mut brokers: Vec<_> =
         route.queue_datas.iter().map(|data| data.broker_name.clone()).collect();
     brokers.sort();
-    let queues = route.queue_datas.iter().map(|data| i64::from(data.read_queue_nums)).sum();
+    let queues = match route.is_static() {
+        true => route.readable_queues(&topic).len() as i64,
+        false => route.queue_datas.iter().map(|data| i64::from(data.read_queue_nums)).sum(),
+    };
     Ok(Listed { topic, queues, brokers, readable: allows(PERM_READ), writable: allows(PERM_WRITE) })
 }
 

@@ -130,6 +130,11 @@ impl Admin {
             return Err(AdminError::NoBroker);
         }
         let route = self.client.fetch_route(name).await?.unwrap_or_default();
+        if route.is_static() {
+            return Err(AdminError::Invalid(format!(
+                "topic {name:?} is static; change it with `mqadmin updateStaticTopic`"
+            )));
+        }
         for data in &route.queue_datas {
             refuse_to_shrink(name, &data.broker_name, data.read_queue_nums, queues)?;
         }

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
+use std::pin::pin;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,7 +43,10 @@ impl Client {
             (connection.address.clone(), Instant::now(), &self.plan().hooks);
         let mut request = Request { server: &server, frame: request };
         hooks.each(|hook| hook.before(&mut request));
-        let reply = self.exchange_signed(connection, &request.frame, load, patience).await;
+        let reply = {
+            let exchange = pin!(self.exchange_signed(connection, &request.frame, load, patience));
+            self.watch_for_failover(&server, load, exchange).await
+        };
         if !hooks.is_empty() {
             let seen = reply.as_ref().map_err(ToString::to_string);
             let response = Response { reply: seen, took: sent.elapsed() };

@@ -72,6 +72,11 @@ pub(super) enum Failure {
         "broker {0:?} has no master, and a replica cannot serve this request; start its master"
     )]
     NoMaster(String),
+    #[error(
+        "no broker that the name server knows hosts the static topic's queue {0}; check that its \
+         brokers are running"
+    )]
+    NoHost(crate::MessageQueue),
     #[error("no topic of a running consumer group has a route to broker {0:?}")]
     NoGroupOnBroker(String),
     #[error(
@@ -181,7 +186,7 @@ impl RequestError {
     /// Whether there was no server to connect to, or the connection was lost. In that last case
     /// the request may still have taken effect.
     pub fn is_unreachable(&self) -> bool {
-        matches!(*self.0, Failure::UnknownBroker(_) | Failure::NoMaster(_))
+        matches!(*self.0, Failure::UnknownBroker(_) | Failure::NoMaster(_) | Failure::NoHost(_))
             || self.causes().any(|cause| {
                 matches!(cause, Cause::Unreachable(_) | Cause::Lost(_) | Cause::BehindProxy(_))
             })

@@ -67,7 +67,8 @@ impl Client {
     ///
     /// The reply is tiny, whatever the size of the messages.
     pub async fn earliest_store_time(&self, queue: &MessageQueue) -> Option<i64> {
-        let broker = queue.broker();
+        // Brokers answer for the wrong queue of a static topic.
+        let broker = Some(queue.broker()).filter(|_| !queue.is_logical())?;
         let address = self.locate(broker, Role::Master).await.ok()?.address;
         if self.state().is_unreachable(&address) || self.state().hides_store_times.contains(broker)
         {

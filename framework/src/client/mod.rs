@@ -3,7 +3,8 @@
 //! [`requests`] and [`hand_back`] name a broker, [`routes`] finds its address, and [`calls`] sends
 //! on the one [`connection`] to it, when that connection's [`traffic`] has room.
 //! In the background [`membership`] keeps each group registered
-//! on every broker of its routes, and [`polling`] keeps those routes fresh. [`events`] tells the
+//! on every broker of its routes, and [`polling`] keeps those routes fresh. [`failover`] follows a
+//! broker to its new master, and [`static_topics`] a queue to its new broker. [`events`] tells the
 //! groups what changed. [`secrets`] follows the files of keys and certificates, and [`refusal`]
 //! says why a server has refused a request. [`proxy`] has what differs behind RocketMQ 5's proxy.
 
@@ -16,6 +17,7 @@ mod discovery;
 mod environment;
 mod error;
 mod events;
+mod failover;
 #[cfg(feature = "cli")]
 mod group_settings;
 mod hand_back;
@@ -26,13 +28,16 @@ mod membership;
 mod name_servers;
 mod pauses;
 mod polling;
+mod pop_retries;
 mod producer;
 mod proxy;
 mod refusal;
+mod replica_offsets;
 mod requests;
 mod routes;
 mod secrets;
 mod send;
+mod static_topics;
 #[cfg(test)]
 mod tests;
 #[cfg(any(feature = "cli", all(test, feature = "testing")))]
@@ -73,6 +78,8 @@ pub use producer::{
 pub(crate) use producer::{NOT_THROUGH_PROXY, Undelivered};
 pub(crate) use refusal::paused_on_broker;
 pub(crate) use requests::{PullReply, PullRequest, PullStatus};
+#[cfg(feature = "cli")]
+pub(crate) use static_topics::StoredRanges;
 pub(crate) use trace::Tracer;
 #[cfg(any(feature = "embedded", test, fuzzing))]
 pub(crate) use wire::read_frame;
@@ -140,6 +147,8 @@ struct State {
     keepers: BTreeMap<Arc<str>, membership::KeeperHandle>,
     outlets: hand_back::Outlets,
     denials: denials::Denials,
+    failover: failover::Failover,
+    replica_offsets: replica_offsets::ReplicaOffsets,
     proxy: proxy::Proxy,
     /// By group.
     pauses: BTreeMap<String, pauses::GroupPauses>,

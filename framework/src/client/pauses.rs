@@ -54,7 +54,8 @@ impl Client {
 
     /// Takes in the reply to a pull that was made at `sent`.
     pub(super) fn note_pull(&self, pull: &PullRequest<'_>, sent: Instant, reply: &Frame) {
-        let (mut state, broker) = (self.state(), pull.queue.broker());
+        let broker = &*self.host_of(pull.queue);
+        let mut state = self.state();
         let Some(GroupPauses { paused, asked }) = state.pauses.get_mut(pull.group) else { return };
         let asked = asked.entry(broker.to_owned()).or_default();
         asked.sent = asked.sent.max(Some(sent));
@@ -92,13 +93,19 @@ impl Client {
     ///
     /// The queue and the offset are real ones, because a broker logs a warning for any other.
     pub async fn check_pause(&self, group: &str, queue: &MessageQueue, offset: u64) -> Option<u64> {
-        let target = self.locate(queue.broker(), Role::Prefer(0)).await.ok()?;
+        let host = self.host_of(queue);
+        let target = self.locate(&host, Role::Prefer(0)).await.ok()?;
         let nothing = TagExpression::AnyOf(vec![NO_TAG.to_owned()]);
         let subscription = &Subscription::tags(queue.topic(), &nothing, 0);
         let pull =
             PullRequest { group, queue, offset, count: 1, hold: None, subscription, broker_id: 0 };
-        let connection = self.pull_connection(queue.broker(), &target.address);
-        let reply = self.pull_on(&connection, target.is_master, pull, Load::Light).await.ok()?;
+        let connection = self.pull_connection(&host, &target.address);
+        let reply = self.pull_on(&connection, target.is_master, pull, Load::Light).await;
+        if let Err(error) = &reply {
+            // A long poll gives no sign when its queue has moved.
+            self.has_moved(queue, &host, error.code()).await;
+        }
+        let reply = reply.ok()?;
         (reply.status == PullStatus::OffsetReset).then_some(reply.next)
     }
 }

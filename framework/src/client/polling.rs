@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{join, join_all};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::membership::Group;
@@ -16,6 +16,10 @@ pub(super) const RECOVERY: Backoff = Backoff::new(SHORTEST_PAUSE, Duration::from
 
 impl Client {
     pub(super) async fn poll_routes(self) {
+        join(self.poll_topics(), self.await_failovers()).await;
+    }
+
+    async fn poll_topics(&self) {
         let interval = self.plan().route_interval;
         let mut everything_due = Instant::now() + interval;
         let mut backoff = RECOVERY;

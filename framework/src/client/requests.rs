@@ -18,13 +18,13 @@ use super::traffic::{Load, Sighting, Source};
 use crate::message::{self, DecodeOptions};
 use crate::protocol::{
     CheckRequest, ConsumerConnections, ConsumerList, Frame, LockReply, LockRequest, OffsetTable,
-    RunningInfo, Subscription, TOOLS_GROUP, json, pull_flag, request, response,
+    RunningInfo, Subscription, TOOLS_GROUP, json, pull_flag, request, response, stored,
 };
 use crate::{Message, MessageQueue};
 
 /// A broker looks for expired holds this often.
 const HOLD_SLACK: Duration = Duration::from_secs(5);
-const FAR_PAST_THE_END: u64 = 1 << 62;
+pub(super) const FAR_PAST_THE_END: u64 = 1 << 62;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct PullRequest<'a> {
@@ -111,10 +111,10 @@ impl Client {
     ///
     /// Such a pull ends by itself once its connection stops making progress.
     pub fn last_pulling(&self, group: &str, queue: &MessageQueue) -> Option<Instant> {
-        let state = self.state();
-        let addresses = state.brokers.get(queue.broker())?.addresses();
+        let (host, state) = (self.host_of(queue), self.state());
+        let addresses = state.brokers.get(&*host)?.addresses();
         let connections = addresses.filter_map(|address| state.connections.get(address));
-        let connections = connections.chain(state.channels_to(queue.broker()));
+        let connections = connections.chain(state.channels_to(&host));
         connections.filter_map(|it| it.last_pulling(Source::new(group, queue, 1))).max()
     }
 
@@ -123,9 +123,24 @@ impl Client {
         pull: PullRequest<'_>,
         load: fn(Source) -> Load,
     ) -> Result<PullReply, RequestError> {
-        let target =
-            self.locate(pull.queue.broker(), Role::Prefer(pull.broker_id.cast_signed())).await?;
-        let (broker, address) = (pull.queue.broker(), &target.address);
+        let host = self.find_host(pull.queue).await?;
+        match self.pull_from(&host, pull, load).await {
+            Err(error) if self.has_moved(pull.queue, &host, error.code()).await => {
+                let pull = PullRequest { broker_id: 0, ..pull };
+                Box::pin(self.pull_from(&self.host_of(pull.queue), pull, load)).await
+            }
+            reply => reply,
+        }
+    }
+
+    async fn pull_from(
+        &self,
+        broker: &str,
+        pull: PullRequest<'_>,
+        load: fn(Source) -> Load,
+    ) -> Result<PullReply, RequestError> {
+        let target = self.locate(broker, Role::Prefer(pull.broker_id.cast_signed())).await?;
+        let address = &target.address;
         let connection = self.connection_for(broker, address, Purpose::LongPolls);
         let source = Source::new(pull.group, pull.queue, pull.count);
         // A long poll takes no turn, so it is sent only where no backlog can answer it.
@@ -190,6 +205,7 @@ impl Client {
             .with("subscription", &pull.subscription.expression)
             .with("expressionType", pull.subscription.kind)
             .with("subVersion", pull.subscription.version);
+        let request = self.addressed(pull.queue, request);
         let held = pull.hold.map_or(Duration::ZERO, |hold| hold + HOLD_SLACK);
         let sent = Instant::now();
         let reply =
@@ -209,6 +225,9 @@ impl Client {
             },
             _ => return Err(reply.refusal()),
         };
+        // A static topic's records have their offsets in the physical queue.
+        let delta = reply.frame.field("offsetDelta").map(|_| reply.field("offsetDelta"));
+        let delta = delta.transpose()?.filter(|delta| *delta != 0);
         Ok(PullReply {
             status,
             next: reply.field("nextBeginOffset")?,
@@ -216,7 +235,10 @@ impl Client {
             max: reply.field("maxOffset")?,
             suggested_broker: reply.field("suggestWhichBrokerId")?,
             from_master,
-            body: reply.frame.body,
+            body: match delta {
+                Some(delta) => stored::shift_offsets(&reply.frame.body, delta),
+                None => reply.frame.body,
+            },
         })
     }
 
@@ -228,11 +250,13 @@ impl Client {
     ) -> Result<Option<u64>, RequestError> {
         let request =
             about_group(request::QUERY_OFFSET, group, queue).with("setZeroIfNotFound", false);
-        let reply = self.call_broker(queue.broker(), Role::Any, request).await?;
+        let reply = self.call_queue(queue, request).await?;
         if reply.frame.code == response::QUERY_NOT_FOUND {
             return Ok(None);
         }
-        reply.success()?.field("offset").map(Some)
+        let offset = reply.success()?.field("offset")?;
+        self.note_stored(group, queue, offset);
+        Ok(Some(offset))
     }
 
     /// Whether `broker` has shown itself to be a 4.x release, which answers 0 for "no offset".
@@ -274,7 +298,12 @@ impl Client {
     ) -> Result<(), RequestError> {
         let request =
             about_group(request::UPDATE_OFFSET, group, queue).with("commitOffset", offset);
-        self.call_broker(queue.broker(), Role::Any, request).await?.success().map(drop)
+        self.call_queue(queue, request).await?.success()?;
+        self.note_stored(group, queue, offset);
+        if queue.is_logical() {
+            Box::pin(self.void_later_offsets(group, queue, offset)).await?;
+        }
+        Ok(())
     }
 
     pub async fn min_offset(&self, queue: &MessageQueue) -> Result<u64, RequestError> {
@@ -295,7 +324,10 @@ impl Client {
     ) -> Result<u64, RequestError> {
         match self.offset(queue, about(code, queue)).await {
             Err(error) if error.is_denied() => {
-                self.peek(queue, FAR_PAST_THE_END, 1).await.map(of_pull).map_err(|_| error)
+                // The reply about a logical queue has the bounds of one segment.
+                let is_oldest = queue.is_logical() && code == request::MIN_OFFSET;
+                let offset = if is_oldest { 0 } else { FAR_PAST_THE_END };
+                self.peek(queue, offset, 1).await.map(of_pull).map_err(|_| error)
             }
             result => result,
         }
@@ -340,8 +372,11 @@ impl Client {
         time: SystemTime,
     ) -> Result<u64, RequestError> {
         let millis = epoch_millis(time);
+        if queue.is_logical() {
+            return Box::pin(self.search_segments(queue, millis)).await;
+        }
         let search = |millis| about(request::SEARCH_OFFSET, queue).with("timestamp", millis);
-        let found = self.call_broker(queue.broker(), Role::Any, search(millis)).await?.success()?;
+        let found = self.call_queue(queue, search(millis)).await?.success()?;
         if !found.frame.finds_nearest() {
             return found.field("offset");
         }
@@ -376,7 +411,7 @@ impl Client {
     }
 
     async fn offset(&self, queue: &MessageQueue, request: Frame) -> Result<u64, RequestError> {
-        self.call_broker(queue.broker(), Role::Any, request).await?.success()?.field("offset")
+        self.call_queue(queue, request).await?.success()?.field("offset")
     }
 
     /// Takes or renews locks, and gives those that were granted. Only a master's locks count.

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::calls::Reply;
 use super::error::{Failure, RequestError};
 use super::events::GroupEvent;
+use super::static_topics::KnownRanges;
 use super::{Client, State};
 use crate::protocol::{BrokerData, ClusterInfo, Frame, MASTER_ID, TopicRoute, request, response};
 
@@ -21,6 +22,8 @@ pub(super) struct Topic {
     /// Fetches are numbered, so that a late answer cannot replace a newer one.
     last_started: u64,
     last_applied: u64,
+    /// Of a static topic, by the id of the logical queue.
+    pub ranges: BTreeMap<u32, KnownRanges>,
 }
 
 #[derive(Default)]
@@ -39,6 +42,10 @@ impl Broker {
     /// The master first.
     pub fn addresses(&self) -> impl Iterator<Item = &Arc<str>> {
         self.addresses.values()
+    }
+
+    pub fn replicas(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.addresses().skip(self.master().is_some().into())
     }
 
     /// The master, or else the first replica.
@@ -112,12 +119,45 @@ impl Client {
             _ => reply.success()?.body().map(Some),
         };
         let routes = self.call_name_servers(request, read).await?;
-        let route = complete(routes.into_iter().reduce(TopicRoute::merge)).await.map(Arc::new);
+        let mut route = routes.into_iter().reduce(TopicRoute::merge);
+        if let Some(route) = &mut route {
+            self.correct_acting_masters(route).await?;
+            // A name server that has just restarted knows only some of a static topic's brokers.
+            if let Some(known) = self.route(topic).filter(|_| route.is_static()) {
+                route.add_mappings(&known);
+            }
+        }
+        let route = complete(route).await.map(Arc::new);
         let (route, changed) = self.state().learn_route(topic, number, route);
         if changed {
+            self.note_masters();
             self.wake_keepers();
         }
         Ok(route)
+    }
+
+    /// Gives an acting master its own id again, which the list of the cluster shows.
+    ///
+    /// It is a replica: it may lack offsets and messages, and takes no sends.
+    async fn correct_acting_masters(&self, route: &mut TopicRoute) -> Result<(), RequestError> {
+        if self.is_behind_proxy() || route.doubtful_masters().next().is_none() {
+            return Ok(());
+        }
+        let mut cluster = Box::pin(self.fetch_cluster()).await?.broker_addr_table;
+        for broker in route.doubtful_masters() {
+            let listed = cluster.remove(&broker.broker_name);
+            broker.broker_addrs = listed.map(|it| it.broker_addrs).unwrap_or_default();
+        }
+        Ok(())
+    }
+
+    async fn fetch_cluster(&self) -> Result<ClusterInfo, RequestError> {
+        let read = |reply: Reply| {
+            let cluster: ClusterInfo = reply.success()?.body()?;
+            Ok(Some(cluster).filter(|it| !it.broker_addr_table.is_empty()))
+        };
+        let clusters = self.call_name_servers(Frame::request(request::CLUSTER_INFO), read).await?;
+        Ok(clusters.into_iter().reduce(ClusterInfo::merge).unwrap_or_default())
     }
 
     /// Learns every broker that a name server knows, and names those that have a master.
@@ -131,13 +171,9 @@ impl Client {
         if self.is_behind_proxy() {
             return self.brokers_behind_proxy().await;
         }
-        let read = |reply: Reply| {
-            let cluster: ClusterInfo = reply.success()?.body()?;
-            Ok(Some(cluster).filter(|it| !it.broker_addr_table.is_empty()))
-        };
-        let clusters = self.call_name_servers(Frame::request(request::CLUSTER_INFO), read).await?;
-        let cluster = clusters.into_iter().reduce(ClusterInfo::merge).unwrap_or_default();
+        let cluster = self.fetch_cluster().await?;
         if self.state().learn_brokers(cluster.broker_addr_table.values()) {
+            self.note_masters();
             self.wake_keepers();
         }
         Ok(cluster.broker_addr_table.into_values().collect())
@@ -173,7 +209,8 @@ impl State {
     pub(super) fn broker_data(&self, name: &str) -> Option<BrokerData> {
         let Broker { cluster, addresses, .. } = self.brokers.get(name)?;
         let broker_addrs = addresses.iter().map(|(id, at)| (*id, at.to_string())).collect();
-        Some(BrokerData { cluster: cluster.clone(), broker_name: name.to_owned(), broker_addrs })
+        let (cluster, broker_name) = (cluster.clone(), name.to_owned());
+        Some(BrokerData { cluster, broker_name, broker_addrs, ..BrokerData::default() })
     }
 
     /// Gives the newest answer, and whether anything changed.
@@ -193,6 +230,7 @@ impl State {
         let is_new = entry.route.as_ref() != Some(&route);
         if is_new {
             entry.route = Some(route.clone());
+            entry.ranges.clear();
         }
         let moved = self.learn_brokers(&route.broker_datas);
         if is_new {

@@ -64,6 +64,8 @@ pub(super) struct Stored {
     /// Its code is success, or one of those that say which copy is not yet safe.
     pub reply: Reply,
     pub connection: Arc<Connection>,
+    /// The name of the broker that has it. That of a static topic's queue is made up.
+    pub broker: String,
 }
 
 impl Client {
@@ -73,9 +75,12 @@ impl Client {
         queue: &MessageQueue,
         payload: &Payload,
     ) -> Result<Stored, RequestError> {
-        let connection = self.broker_connection(queue.broker(), Role::Master).await?;
+        let broker = self.find_host(queue).await?.into_owned();
+        let connection = self.broker_connection(&broker, Role::Master).await?;
         let reply = self.send_on(&connection, sender, queue, payload).await?;
-        Ok(Stored { offset: reply.field("queueOffset")?, reply, connection })
+        // It is -1 while a static topic's queue is moving.
+        let offset = reply.field::<i64>("queueOffset")?.try_into().unwrap_or(u64::MAX);
+        Ok(Stored { offset, reply, connection, broker })
     }
 
     pub(super) async fn send_for_reply(
@@ -84,7 +89,7 @@ impl Client {
         queue: &MessageQueue,
         payload: &Payload,
     ) -> Result<Reply, RequestError> {
-        let master = self.broker_connection(queue.broker(), Role::Master).await?;
+        let master = self.broker_connection(&self.find_host(queue).await?, Role::Master).await?;
         self.send_on(&master, sender, queue, payload).await
     }
 

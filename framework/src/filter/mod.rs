@@ -26,7 +26,7 @@ use crate::Message;
 use crate::config::{GroupPlan, Model, Reader};
 use crate::flow::dispatch::{Destination, LaneId};
 use crate::message::OrderKey;
-use crate::protocol::{Subscription, retry_topic};
+use crate::protocol::{Subscription, pop_retry_topics, retry_topic};
 
 const LANE_BITS: u32 = 42;
 
@@ -34,6 +34,8 @@ pub(crate) struct Router {
     group: String,
     /// Sorted by name, but with the retry topic last.
     topics: Vec<TopicFilter>,
+    /// The topics that may hold the group's retries from POP mode. It does not subscribe to them.
+    pop_retries: Vec<TopicFilter>,
     /// For each handler.
     gates: Vec<Gate>,
     order_key: Option<OrderKey>,
@@ -45,8 +47,9 @@ pub(crate) struct TopicFilter {
     pub by_tags: Subscription,
     /// Selects all that the handlers take, where a broker can be trusted with that.
     pub by_sql: Option<Subscription>,
-    /// Empty for the retry topic.
+    /// Empty for a retry topic.
     claims: Vec<Claim>,
+    popped_topic: Option<String>,
     /// How many of the topic's messages have gone by, taken or not.
     passed: Cell<u64>,
 }
@@ -58,6 +61,11 @@ impl TopicFilter {
 
     pub fn is_retry(&self) -> bool {
         self.claims.is_empty()
+    }
+
+    /// For a topic with retries from POP mode, the topic that they come from.
+    pub fn popped_topic(&self) -> Option<&str> {
+        self.popped_topic.as_deref()
     }
 
     /// Whether some handler takes each message of the topic.
@@ -97,17 +105,26 @@ impl Router {
         let filter = |topic: &str, claims: Vec<Claim>| {
             let filters: Vec<_> = claims.iter().map(|it| (&it.tags, it.sql.as_ref())).collect();
             let (by_tags, by_sql) = subscriptions(topic, &filters, version);
-            TopicFilter { by_tags, by_sql, claims, passed: Cell::new(0) }
+            TopicFilter { by_tags, by_sql, claims, popped_topic: None, passed: Cell::new(0) }
         };
         let mut topics: Vec<_> =
             by_topic.into_iter().map(|(topic, claims)| filter(topic, claims)).collect();
+        let mut pop_retries = Vec::new();
         if plan.model == Model::Clustering && !matches!(plan.reader, Reader::Assignee(_)) {
+            for original in topics.iter().map(TopicFilter::name) {
+                let names = pop_retry_topics(&plan.name, original).into_iter();
+                for name in names.filter(|name| topics.iter().all(|it| it.name() != name)) {
+                    let popped_topic = Some(original.to_owned());
+                    pop_retries.push(TopicFilter { popped_topic, ..filter(&name, Vec::new()) });
+                }
+            }
             topics.push(filter(&retry_topic(&plan.name), Vec::new()));
         }
         topics.iter().for_each(|topic| topic.log_warnings(&plan.name));
         Self {
             group: plan.name.clone(),
             topics,
+            pop_retries,
             gates: plan.handlers.iter().map(|handler| hooks.gate(&plan.name, handler)).collect(),
             order_key: plan.key().cloned(),
             warned_of_missing_key: Cell::new(false),
@@ -117,6 +134,19 @@ impl Router {
 
     pub fn topics(&self) -> &[TopicFilter] {
         &self.topics
+    }
+
+    pub fn pop_retry_topics(&self) -> impl Iterator<Item = &str> {
+        self.pop_retries.iter().map(TopicFilter::name)
+    }
+
+    /// The filter of any topic that the group pulls from, with its index for [`Self::source_at`].
+    pub fn source(&self, topic: &str) -> Option<(usize, &TopicFilter)> {
+        self.topics.iter().chain(&self.pop_retries).enumerate().find(|(_, it)| it.name() == topic)
+    }
+
+    pub fn source_at(&self, index: usize) -> &TopicFilter {
+        self.topics.get(index).unwrap_or_else(|| &self.pop_retries[index - self.topics.len()])
     }
 
     /// Counts messages of `source` that have been routed, or that the broker has filtered out.
@@ -148,6 +178,10 @@ impl Router {
             return Some(Destination { handler: None, lane: !message.offset(), defect });
         }
         let handler = if source.is_retry() {
+            // Another group's retries can share the name of the topic.
+            if source.popped_topic.is_some() && message.popped_topic().is_none() {
+                return None;
+            }
             self.handler_for(message)
         } else {
             self.claimant(source, message)
@@ -179,7 +213,10 @@ impl Router {
 
     /// The handler of a message, by the topic that it was first sent to.
     pub fn handler_for(&self, message: &Message) -> Option<usize> {
-        let original = self.topics.iter().find(|topic| topic.name() == message.whole_topic())?;
+        let named = |name: &str| self.topics.iter().find(|topic| topic.name() == name);
+        // A handler can name a topic with retries from POP mode as its own.
+        let original =
+            named(message.whole_topic()).or_else(|| named(message.origin().queue.topic()))?;
         self.claimant(original, message)
     }
 

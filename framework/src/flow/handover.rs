@@ -86,6 +86,8 @@ enum Lock {
 }
 
 struct Claim {
+    /// The broker that keeps its lock.
+    host: String,
     wanted: bool,
     phase: Phase,
     lock: Lock,
@@ -166,7 +168,22 @@ impl Handover {
             claim.wanted = queues.contains(queue);
         }
         for queue in queues {
-            self.claims.entry(queue.clone()).or_insert_with(|| Claim::new(self.locking, now));
+            self.claims
+                .entry(queue.clone())
+                .or_insert_with(|| Claim::new(queue.broker(), self.locking, now));
+        }
+    }
+
+    /// Takes the brokers that host the queues. A lock does not move with a static topic's queue.
+    pub fn follow_hosts(&mut self, host_of: impl Fn(&MessageQueue) -> String, now: Instant) {
+        for (queue, claim) in self.claims.iter_mut().filter(|(queue, _)| queue.is_logical()) {
+            let host = host_of(queue);
+            if host != claim.host {
+                (claim.host, claim.ask_at) = (host, now);
+                if let Lock::Held { .. } = claim.lock {
+                    claim.lock = Lock::Doubted;
+                }
+            }
         }
     }
 
@@ -181,7 +198,9 @@ impl Handover {
     ) {
         let broken = self.busy.remove(broker).unwrap_or_default();
         for queue in queues {
-            let Some(claim) = self.claims.get_mut(queue) else { continue };
+            let Some(claim) = self.claims.get_mut(queue).filter(|it| it.host == broker) else {
+                continue;
+            };
             let give_up = match granted.map(|granted| granted.contains(queue)) {
                 // The broker that granted this may be gone, and its locks with it.
                 Some(true) if broken => false,
@@ -199,7 +218,9 @@ impl Handover {
                     now - *claim.refused_since.get_or_insert(now) >= self.patience
                 }
                 None => {
-                    claim.ask_at = now + RETRY_AFTER_FAILURE;
+                    // The request may have failed because the broker has a new master.
+                    claim.ask_at =
+                        now + if broken { RETRY_AFTER_REFUSAL } else { RETRY_AFTER_FAILURE };
                     !matches!(claim.lock, Lock::Held { .. })
                 }
             };
@@ -213,8 +234,8 @@ impl Handover {
     pub fn unlocked(&mut self, broker: &str, queues: &[MessageQueue], now: Instant) {
         self.busy.remove(broker);
         for queue in queues {
-            if self.claims.remove(queue).is_some_and(|claim| claim.wanted) {
-                self.claims.insert(queue.clone(), Claim::new(self.locking, now));
+            if let Some(claim) = self.claims.remove(queue).filter(|claim| claim.wanted) {
+                self.claims.insert(queue.clone(), Claim::new(&claim.host, self.locking, now));
             }
         }
     }
@@ -234,7 +255,7 @@ impl Handover {
         if let Some(broken) = self.busy.get_mut(broker) {
             *broken = true;
         }
-        for (_, claim) in self.claims.iter_mut().filter(|(queue, _)| queue.broker() == broker) {
+        for claim in self.claims.values_mut().filter(|claim| claim.host == broker) {
             if let Lock::Held { .. } = claim.lock {
                 (claim.lock, claim.ask_at) = (Lock::Doubted, now);
             }
@@ -243,7 +264,7 @@ impl Handover {
 
     /// `broker` lists no other member, so whoever holds a lock there is not coming back for it.
     pub fn alone_on(&mut self, broker: &str) {
-        for (queue, claim) in self.claims.iter_mut().filter(|(queue, _)| queue.broker() == broker) {
+        for (queue, claim) in self.claims.iter_mut().filter(|(_, claim)| claim.host == broker) {
             let refused = claim.lock == Lock::Missing && claim.refused_since.is_some();
             if refused && self.locking == Locking::Advisory {
                 claim.lock = Lock::Waived;
@@ -276,9 +297,9 @@ impl Handover {
     /// The chosen queues of the brokers that are free, which are busy from now on.
     fn pick(&mut self, chosen: impl Fn(&Claim) -> bool) -> BTreeMap<String, Vec<MessageQueue>> {
         let mut by_broker = BTreeMap::<_, Vec<_>>::new();
-        for (queue, _) in self.claims.iter().filter(|(_, claim)| chosen(claim)) {
-            if !self.busy.contains_key(queue.broker()) {
-                by_broker.entry(queue.broker().to_owned()).or_default().push(queue.clone());
+        for (queue, claim) in self.claims.iter().filter(|(_, claim)| chosen(claim)) {
+            if !self.busy.contains_key(&claim.host) {
+                by_broker.entry(claim.host.clone()).or_default().push(queue.clone());
             }
         }
         self.busy.extend(by_broker.keys().map(|broker| (broker.clone(), false)));
@@ -297,8 +318,9 @@ impl Handover {
 }
 
 impl Claim {
-    fn new(locking: Locking, now: Instant) -> Self {
+    fn new(host: &str, locking: Locking, now: Instant) -> Self {
         Self {
+            host: host.to_owned(),
             wanted: true,
             phase: Phase::Idle { until: now },
             lock: if locking == Locking::None { Lock::Waived } else { Lock::Missing },

@@ -54,7 +54,10 @@ impl Health {
         }
         status.queues.sort_by(|left, right| left.queue.cmp(&right.queue));
         is_paused |= !status.queues.is_empty()
-            && status.queues.iter().all(|it| paused_on.contains(it.queue.broker()));
+            && status.queues.iter().all(|it| {
+                paused_on.contains(it.queue.broker())
+                    || (it.queue.is_logical() && !paused_on.is_empty())
+            });
         status.state = match membership.desired {
             _ if membership.is_draining => GroupState::Draining,
             DesiredState::Out | DesiredState::ShutDown => GroupState::Out,

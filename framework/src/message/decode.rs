@@ -76,9 +76,13 @@ pub(crate) fn decode(body: Bytes, queue: &MessageQueue, options: &DecodeOptions<
     }
     let inflated_bytes = unpacker.inflated_bytes;
     records.shrink_to_fit();
-    let is_retry = queue.topic().strip_prefix(RETRY_PREFIX) == Some(options.group);
+    let suffix =
+        queue.topic().strip_prefix(RETRY_PREFIX).and_then(|it| it.strip_prefix(options.group));
     let reply = Reply {
-        is_retry,
+        is_retry: suffix == Some(""),
+        popping_group: suffix
+            .filter(|it| it.starts_with(['_', '+']))
+            .and(options.group.len().try_into().ok()),
         namespace: options.namespace.map(Box::from),
         max_body_size: options.max_body_size,
         ..Reply::new(queue.clone(), body, records)

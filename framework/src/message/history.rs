@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Message;
 use crate::MessageQueue;
 use crate::outcome::LONGEST_DELAY;
+use crate::protocol::{RETRY_PREFIX, properties};
 
 /// Where a message was first stored: `1 <offset> <queue id> <topic> <broker>`.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -98,6 +99,24 @@ impl Message {
     pub(crate) fn origin(&self) -> Origin {
         let carried = self.own_property(Origin::PROPERTY).and_then(Origin::parse);
         carried.unwrap_or_else(|| Origin { queue: self.queue().clone(), offset: self.offset() })
+    }
+
+    /// The topic that it comes from, if a broker has made it as a retry for the reading group in
+    /// POP mode.
+    pub(crate) fn popped_topic(&self) -> Option<&str> {
+        let length = self.reply.popping_group?.into();
+        let (group, rest) =
+            self.stored_topic().strip_prefix(RETRY_PREFIX)?.split_at_checked(length)?;
+        // No group's name has a `+`. With `_`, the same name can come about for another group.
+        let is_ours = || match self.property("ORIGIN_GROUP") {
+            Some(origin) => origin == group,
+            // Older brokers do not name the group.
+            None => {
+                self.property("1ST_POP_TIME").is_some()
+                    && self.property(properties::RETRY_TOPIC).is_none()
+            }
+        };
+        rest.strip_prefix('+').or_else(|| rest.strip_prefix('_').filter(|_| is_ours()))
     }
 
     pub(crate) fn wait(&self) -> Wait {

@@ -309,3 +309,18 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn only_the_groups_own_retry_from_pop_mode_shows_the_original_topic_and_its_attempt() {
+    let shown = |topic, properties| {
+        let message = only(StoredMessage { topic, properties, reconsume_times: 2, ..at(0, b"x") });
+        (message.detached().topic().to_owned(), message.attempt())
+    };
+    let (ours, other) = (("T".to_owned(), 3), ("%RETRY%g_T".to_owned(), 1));
+    assert_eq!(shown("%RETRY%g+T", ""), ours);
+    assert_eq!(shown("%RETRY%g_T", "ORIGIN_GROUP\u{1}g"), ours);
+    assert_eq!(shown("%RETRY%g_T", "1ST_POP_TIME\u{1}1"), ours);
+    assert_eq!(shown("%RETRY%g_T", "1ST_POP_TIME\u{1}1\u{2}ORIGIN_GROUP\u{1}h"), other);
+    assert_eq!(shown("%RETRY%g_T", "1ST_POP_TIME\u{1}1\u{2}RETRY_TOPIC\u{1}T"), other);
+    assert_eq!(shown("%RETRY%g_T", ""), other);
+}

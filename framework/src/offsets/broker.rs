@@ -50,6 +50,13 @@ impl BrokerStore {
         Ok(requests.acquire_many_owned((length / BYTES_IN_A_NUMBER).min(AT_ONCE) as u32).await?)
     }
 
+    /// The queue beside which the records of `queue` are kept.
+    ///
+    /// Brokers refuse a made-up id of a logical queue, so those records stay with its host.
+    async fn place(&self, queue: &MessageQueue) -> Result<MessageQueue, BoxError> {
+        Ok(MessageQueue::new(queue.topic(), &*self.client.find_host(queue).await?, queue.id()))
+    }
+
     /// A number that is missing, or of another version, reads as 0.
     async fn load_part(&self, group: &str, queue: MessageQueue) -> Result<u64, BoxError> {
         let number = self.load(group, &queue).await?.filter(|it| it >> 60 == GAPS_VERSION);
@@ -88,7 +95,7 @@ impl OffsetStore for BrokerStore {
         group: &str,
         queue: &MessageQueue,
     ) -> Result<Option<[u64; 2]>, BoxError> {
-        let [first, second] = fingerprint_queues(queue);
+        let [first, second] = fingerprint_queues(&self.place(queue).await?);
         let (first, second) = try_join(self.load(group, &first), self.load(group, &second)).await?;
         Ok(first.map(|first| [first, second.unwrap_or_default()]))
     }
@@ -99,7 +106,7 @@ impl OffsetStore for BrokerStore {
         queue: &MessageQueue,
         fingerprint: [u64; 2],
     ) -> Result<(), BoxError> {
-        let [first, second] = fingerprint_queues(queue);
+        let [first, second] = fingerprint_queues(&self.place(queue).await?);
         let first = self.save(group, &first, fingerprint[0]);
         try_join(first, self.save(group, &second, fingerprint[1])).await.map(drop)
     }
@@ -110,6 +117,7 @@ impl OffsetStore for BrokerStore {
         queue: &MessageQueue,
         slot: u8,
     ) -> Result<Vec<u8>, BoxError> {
+        let queue = &self.place(queue).await?;
         let load = |index| self.load_part(group, gaps_queue(queue, slot, index));
         let length = (load(0).await? as usize).min(LONGEST_RECORD);
         let (_turn, mut record) = (self.turn(queue, length).await?, Vec::new());
@@ -132,6 +140,7 @@ impl OffsetStore for BrokerStore {
         if record.len() > LONGEST_RECORD {
             return Err(format!("a record of {} bytes is too large", record.len()).into());
         }
+        let queue = &self.place(queue).await?;
         let _turn = self.turn(queue, record.len()).await?;
         let count = self.records_written.fetch_add(1, Ordering::Relaxed) % (1 << 12);
         let save = |&(index, part): &(usize, u64)| {

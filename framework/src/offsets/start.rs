@@ -56,9 +56,11 @@ impl Part<'_> {
     }
 }
 
-fn parts<'a>(topic: &'a str, queues: &'a [MessageQueue]) -> Vec<Part<'a>> {
-    let by_broker = queues.chunk_by(|left, right| left.broker() == right.broker());
-    by_broker.map(|queues| Part { topic, broker: queues[0].broker(), queues }).collect()
+/// A topic's queues by the broker that hosts them.
+type Hosted = BTreeMap<String, Vec<MessageQueue>>;
+
+fn parts<'a>(topic: &'a str, hosted: &'a Hosted) -> Vec<Part<'a>> {
+    hosted.iter().map(|(broker, queues)| Part { topic, broker, queues }).collect()
 }
 
 /// The brokers that could not be settled, each with the cause.
@@ -102,14 +104,14 @@ impl StartPositions {
         if stored.is_some_and(|offset| offset > 0) || !self.topics.contains_key(queue.topic()) {
             return Ok(stored);
         }
-        self.notice_lost_record(queue).await?;
-        self.settle_topic(queue.topic(), Some(queue.broker())).await?;
+        let (topic, broker) = (queue.topic(), &*self.client.find_host(queue).await?);
+        self.notice_lost_record(Part { topic, broker, queues: &[] }).await?;
+        self.settle_topic(topic, Some(broker)).await?;
         self.offsets.store.load(&self.group, queue).await
     }
 
     /// A broker that crashes just after the start loses it, and is then given it again.
-    async fn notice_lost_record(&self, queue: &MessageQueue) -> Result<(), BoxError> {
-        let part = Part { topic: queue.topic(), broker: queue.broker(), queues: &[] };
+    async fn notice_lost_record(&self, part: Part<'_>) -> Result<(), BoxError> {
         let known = self.record(&part).filter(|it| it.is_applied && *it != StartRecord::OLDER);
         let Some(known) = known.filter(|_| self.offsets.on_broker) else { return Ok(()) };
         let place = StartRecord::queue(&self.group, part.topic, part.broker);
@@ -277,6 +279,9 @@ impl StartPositions {
                 }
                 result => result?,
             }
+            // The replicas get the queues' offsets only later, so there it is not applied yet.
+            let early = StartRecord { is_applied: record == StartRecord::OLDER, ..record };
+            client.copy_to_replicas(group, &place, early.to_number());
         }
         self.records.borrow_mut().insert(part.key(), record);
         Ok(())
@@ -297,8 +302,12 @@ impl StartPositions {
         .await;
     }
 
-    fn queues(&self, topic: &str) -> Vec<MessageQueue> {
-        self.client.route(topic).map(|route| route.readable_queues(topic)).unwrap_or_default()
+    fn queues(&self, topic: &str) -> Hosted {
+        let mut hosted = Hosted::new();
+        for queue in self.client.route(topic).unwrap_or_default().readable_queues(topic) {
+            hosted.entry(self.client.host_of(&queue).into_owned()).or_default().push(queue);
+        }
+        hosted
     }
 
     /// Stores the start of each queue: where it stands `now`, or else by the record's time.

@@ -78,7 +78,6 @@ pub(crate) mod response {
     pub(crate) const SLAVE_NOT_AVAILABLE: i32 = 11;
     pub(crate) const FLUSH_SLAVE_TIMEOUT: i32 = 12;
     pub(crate) const MESSAGE_ILLEGAL: i32 = 13;
-    #[cfg(test)]
     pub(crate) const SERVICE_NOT_AVAILABLE: i32 = 14;
     pub(crate) const NO_PERMISSION: i32 = 16;
     pub(crate) const TOPIC_NOT_EXIST: i32 = 17;
@@ -92,6 +91,8 @@ pub(crate) mod response {
     pub(crate) const SUBSCRIPTION_GROUP_NOT_EXIST: i32 = 26;
     pub(crate) const INVALID_PARAMETER: i32 = 29;
     pub(crate) const CONSUMER_NOT_ONLINE: i32 = 206;
+    /// A static topic's queue is at another broker.
+    pub(crate) const NOT_LEADER_FOR_QUEUE: i32 = 501;
     pub(crate) const ILLEGAL_OPERATION: i32 = 604;
 }
 

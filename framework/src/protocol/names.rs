@@ -17,6 +17,11 @@ pub(crate) fn retry_topic(group: &str) -> String {
     format!("{RETRY_PREFIX}{group}")
 }
 
+/// Where brokers keep a POP consumer's retries. `enableRetryTopicV2` chooses the second name.
+pub(crate) fn pop_retry_topics(group: &str, topic: &str) -> [String; 2] {
+    ['_', '+'].map(|separator| format!("{RETRY_PREFIX}{group}{separator}{topic}"))
+}
+
 pub(crate) fn dead_letter_topic(group: &str) -> String {
     format!("{DEAD_LETTER_PREFIX}{group}")
 }

@@ -69,7 +69,7 @@ impl Committer {
         match (request, answer) {
             (StoreRequest::Load, Ok(held)) => {
                 let from = position.received();
-                foreign = position.loaded(held, group.client.has_master(queue.broker()));
+                foreign = position.loaded(held, context.has_master());
                 if position.received() < from {
                     let (offset, back) = (position.received(), from - position.received());
                     group.meters.rewinds.increment(1);

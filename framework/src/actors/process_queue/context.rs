@@ -1,5 +1,6 @@
 //! What the parts of a queue's actor share.
 
+use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -8,7 +9,8 @@ use std::time::Duration;
 
 use futures::future::try_join;
 use metrics::Counter;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
 
 use super::RETRY;
 use crate::actors::command::Setup;
@@ -58,17 +60,22 @@ pub struct QueueContext {
     pub coverage: RefCell<Rc<Coverage>>,
     /// Messages that are given up without a call.
     pub unroutable: Counter,
+    /// The address of the latest master of the queue's broker.
+    master: RefCell<Option<Arc<str>>>,
+    has_new_master: Notify,
 }
 
 impl QueueContext {
     pub fn new(setup: Setup, topic_state: Rc<TopicState>, queue: MessageQueue) -> Self {
         let Setup { group, controls, peers, .. } = setup;
-        let topic = group.router.topics().iter().position(|topic| topic.name() == queue.topic());
-        let topic = topic.expect("only queues of the router's topics are allocated");
+        let topic = group.router.source(queue.topic());
+        let (topic, _) = topic.expect("only queues of the router's topics are allocated");
         let (account, trouble) = (group.budget.open(), RefCell::default());
         let coverage = RefCell::new(peers.coverage());
         let unroutable = crate::telemetry::messages(group.name(), queue.topic(), "", "dead_letter");
         Self {
+            master: group.client.master_of(&group.client.host_of(&queue)).into(),
+            has_new_master: Notify::new(),
             group,
             peers,
             controls: controls.into(),
@@ -91,7 +98,7 @@ impl QueueContext {
             // A broker that cannot parse a pull's condition would send everything, and say nothing.
             let check = async || match group
                 .client
-                .check_subscription(group.name(), queue.broker(), by_sql)
+                .check_subscription(group.name(), &self.host(), by_sql)
                 .await
             {
                 Err(error) if error.code().is_none() => Err(error),
@@ -133,7 +140,7 @@ impl QueueContext {
             Ok::<_, BoxError>(position)
         };
         let position = self.persist("read the stored offset", None, locate).await;
-        if group.offsets.on_broker && !group.client.has_master(queue.broker()) {
+        if group.offsets.on_broker && !self.has_master() {
             let (offset, repeats) =
                 (position.stored(), "what was handled in the master's last minute may repeat");
             queue_event!(warn, group, queue, offset, "the offset is a replica's, so {repeats}");
@@ -159,7 +166,7 @@ impl QueueContext {
     /// Whether any next owner can use a record of the gaps. One that has just joined is asked first.
     pub async fn members_read_gaps(self: Rc<Self>) -> bool {
         if self.group.is_shared() {
-            let _ = timeout(MEMBERS_PATIENCE, self.peers.confirm(self.queue.broker())).await;
+            let _ = timeout(MEMBERS_PATIENCE, self.peers.confirm(&self.host())).await;
         }
         self.peers.all_read_gaps(self.queue.topic())
     }
@@ -179,14 +186,36 @@ impl QueueContext {
         }
     }
 
-    /// The count of changes to the connection to the queue's broker.
+    /// The name of the broker that takes the queue's requests.
+    pub fn host(&self) -> Cow<'_, str> {
+        self.group.client.host_of(&self.queue)
+    }
+
+    pub fn has_master(&self) -> bool {
+        self.group.client.has_master(&self.host())
+    }
+
+    /// True if the queue has another master than at the last call. Failed requests are then made
+    /// again at once.
+    pub fn follow_master(&self) -> bool {
+        let master = self.group.client.master_of(&self.host());
+        let is_new = self.master.replace(master.clone()) != master && master.is_some();
+        if is_new {
+            self.has_new_master.notify_waiters();
+        }
+        is_new
+    }
+
+    /// A number that changes with the connection to the queue's broker, and when the queue moves.
     pub fn connection(&self) -> u64 {
-        self.group.client.connection_changes(self.queue.broker())
+        let host = self.host();
+        let place = if self.queue.is_logical() { crc32fast::hash(host.as_bytes()) } else { 0 };
+        u64::from(place) << 32 ^ self.group.client.connection_changes(&host)
     }
 
     /// Leaves the SQL to the broker, unless there is an `obstacle`.
     pub fn set_sql(&self, obstacle: Option<String>) {
-        let (group, topic, broker) = (self.group.name(), self.queue.topic(), self.queue.broker());
+        let (group, topic, broker) = (self.group.name(), self.queue.topic(), &*self.host());
         self.with_sql.set(obstacle.is_none());
         if self
             .topic_state
@@ -220,12 +249,12 @@ impl QueueContext {
     }
 
     pub fn filter(&self) -> &TopicFilter {
-        &self.group.router.topics()[self.topic]
+        self.group.router.source_at(self.topic)
     }
 
     /// While this holds, the broker refuses every pull, and the group has logged why.
     pub fn is_paused_on_broker(&self) -> bool {
-        self.group.client.is_paused(self.group.name(), Some(self.queue.broker()))
+        self.group.client.is_paused(self.group.name(), Some(&self.host()))
     }
 
     /// What the status says of this queue while it is paused.
@@ -285,7 +314,7 @@ impl QueueContext {
                     }
                 }
             }
-            sleep(backoff.fail()).await;
+            let _ = timeout(backoff.fail(), self.has_new_master.notified()).await;
         }
     }
 }

@@ -83,7 +83,7 @@ impl QueueEpoch {
     }
 
     pub fn lag(&self) -> u64 {
-        self.end().saturating_sub(self.offset)
+        self.context.group.client.count_messages(&self.context.queue, self.offset..self.end())
     }
 
     pub fn end(&self) -> u64 {

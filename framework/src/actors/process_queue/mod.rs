@@ -59,6 +59,8 @@ pub enum Command {
     Reset(Replies<()>),
     /// What the other members take may have changed.
     MembersChanged,
+    /// The queue may have another master or another broker.
+    ServersChanged,
     /// Store the progress so far, then answer.
     Commit(oneshot::Sender<()>),
     /// Answer with the status, and with what hangs.
@@ -146,7 +148,9 @@ impl ProcessQueue {
     }
 
     fn refresh(&mut self, now: Instant) {
-        self.paused = self.context.controls.borrow().pauses.covers(&self.context.queue);
+        let QueueContext { controls, queue, .. } = &*self.context;
+        self.paused = controls.borrow().pauses.covers(queue)
+            || (queue.is_logical() && self.context.is_paused_on_broker());
         let permit = self.call_permit();
         if let Stage::Running(epoch) = &mut self.stage {
             epoch.refresh(permit);
@@ -426,6 +430,12 @@ impl Handler<Command> for ProcessQueue {
             }
             // Every step follows the coverage, and mail causes a step.
             Command::MembersChanged => {}
+            Command::ServersChanged => {
+                if self.context.follow_master() {
+                    self.position.iter_mut().for_each(|position| position.forget_failures(now));
+                    self.refresh(now);
+                }
+            }
             Command::Commit(done) => self.await_commit(done, now),
             Command::Report(replies) => {
                 let (status, hang) = self.report(now);

@@ -245,7 +245,7 @@ impl Puller {
             }
             if reply.as_ref().is_err_and(needs_heartbeat) {
                 // If this fails, so does the next pull, and that is reported.
-                let _ = Box::pin(group.client.heartbeat(queue.broker())).await;
+                let _ = Box::pin(group.client.heartbeat(&context.host())).await;
             }
             Landing::Pull { pull, sent, reserved, reply }
         };
@@ -361,18 +361,14 @@ impl Puller {
             }
             PullStatus::NoNewMessage
                 if now - sent >= self.context.idling().hold / 2 && pull.offset <= reply.max => {}
-            _ if pull.offset > reply.max
-                && !self.context.group.client.has_master(self.context.queue.broker()) =>
-            {
+            _ if pull.offset > reply.max && !self.context.has_master() => {
                 let behind = pull.offset - reply.max;
                 let cause =
                     format!("the replica is behind by {behind}; waiting for it or the master");
                 self.fail(pull.offset, cause, now);
                 return Ok(());
             }
-            _ if pull.offset < reply.min
-                && !self.context.group.client.has_master(self.context.queue.broker()) =>
-            {
+            _ if pull.offset < reply.min && !self.context.has_master() => {
                 let cause = format!(
                     "the replica begins only at offset {}; waiting for the master",
                     reply.min

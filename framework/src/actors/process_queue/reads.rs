@@ -103,9 +103,9 @@ impl Reads {
     /// paused one would never hear of the resume.
     fn check_pause(&mut self, offset: u64, cx: &mut Context<'_>, now: Instant) -> Result<(), u64> {
         if self.pause_check.is_none() && now >= self.pause_check_at {
-            let (context, QueueContext { group, queue, .. }) =
-                (self.context.clone(), &*self.context);
-            let (is_ours, next) = group.client.claim_pause_check(group.name(), queue.broker(), now);
+            let (context, QueueContext { group, .. }) = (self.context.clone(), &*self.context);
+            let (is_ours, next) =
+                group.client.claim_pause_check(group.name(), &context.host(), now);
             self.pause_check_at = next;
             let check = async move {
                 let QueueContext { group, queue, .. } = &*context;

@@ -88,9 +88,9 @@ async fn reread(
     mut offsets: Range<u64>,
     Widening { known, latest }: Widening,
 ) {
-    let QueueContext { group, queue, .. } = &*context;
+    let QueueContext { group, .. } = &*context;
     // More than one member may have joined.
-    let confirm = async || context.peers.confirm(queue.broker()).await;
+    let confirm = async || context.peers.confirm(&context.host()).await;
     context.persist("learn the members' subscriptions", None, confirm).await;
     let coverage = context.peers.coverage();
     let is_missed = |message: &Message| {

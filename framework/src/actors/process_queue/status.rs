@@ -21,7 +21,7 @@ impl ProcessQueue {
         let QueueContext { group, queue, account, trouble, .. } = &*self.context;
         let mut status = QueueStatus::new(queue.clone(), None);
         let (mut reasons, mut hang) = (Vec::new(), None);
-        let outage = group.outage(queue.broker());
+        let outage = group.outage(&self.context.host());
         if self.paused {
             reasons.push(self.context.pause_reason());
         } else if !self.permit.allows(now) {

@@ -41,8 +41,8 @@ impl Verifier {
         if let Some(check) = position.next_check(now) {
             let context = context.clone();
             let check = async move {
-                let members =
-                    check.asks_members.then(|| context.peers.confirm(context.queue.broker()));
+                let host = context.host();
+                let members = check.asks_members.then(|| context.peers.confirm(&host));
                 let (finding, members) =
                     join(inspect(&context, &check), OptionFuture::from(members)).await;
                 Checked { finding, members }
@@ -102,7 +102,11 @@ async fn inspect(context: &QueueContext, check: &Check) -> Result<Finding, Setba
     let at_end =
         check.until.checked_sub(1).filter(|_| !is_covered).map(|last| look_up(context, last));
     let at_end = OptionFuture::from(at_end).await.transpose()?;
-    let earliest = context.group.client.earliest_store_time(&context.queue).await;
+    let earliest = match context.filter().popped_topic() {
+        // Access control would take the rest of such a topic's name for another group's.
+        Some(_) => None,
+        None => context.group.client.earliest_store_time(&context.queue).await,
+    };
     if earliest.is_none() || earliest != check.earliest {
         for expected in &check.expected {
             let place = look_up(context, expected.offset).await?;

@@ -100,7 +100,7 @@ impl Report {
 impl QueueRow {
     fn new(queue: &MessageQueue, before: &Progress, now: &Progress, seconds: f64) -> Self {
         let (lag, gain) = (now.lag(), before.lag().saturating_sub(now.lag()));
-        let finished = now.committed.saturating_sub(before.position()).max(0);
+        let finished = now.finished_since(before);
         let rate = finished as f64 / seconds;
         let lag_seconds = now.age.map(|age| age.as_secs_f64()).or((lag == 0).then_some(0.0));
         let unhindered = now.status.as_ref().filter(|status| status.reason.is_none());

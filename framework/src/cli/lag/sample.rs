@@ -1,10 +1,11 @@
 //! One look at a group, through its brokers and its members.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::future::{join, join_all, try_join_all};
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
 use super::report::MemberRow;
@@ -12,8 +13,10 @@ use crate::cli::members::Roll;
 use crate::cli::status::reasons::{Kind, Reasons};
 use crate::cli::topic::hidden_queues;
 use crate::cli::{Session, needs_name_servers};
-use crate::client::{QueueOffsets, epoch_millis};
-use crate::protocol::{DEAD_LETTER_PREFIX, RETRY_PREFIX, dead_letter_topic, retry_topic};
+use crate::client::{QueueOffsets, StoredRanges, epoch_millis};
+use crate::protocol::{
+    DEAD_LETTER_PREFIX, RETRY_PREFIX, dead_letter_topic, pop_retry_topics, retry_topic,
+};
 use crate::{BoxError, GroupStatus, MessageQueue, QueueStatus, RequestError};
 
 /// How many requests of one kind a group has under way.
@@ -38,6 +41,8 @@ pub struct Progress {
     first: i64,
     pub committed: i64,
     pub end: i64,
+    /// Which offsets in between have messages, in a static topic.
+    ranges: Arc<StoredRanges>,
     pub is_readable: bool,
     pub owners: Vec<String>,
     /// What its owner says of it.
@@ -54,7 +59,16 @@ impl Progress {
     }
 
     pub fn lag(&self) -> u64 {
-        self.end.saturating_sub(self.position()).max(0).unsigned_abs()
+        self.ranges.count(self.position().unsigned_abs()..self.end.max(0).unsigned_abs())
+    }
+
+    /// How many messages the group has finished since it stood at `before`.
+    pub fn finished_since(&self, before: &Self) -> u64 {
+        let waiting = |from: i64| {
+            let from = from.max(0).unsigned_abs();
+            self.ranges.count(from..self.end.max(self.committed).max(0).unsigned_abs())
+        };
+        waiting(before.position()).saturating_sub(waiting(self.committed))
     }
 }
 
@@ -104,6 +118,16 @@ impl Sample {
     ) -> Result<BTreeSet<String>, BoxError> {
         let mut topics = roll.topics.clone();
         topics.insert(retry_topic(group));
+        for topic in roll.topics.iter().filter(|topic| !topic.starts_with(RETRY_PREFIX)) {
+            for name in pop_retry_topics(group, topic) {
+                let route = session.client.fetch_route(&name).await?.unwrap_or_default();
+                for queue in route.readable_queues(&name) {
+                    if let Ok(true) = session.client.has_pop_retries(group, &queue).await {
+                        topics.insert(name.clone());
+                    }
+                }
+            }
+        }
         if !roll.members.is_empty() {
             return Ok(topics);
         }
@@ -279,6 +303,12 @@ async fn read_part(
     broker: &str,
 ) -> Result<BTreeMap<MessageQueue, Progress>, RequestError> {
     let client = &session.client;
+    if let Some(route) = client.route(topic).filter(|route| route.is_static()) {
+        let mut queues = route.readable_queues(topic);
+        queues.retain(|queue| route.host_of(queue) == Some(broker));
+        let reads = stream::iter(queues).map(|queue| read_logical(session, group, queue));
+        return reads.buffered(AT_ONCE).try_collect().await;
+    }
     let (stored, bounds) =
         join(client.progress(group, broker, Some(topic)), client.queue_bounds(topic, broker)).await;
     let mut queues = BTreeMap::new();
@@ -299,6 +329,18 @@ async fn read_part(
         queues.insert(queue, Progress { first, committed, end, ..Progress::default() });
     }
     Ok(queues)
+}
+
+/// A broker's statistics are those of a static topic's physical queues.
+async fn read_logical(
+    session: &Session,
+    group: &str,
+    queue: MessageQueue,
+) -> Result<(MessageQueue, Progress), RequestError> {
+    let committed = session.client.query_offset(group, &queue).await?.unwrap_or(0).cast_signed();
+    let ranges = Arc::new(session.client.stored_ranges(&queue).await?);
+    let (first, end) = (ranges.bounds().start.cast_signed(), ranges.bounds().end.cast_signed());
+    Ok((queue, Progress { first, committed, end, ranges, ..Progress::default() }))
 }
 
 /// When the oldest unfinished message was stored, if the broker lets that be seen.

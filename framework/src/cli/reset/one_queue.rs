@@ -6,11 +6,17 @@ use crate::cli::members::Roll;
 use crate::cli::{Done, Session};
 use crate::flow::fate::{Action, Order, VERSION};
 use crate::offsets::{AnyStore, BrokerStore};
+use crate::{MessageQueue, RequestError};
+
+/// A broker resets only physical queues.
+async fn resets_itself(session: &Session, queue: &MessageQueue) -> Result<bool, RequestError> {
+    Ok(!queue.is_logical() && session.client.resets_itself(queue.broker()).await?)
+}
 
 pub async fn reset(session: &Session, group: &str, roll: &Roll, planned: &Move) -> Done {
     let Move { queue, to, .. } = planned;
     let store: &dyn AnyStore = &BrokerStore::new(session.client.clone());
-    if !roll.members.is_empty() && session.client.resets_itself(queue.broker()).await? {
+    if !roll.members.is_empty() && resets_itself(session, queue).await? {
         store.void_gaps(group, queue).await?;
         return Ok(session.client.reset_queue(group, queue, *to).await?);
     }
@@ -47,7 +53,7 @@ pub async fn store_while_stopped(session: &Session, group: &str, planned: &Move)
         return Ok(());
     }
     // A broker ignores commits until a pull has reported its own last reset.
-    if session.client.resets_itself(queue.broker()).await? {
+    if resets_itself(session, queue).await? {
         return Ok(session.client.reset_queue(group, queue, *to).await?);
     }
     Err(format!("the broker has not kept the offset {to} of {queue}").into())

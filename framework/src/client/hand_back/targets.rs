@@ -29,7 +29,7 @@ impl Client {
         message: &Message,
         purpose: &Purpose,
     ) -> Vec<Target> {
-        let (topic, own) = (retry_topic(group), message.queue().broker());
+        let (topic, own) = (retry_topic(group), &*self.host_of(message.queue()));
         let mut listed = self.retry_route(group, &topic, own).await;
         let is_own_listed = listed.iter().any(|data| data.broker_name == own);
         // The other brokers share what the message's own cannot take.

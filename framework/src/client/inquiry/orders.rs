@@ -67,7 +67,8 @@ mod sending {
                 reconsume: Some((0, NO_LIMIT)),
                 ..Payload::default()
             };
-            let (sender, broker) = (Sender { group, new_topic_queues: 1 }, order.queue.broker());
+            let (sender, broker) =
+                (Sender { group, new_topic_queues: 1 }, &*self.find_host(&order.queue).await?);
             let queue = MessageQueue::new(retry_topic(group), broker, 0);
             let id: String = self.send_for_reply(sender, &queue, &payload).await?.field("msgId")?;
             let request = Frame::request(request::CONSUME_DIRECTLY)

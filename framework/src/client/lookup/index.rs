@@ -33,7 +33,7 @@ impl Client {
             .with("endTimestamp", i64::MAX);
         let reply = self.call_broker(broker, Role::Any, request).await?;
         let reply = reply.accept(&[response::QUERY_NOT_FOUND])?;
-        let messages = self.decode_each(broker, reply.frame.body.clone());
+        let messages = self.decode_each(broker, reply.frame.body.clone()).await;
         let messages = messages.ok_or_else(|| reply.malformed("a stored message is broken"))?;
         Ok(messages.into_iter().filter(|it| it.stored_topic() == topic).collect())
     }
@@ -49,7 +49,7 @@ impl Client {
         let request = Frame::request(request::VIEW_BY_ID).with("offset", offset);
         let reply = self.call_broker(broker, Role::Any, request).await?;
         let messages = match reply.success() {
-            Ok(reply) => self.decode_each(broker, reply.frame.body).unwrap_or_default(),
+            Ok(reply) => self.decode_each(broker, reply.frame.body).await.unwrap_or_default(),
             Err(error) if error.code().is_some() && !error.is_denied() => Vec::new(),
             Err(error) => return Err(error),
         };
@@ -72,12 +72,16 @@ impl Client {
     }
 
     /// Unlike those of a pull, these records each name a queue of their own.
-    fn decode_each(&self, broker: &str, mut body: Bytes) -> Option<Vec<Message>> {
+    async fn decode_each(&self, broker: &str, mut body: Bytes) -> Option<Vec<Message>> {
         let mut messages = Vec::new();
         while !body.is_empty() {
             let size = u32::from_be_bytes(*body.first_chunk()?) as usize;
             let record = (size <= body.len()).then(|| body.split_to(size))?;
             let queue = stored::queue_of(&record, broker).ok()?;
+            let (queue, record) = match self.logical_place(&queue).await {
+                Some((logical, delta)) => (logical, stored::shift_offsets(&record, delta)),
+                None => (queue, record),
+            };
             let group = queue.topic().strip_prefix(RETRY_PREFIX).unwrap_or_default();
             messages.extend(message::decode(record, &queue, &self.decoding(group)).messages);
         }

@@ -92,11 +92,12 @@ impl KeyQueues {
         Self { client, topics: Mutex::default(), updating: tokio::sync::Mutex::default() }
     }
 
-    /// The layout for the client's latest route. `None` if the topic has no route yet, or if an
-    /// `orderTopicConf` already fixes its queues.
+    /// The layout for the client's latest route. `None` if the topic has no route yet, is static,
+    /// or if an `orderTopicConf` already fixes its queues.
     pub async fn layout(&self, topic: &str) -> Option<Arc<Layout>> {
         let route = self.client.route(topic)?;
-        if route.order_topic_conf.as_ref().is_some_and(|text| !text.is_empty()) {
+        if route.is_static() || route.order_topic_conf.as_ref().is_some_and(|text| !text.is_empty())
+        {
             return None;
         }
         let mut is_old = false;

@@ -351,7 +351,7 @@ impl Producer {
         };
         let is_durable = stored.reply.frame.code == response::SUCCESS;
         if !is_durable {
-            self.queues.avoid(queue.broker());
+            self.queues.avoid(&self.client.host_of(&queue));
         }
         messages.iter().for_each(|it| self.trace(it, &queue, is_durable, began.elapsed()));
         Ok((queue, stored))
@@ -365,7 +365,7 @@ impl Producer {
         payload: &Payload,
     ) -> Result<Stored, SendError> {
         if first.needs_timer {
-            Box::pin(self.require_timer(queue.broker())).await?;
+            Box::pin(self.require_timer(&self.client.find_host(queue).await?)).await?;
         }
         let group = first.producer_group.as_deref().unwrap_or(SENDER.group);
         Ok(self.client.send(Sender { group, ..SENDER }, queue, payload).await?)

@@ -62,7 +62,7 @@ impl Queues {
         // No failure sorts first, then the oldest.
         let index = (turn..count)
             .chain(0..turn)
-            .min_by_key(|index| failed_at.get(writable.queues[*index].broker()))
+            .min_by_key(|index| failed_at.get(&*self.client.host_of(&writable.queues[*index])))
             .unwrap_or(turn);
         if let Some(known) = topics.get_mut(topic) {
             known.turn = index + 1;
@@ -152,7 +152,7 @@ impl Queues {
 
     /// Avoids the queue's broker, and looks for a newer route.
     pub async fn report_failure(&self, queue: &MessageQueue) {
-        self.avoid(queue.broker());
+        self.avoid(&self.client.host_of(queue));
         self.refresh(queue.topic()).await;
     }
 

@@ -28,6 +28,8 @@ impl Receipt {
     }
 
     /// Its position in the queue. For a delayed message, its position in the broker's waiting line.
+    ///
+    /// It is `u64::MAX` in the moment in which a static topic's queue moves to another broker.
     pub fn offset(&self) -> u64 {
         self.offset
     }

@@ -97,7 +97,7 @@ impl Client {
         let expiry = patience.and_then(|patience| request.born_at().checked_add(patience));
 
         // The asker has certainly been connected to the broker that stored its request.
-        let mut tried = vec![request.origin().queue.broker().to_owned()];
+        let mut tried = vec![self.host_of(&request.origin().queue).into_owned()];
         loop {
             let queue = MessageQueue::new(&*topic, &*tried[tried.len() - 1], 0);
             let Err(error) = self.send_for_reply(SENDER, &queue, &payload).await else {

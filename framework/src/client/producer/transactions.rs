@@ -174,7 +174,7 @@ impl TransactionalProducer {
         let destination = producer.destination(message).await?;
         let (queue, stored) = producer.store(&destination, &messages).await?;
         let receipt = messages[0].receipt(&queue, &stored, 0);
-        let half = Half::sent(topic, queue.broker(), stored)?;
+        let half = Half::sent(topic, stored)?;
         let transaction = Transaction { claim, half, _group: self.group.clone() };
         if !receipt.is_durable() {
             // If a crash took the message, nobody would ask about the work.

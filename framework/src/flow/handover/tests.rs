@@ -114,3 +114,24 @@ fn the_next_owner_waits_only_for_a_lock_that_is_held_and_without_order_only_so_l
     });
     assert_eq!(waits, [[false, false], [true, false], [true, true]]);
 }
+
+#[test]
+fn a_static_topics_queue_is_locked_at_its_host_and_anew_after_a_move() {
+    let (queue, now) = (MessageQueue::new("orders", "__syslo__global__", 0), Instant::now());
+    let (queues, granted) = (vec![queue.clone()], BTreeSet::from([queue.clone()]));
+    let lock_at = |host: &str| Action::Lock { broker: host.into(), queues: queues.clone() };
+    let mut handover = Handover::new(Locking::Strict, DRAIN);
+    handover.allocate(&granted, now);
+    handover.follow_hosts(|_| "a".into(), now);
+    assert_eq!(handover.poll(now), [lock_at("a")]);
+    handover.locked("a", &queues, Some(&granted), now, now);
+    assert!(matches!(handover.poll(now)[..], [Action::Start(..)]));
+
+    handover.follow_hosts(|_| "b".into(), now);
+    assert_eq!(handover.poll(now), [Action::Abort(queue.clone()), lock_at("b")]);
+    handover.stopped(&queue, now);
+    handover.locked("a", &queues, Some(&granted), now, now);
+    assert_eq!(handover.poll(now), []);
+    handover.locked("b", &queues, Some(&granted), now, now);
+    assert!(matches!(handover.poll(now)[..], [Action::Start(..)]));
+}

@@ -324,6 +324,13 @@ impl QueuePosition {
         }
     }
 
+    /// Another server answers for the queue, so the failures so far are no reason to wait.
+    pub fn forget_failures(&mut self, now: Instant) {
+        (self.check_backoff, self.commit_backoff) = (RETRY, RETRY);
+        self.check_at = now;
+        self.hurry(now);
+    }
+
     /// Stops pulls and commits until a check has read the messages that identify the log.
     pub fn doubt(&mut self) {
         // No message vouches for what was passed after the last one, so that is pulled again.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::MessageQueue;
+use crate::queue::LOGICAL_PREFIX;
 
 /// The id of a master among its replicas.
 pub(crate) const MASTER_ID: i64 = 0;
@@ -27,7 +28,26 @@ pub(crate) struct TopicRoute {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) order_topic_conf: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) topic_queue_mapping_by_broker: Option<BTreeMap<String, serde_json::Value>>,
+    pub(crate) topic_queue_mapping_by_broker: Option<BTreeMap<String, QueueMapping>>,
+}
+
+/// The queues of a static topic that one broker hosts.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct QueueMapping {
+    scope: Option<String>,
+    total_queues: i32,
+    /// It rises with each change. A broker that was away during one still claims its old queues.
+    epoch: i64,
+    /// The id of each logical queue, with that of its physical one.
+    curr_id_map: BTreeMap<i32, i32>,
+}
+
+impl QueueMapping {
+    /// What follows [`LOGICAL_PREFIX`] in the broker name of its queues.
+    fn name_suffix(&self) -> &str {
+        self.scope.as_deref().filter(|scope| *scope != "__global__").unwrap_or("global__")
+    }
 }
 
 /// A master and its replicas.
@@ -40,6 +60,9 @@ pub(crate) struct BrokerData {
     /// `host:port` by broker id.
     #[serde(default)]
     pub(crate) broker_addrs: BTreeMap<i64, String>,
+    /// While it has no master, a route may list a replica in the master's place.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) enable_acting_master: bool,
 }
 
 /// A topic's queues on one broker.
@@ -97,6 +120,7 @@ impl ClusterInfo {
 impl TopicRoute {
     /// Adds what a later name server of the list knows.
     pub(crate) fn merge(mut self, other: Self) -> Self {
+        self.add_mappings(&other);
         let mut brokers = BTreeMap::<_, BrokerData>::new();
         for data in self.broker_datas.into_iter().chain(other.broker_datas) {
             if !brokers.get(&data.broker_name).is_some_and(|ours| ours.outranks(&data)) {
@@ -108,10 +132,52 @@ impl TopicRoute {
         let more = other.queue_datas.into_iter().filter(|it| !known.contains(&it.broker_name));
         self.queue_datas.extend(more);
         self.order_topic_conf = self.order_topic_conf.or(other.order_topic_conf);
-        if !self.is_static() {
-            self.topic_queue_mapping_by_broker = other.topic_queue_mapping_by_broker;
-        }
         self
+    }
+
+    /// Takes those mappings of a static topic that this route lacks, or has in an older form.
+    pub(crate) fn add_mappings(&mut self, other: &Self) {
+        for (broker, theirs) in other.mappings() {
+            let ours = self.topic_queue_mapping_by_broker.get_or_insert_default();
+            if ours.get(broker).is_none_or(|ours| ours.epoch < theirs.epoch) {
+                ours.insert(broker.clone(), theirs.clone());
+            }
+        }
+    }
+
+    fn mappings(&self) -> impl Iterator<Item = (&String, &QueueMapping)> {
+        self.topic_queue_mapping_by_broker.iter().flatten()
+    }
+
+    /// The broker that hosts a static topic's queue.
+    pub(crate) fn host_of(&self, queue: &MessageQueue) -> Option<&str> {
+        let suffix = queue.broker().strip_prefix(LOGICAL_PREFIX)?;
+        let id = i32::try_from(queue.id()).ok()?;
+        let hosts = (self.mappings())
+            .filter(|(_, it)| it.name_suffix() == suffix && it.curr_id_map.contains_key(&id));
+        hosts.max_by_key(|(_, it)| it.epoch).map(|(broker, _)| broker.as_str())
+    }
+
+    /// A static topic's queues, also those whose host is down.
+    fn logical_queues(&self, topic: &str) -> Vec<MessageQueue> {
+        let mut counts = BTreeMap::new();
+        for (_, mapping) in self.mappings() {
+            let count = counts.entry(format!("{LOGICAL_PREFIX}{}", mapping.name_suffix()));
+            let count = count.or_insert(0);
+            *count = mapping.total_queues.max(*count);
+        }
+        list_queues(topic, counts.iter().map(|(name, count)| (name.as_str(), *count)))
+    }
+
+    /// The brokers whose id 0 may be a replica. A name server closes such a broker to writes, so
+    /// it looks just like a master with a read-only topic.
+    pub(crate) fn doubtful_masters(&mut self) -> impl Iterator<Item = &mut BrokerData> {
+        let queues = &self.queue_datas;
+        self.broker_datas.iter_mut().filter(move |broker| {
+            let is_closed =
+                |it: &QueueData| it.broker_name == broker.broker_name && it.perm & PERM_WRITE == 0;
+            broker.enable_acting_master && broker.master().is_some() && queues.iter().any(is_closed)
+        })
     }
 
     #[cfg(test)]
@@ -121,6 +187,9 @@ impl TopicRoute {
 
     /// The queues that a group shares out, sorted. As in Java, those without a master count too.
     pub(crate) fn readable_queues(&self, topic: &str) -> Vec<MessageQueue> {
+        if self.is_static() {
+            return self.logical_queues(topic);
+        }
         let readable = self.queue_datas.iter().filter(|data| data.perm & PERM_READ != 0);
         list_queues(topic, readable.map(|data| (data.broker_name.as_str(), data.read_queue_nums)))
     }
@@ -130,8 +199,11 @@ impl TopicRoute {
         self.queue_datas.iter().filter(readable).map(|data| data.broker_name.as_str())
     }
 
-    /// The queues that take sends, sorted.
+    /// The queues that take sends, sorted. Of a static topic it gives all, so that no key moves.
     pub(crate) fn writable_queues(&self, topic: &str) -> Vec<MessageQueue> {
+        if self.is_static() {
+            return self.logical_queues(topic);
+        }
         if let Some(fixed) = self.order_topic_conf.as_deref().filter(|text| !text.is_empty()) {
             let counts = fixed.split(';').filter_map(|entry| {
                 let (broker, count) = entry.split_once(':')?;
@@ -175,7 +247,7 @@ impl PartialEq for TopicRoute {
         same_set(&self.broker_datas, &other.broker_datas)
             && same_set(&self.queue_datas, &other.queue_datas)
             && self.order_topic_conf == other.order_topic_conf
-            && self.is_static() == other.is_static()
+            && self.mappings().eq(other.mappings())
     }
 }
 

@@ -98,6 +98,25 @@ fn routes_are_equal_whatever_their_order() {
 }
 
 #[test]
+fn the_broker_with_the_latest_epoch_hosts_a_static_topics_queue() {
+    let route = |mappings: &str| {
+        let body = format!(
+            r#"{{"brokerDatas":[],"queueDatas":[],"topicQueueMappingByBroker":{{{mappings}}}}}"#
+        );
+        json::parse::<TopicRoute>(body.as_bytes()).unwrap()
+    };
+    let stale =
+        route(r#""b":{"currIdMap":{0:0,1:1},"epoch":1,"scope":"__global__","totalQueues":3}"#);
+    let fresh = route(r#""a":{"currIdMap":{1:0},"epoch":2,"scope":"__global__","totalQueues":3}"#);
+    let merged = stale.merge(fresh);
+    let queues = merged.readable_queues("t");
+    assert_eq!(queues[2].to_string(), "t/__syslo__global__/2");
+    let hosts = Vec::from_iter(queues.iter().map(|queue| merged.host_of(queue)));
+    assert_eq!(hosts, [Some("b"), Some("a"), None]);
+    assert_eq!(merged.writable_queues("t"), queues);
+}
+
+#[test]
 fn only_a_mapping_with_entries_makes_a_topic_static() {
     let is_static = |mapping: &str| {
         let body = format!(

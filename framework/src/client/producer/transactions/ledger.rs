@@ -36,14 +36,13 @@ pub(super) struct Half {
 }
 
 impl Half {
-    pub fn sent(topic: String, broker: &str, stored: Stored) -> Result<Self, RequestError> {
-        let Stored { offset, connection, reply } = stored;
+    pub fn sent(topic: String, stored: Stored) -> Result<Self, RequestError> {
+        let Stored { offset, connection, reply, broker } = stored;
         let id: String = reply.field("msgId")?;
         let digits = id.len().checked_sub(16).and_then(|start| id.get(start..));
         let log_offset = digits
             .and_then(|digits| u64::from_str_radix(digits, 16).ok())
             .ok_or_else(|| reply.malformed(format_args!("{id:?} is no offset id")))?;
-        let broker = broker.to_owned();
         Ok(Self { connection, topic, broker, offset, log_offset, is_from_check: false })
     }
 }

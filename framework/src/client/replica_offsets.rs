@@ -1,0 +1,126 @@
+//! Gives a broker's replicas the offsets that its master holds.
+//!
+//! A 5.5.0 replica fails to copy them. Once it was the master, a group would read its queues from
+//! their first message, or would count as new and skip them.
+//!
+//! An offset must not reach a replica before the retries that it stands for. So it is held back
+//! for a while, as by a broker's own copying.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::time::Duration;
+
+use futures::future::{join_all, try_join_all};
+use tokio::time::sleep;
+
+use super::requests::about;
+use super::routes::Broker;
+use super::{Client, RequestError};
+use crate::MessageQueue;
+use crate::protocol::{MAX_QUEUES, request, response};
+
+/// An offset waits for one to two of these.
+const PERIOD: Duration = Duration::from_secs(5);
+const AT_ONCE: usize = 256;
+/// A replica refuses a group's offsets until it has had the group's first heartbeat.
+const URGENT_PAUSES: [u64; 4] = [0, 200, 1000, 3000];
+
+/// By group and queue.
+type Batch = BTreeMap<(String, MessageQueue), u64>;
+
+/// By broker name, what its master has confirmed in this period. Each entry has a task.
+#[derive(Default)]
+pub(super) struct ReplicaOffsets(BTreeMap<String, Batch>);
+
+impl Client {
+    /// Takes an offset that the queue's broker has just stored or reported.
+    pub(super) fn note_stored(&self, group: &str, queue: &MessageQueue, offset: u64) {
+        let (broker, mut state) = (queue.broker(), self.state());
+        let has_replicas = |it: &Broker| it.master().is_some() && it.replicas().count() > 0;
+        if !state.brokers.get(broker).is_some_and(has_replicas) || !state.groups.contains_key(group)
+        {
+            return;
+        }
+        let is_first = !state.replica_offsets.0.contains_key(broker);
+        let batch = state.replica_offsets.0.entry(broker.to_owned()).or_default();
+        batch.insert((group.to_owned(), queue.clone()), offset);
+        drop(state);
+        if is_first {
+            self.spawn(self.weak().keep_copying(broker.to_owned()));
+        }
+    }
+
+    /// Gives the replicas a number that cannot make anyone skip a message, without holding it back.
+    pub fn copy_to_replicas(&self, group: &str, queue: &MessageQueue, number: u64) {
+        let (client, broker) = (self.weak(), queue.broker().to_owned());
+        let batch = Batch::from([((group.to_owned(), queue.clone()), number)]);
+        self.spawn(async move {
+            for pause in URGENT_PAUSES {
+                sleep(Duration::from_millis(pause)).await;
+                if client.copy(&broker, &batch).await {
+                    break;
+                }
+            }
+        });
+    }
+
+    async fn keep_copying(self, broker: String) {
+        let (master, mut due) = (self.master_of(&broker), Batch::new());
+        loop {
+            sleep(PERIOD).await;
+            // On a replica that has become the master, an older offset would look like a reset.
+            let is_same = self.master_of(&broker) == master;
+            let fresh = {
+                let batches = &mut self.state().replica_offsets.0;
+                let fresh = batches.get_mut(&broker).map(mem::take).unwrap_or_default();
+                if !is_same || (due.is_empty() && fresh.is_empty()) {
+                    batches.remove(&broker);
+                    return;
+                }
+                fresh
+            };
+            // What a replica misses comes again, since an idle queue reads its offset now and then.
+            self.copy(&broker, &mem::replace(&mut due, fresh)).await;
+        }
+    }
+
+    /// True if every replica that needs the `batch` has taken it.
+    async fn copy(&self, broker: &str, batch: &Batch) -> bool {
+        // A 4.x replica copies offsets by itself, and a proxy lets nobody choose the server.
+        if self.invents_zeros(broker) || self.is_behind_proxy() {
+            return true;
+        }
+        let replicas = {
+            let state = self.state();
+            let known = state.brokers.get(broker).filter(|it| it.master().is_some());
+            if known.is_none() || state.failover.is_in_doubt(broker) {
+                return false;
+            }
+            Vec::from_iter(known.into_iter().flat_map(Broker::replicas).cloned())
+        };
+        let copies = replicas.iter().map(|replica| self.copy_to(replica, batch));
+        join_all(copies).await.iter().all(|copied| matches!(copied, Ok(true)))
+    }
+
+    /// Fingerprints and other records go first, so that no offset arrives without them.
+    async fn copy_to(&self, replica: &str, batch: &Batch) -> Result<bool, RequestError> {
+        let is_record =
+            |((_, queue), _): &(&(String, MessageQueue), _)| queue.id() as usize >= MAX_QUEUES;
+        let mut is_whole = true;
+        let (records, offsets): (Vec<_>, Vec<_>) = batch.iter().partition(is_record);
+        for entries in records.chunks(AT_ONCE).chain(offsets.chunks(AT_ONCE)) {
+            let mut commits = Vec::new();
+            for ((group, queue), number) in entries {
+                let request = about(request::UPDATE_OFFSET, queue).with("consumerGroup", group);
+                let request = self.addressed(queue, request.with("commitOffset", number));
+                commits.push(async { self.call_on(&self.connection(replica), request).await });
+            }
+            for reply in try_join_all(commits).await? {
+                // A replica learns of a new topic or group late, which must not hold up the others.
+                let missing = [response::TOPIC_NOT_EXIST, response::SUBSCRIPTION_GROUP_NOT_EXIST];
+                is_whole &= reply.accept(&missing)?.frame.code == response::SUCCESS;
+            }
+        }
+        Ok(is_whole)
+    }
+}
