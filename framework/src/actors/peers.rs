@@ -2,12 +2,13 @@
 //!
 //! Nothing in RocketMQ makes members agree, and the owner of a queue moves the offset for all.
 
-pub mod published;
+mod published;
 
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use futures::future::{OptionFuture, join};
 use tokio::sync::{Mutex, Notify};
 use tokio::time::Instant;
 
@@ -77,6 +78,16 @@ impl Peers {
     pub fn note_change(&self, now: Instant) {
         self.members.borrow_mut().doubt(|id| !is_own_kind(id), now);
         self.has_changed.notify_one();
+    }
+
+    /// Publishes this member's subscriptions and learns the others', before its first heartbeat.
+    ///
+    /// After that the proxy shows this member's as the newest, and no longer those of a Java member.
+    pub async fn meet(&self) {
+        let first = self.group.brokers().pop_first();
+        let learn = OptionFuture::from(first.as_deref().map(|broker| self.confirm(broker)));
+        // The rebalance asks again, and reports a failure.
+        let _ = join(published::publish(&self.group), learn).await;
     }
 
     /// Another member may have overwritten this one's subscriptions, or a broker may have lost them.

@@ -16,7 +16,6 @@ use super::child::{Child, Exit, Restarts, spawn};
 use super::command::{GroupCommand, Replies, Setup};
 use super::consumer::Consumer;
 use super::join::{Join, Started};
-use super::peers::published::publish;
 use crate::MessageQueue;
 use crate::client::paused_on_broker;
 use crate::config::GroupPlan;
@@ -96,8 +95,9 @@ impl Supervisor {
             }
             self.membership.is_member = true;
             if group.publishes_subscriptions() {
-                let publish = timeout(group.client.plan().request_timeout, publish(&group));
-                self.serve(publish, |it| it.is_draining).await;
+                let peers = self.setup.peers.clone();
+                let meet = timeout(group.client.plan().request_timeout, peers.meet());
+                self.serve(meet, |it| it.is_draining).await;
             }
             self.keep_consumer(started.take()).await;
             self.serve(group.client.unregister(group.name()), |_| false).await;
