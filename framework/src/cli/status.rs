@@ -48,7 +48,9 @@ impl Status {
         let Roll { members, topics, failures, .. } = session.roll(&group).await?;
         if members.is_empty() {
             session.existing_group(&self.group).await?;
-            let advice = session.pause_in_file(&group).unwrap_or("start one");
+            let advice = session
+                .pause_in_file(&group)
+                .unwrap_or("start one, or ask one that runs behind a proxy over HTTP");
             return Err(format!("{group:?} has no member; {advice}").into());
         }
         let members: Vec<_> = members.into_iter().map(describe).collect();

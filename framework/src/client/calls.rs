@@ -15,7 +15,7 @@ use super::connection::Connection;
 use super::environment::Io;
 use super::error::{Cause, Failure, RequestError};
 use super::inquiry::Responder;
-use super::proxy::Purpose;
+use super::proxy::{NEVER_PASSED_ON, Purpose};
 use super::refusal::Refusal;
 use super::routes::Role;
 use super::traffic::Load;
@@ -32,6 +32,11 @@ impl Client {
         load: Load,
         patience: Duration,
     ) -> Result<Reply, RequestError> {
+        let is_from_proxy = self.is_behind_proxy();
+        if is_from_proxy && NEVER_PASSED_ON.contains(&request.code) {
+            let (frame, server) = (Frame::response(response::NOT_SUPPORTED), &connection.address);
+            return Ok(Reply { frame, server: server.clone(), request, is_from_proxy });
+        }
         let request = match (&connection.channel, request.code) {
             (None, _) => request,
             (Some(channel), request::SEND | request::SEND_BATCH) => {
@@ -58,7 +63,7 @@ impl Client {
         }
         match reply {
             Ok(frame) => {
-                let reply = Reply { frame, server, request, is_from_proxy: self.is_behind_proxy() };
+                let reply = Reply { frame, server, request, is_from_proxy };
                 let denial = Refusal::of(&reply.frame).is_denial().then(|| reply.refusal());
                 self.state().denials.note(&reply.server, &reply.request, sent, denial);
                 Ok(reply)

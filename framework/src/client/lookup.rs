@@ -5,7 +5,7 @@ mod index;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use rocketmq_actors_syntax::TagExpression;
 use serde::Deserialize;
@@ -81,6 +81,20 @@ impl Client {
             self.state().hides_store_times.insert(broker.to_owned());
         }
         reply.ok()?.field("timestamp").ok().filter(|millis| *millis > 0)
+    }
+
+    /// Whether the queue is known to have a message at `offset` that was stored by this time.
+    ///
+    /// The reply is tiny, whatever the size of the messages.
+    pub async fn was_stored_by(&self, queue: &MessageQueue, offset: u64, millis: u64) -> bool {
+        if self.state().hides_store_times.contains(queue.broker()) {
+            return false;
+        }
+        let later = self.search_offset(queue, UNIX_EPOCH + Duration::from_millis(millis + 1)).await;
+        if later.as_ref().is_err_and(RequestError::is_denied) {
+            self.state().hides_store_times.insert(queue.broker().to_owned());
+        }
+        later.is_ok_and(|first| first > offset)
     }
 
     /// The epoch milliseconds between which the broker's clock is now. `None` if it will not say.

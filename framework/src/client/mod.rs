@@ -141,7 +141,7 @@ struct State {
     inquiries: BTreeMap<String, UnboundedSender<Inquiry>>,
     /// By broker name.
     clocks: BTreeMap<String, Arc<tokio::sync::Mutex<Option<lookup::ClockReading>>>>,
-    /// The brokers that deny the request for a queue's earliest store time.
+    /// The brokers that deny the requests about store times.
     hides_store_times: BTreeSet<String>,
     /// By address.
     keepers: BTreeMap<Arc<str>, membership::KeeperHandle>,

@@ -25,6 +25,10 @@ use crate::protocol::{BrokerData, Frame, request, response};
 /// Every broker has this topic, so its route lists them all.
 const TOPIC_OF_EVERY_BROKER: &str = "SELF_TEST_TOPIC";
 
+/// Members would make these again and again, and the proxy logs an error for each.
+pub(super) const NEVER_PASSED_ON: [i32; 3] =
+    [request::RUNTIME_INFO, request::EARLIEST_STORE_TIME, request::RUNNING_INFO];
+
 #[derive(Default)]
 pub(super) struct Proxy {
     /// By address.

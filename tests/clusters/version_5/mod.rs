@@ -3,6 +3,7 @@
 mod acting_master;
 mod controller;
 mod pop_retries;
+mod proxy;
 mod static_topics;
 mod traffic;
 

@@ -40,6 +40,8 @@ final class Consume {
                 : new AclClientRPCHook(new SessionCredentials(accessKey, options.required("--secret-key")));
         consumer = new DefaultMQPushConsumer(options.required("--group"), signer, new AllocateMessageQueueAveragely());
         consumer.setPollNameServerInterval(1000);
+        // A heartbeat that the client skips at its start would otherwise cost 30 s behind the proxy.
+        consumer.setHeartbeatBrokerInterval(1000);
         consumer.setNamesrvAddr(nameServer);
         topic = options.required("--topic");
         String sql = options.text("--sql", null);

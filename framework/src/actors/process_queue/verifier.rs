@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use futures::FutureExt;
-use futures::future::{LocalBoxFuture, OptionFuture, join};
+use futures::future::{LocalBoxFuture, OptionFuture, join, join_all};
 use tokio::time::Instant;
 
 use super::QueueContext;
@@ -102,12 +102,18 @@ async fn inspect(context: &QueueContext, check: &Check) -> Result<Finding, Setba
     let at_end =
         check.until.checked_sub(1).filter(|_| !is_covered).map(|last| look_up(context, last));
     let at_end = OptionFuture::from(at_end).await.transpose()?;
+    let client = &context.group.client;
     let earliest = match context.filter().popped_topic() {
         // Access control would take the rest of such a topic's name for another group's.
         Some(_) => None,
-        None => context.group.client.earliest_store_time(&context.queue).await,
+        // The proxy hides it. Any value will do, since the position forgets it when in doubt.
+        None if client.is_behind_proxy() => Some(0),
+        None => client.earliest_store_time(&context.queue).await,
     };
-    if earliest.is_none() || earliest != check.earliest {
+    let is_same_log = earliest.is_some()
+        && earliest == check.earliest
+        && (!client.is_behind_proxy() || are_as_old(context, &check.expected).await);
+    if !is_same_log {
         for expected in &check.expected {
             let place = look_up(context, expected.offset).await?;
             if place.is_past_the_end() || place.found.is_some_and(|it| expected.is_replaced_by(&it))
@@ -126,6 +132,14 @@ async fn inspect(context: &QueueContext, check: &Check) -> Result<Finding, Setba
         }
         place => Ok(Finding::SameLog { newest: place.and_then(|it| it.found), earliest }),
     }
+}
+
+/// Whether the messages in these places are no newer than expected, as another log's would be.
+async fn are_as_old(context: &QueueContext, expected: &[Fingerprint]) -> bool {
+    let QueueContext { group, queue, .. } = context;
+    let checks =
+        expected.iter().map(|it| group.client.was_stored_by(queue, it.offset, it.stored_millis()));
+    join_all(checks).await.into_iter().all(|is_as_old| is_as_old)
 }
 
 /// Finds where the broker's log parts from the one that had the `lost` message.

@@ -6,7 +6,8 @@ use crate::cli::members::Roll;
 use crate::cli::{Done, Session};
 use crate::flow::fate::{Action, Order, VERSION};
 use crate::offsets::{AnyStore, BrokerStore};
-use crate::{MessageQueue, RequestError};
+use crate::protocol::retry_topic;
+use crate::{BoxError, MessageQueue, RequestError};
 
 /// A broker resets only physical queues.
 async fn resets_itself(session: &Session, queue: &MessageQueue) -> Result<bool, RequestError> {
@@ -48,13 +49,38 @@ pub async fn reset(session: &Session, group: &str, roll: &Roll, planned: &Move) 
 
 pub async fn store_while_stopped(session: &Session, group: &str, planned: &Move) -> Done {
     let Move { queue, to, .. } = planned;
-    session.puller.commit(group, queue, *to).await?;
-    if session.client.query_offset(group, queue).await? == Some(*to) {
+    let client = &session.client;
+    // A broker lists no member that runs behind a proxy, but its own reset reaches that one too.
+    if resets_itself(session, queue).await? && is_locked(session, group, queue).await {
+        return Ok(client.reset_queue(group, queue, *to).await?);
+    }
+    let is_kept = async || {
+        session.puller.commit(group, queue, *to).await?;
+        Ok::<_, BoxError>(client.query_offset(group, queue).await? == Some(*to))
+    };
+    if is_kept().await? {
         return Ok(());
     }
     // A broker ignores commits until a pull has reported its own last reset.
-    if resets_itself(session, queue).await? {
-        return Ok(session.client.reset_queue(group, queue, *to).await?);
+    client.look_up(group, queue, *to).await.ok();
+    if is_kept().await? {
+        return Ok(());
+    } else if resets_itself(session, queue).await? {
+        return Ok(client.reset_queue(group, queue, *to).await?);
     }
     Err(format!("the broker has not kept the offset {to} of {queue}").into())
+}
+
+/// Whether a member holds the queue, with order or without. The only way to ask is to take the lock.
+async fn is_locked(session: &Session, group: &str, queue: &MessageQueue) -> bool {
+    let (client, queues) = (&session.client, [queue.clone()]);
+    for name in [&retry_topic(group), group] {
+        let granted = client.lock(name, queue.broker(), &queues).await;
+        // If this fails, the lock expires within a minute.
+        let _ = client.unlock(name, client.id(), queue.broker(), &queues).await;
+        if granted.is_ok_and(|granted| granted.is_empty()) {
+            return true;
+        }
+    }
+    false
 }

@@ -106,6 +106,13 @@ impl Queues {
                 ("is read-only", "give the topic 0 write queues there".to_owned())
             }
             Some(_) => ("has no master", "stop its replicas too".to_owned()),
+            None if self.client.is_behind_proxy() => (
+                "is down or no longer has the topic",
+                format!(
+                    "stop the producers and run `mqadmin deleteSubGroup -c CLUSTER -g {NAMESPACE} \
+                     -r true`"
+                ),
+            ),
             None => {
                 let rest = layout.text_without(broker);
                 let command =

@@ -56,6 +56,11 @@ impl Fingerprint {
         self.digest != 0
     }
 
+    /// It is never later than the message's store time.
+    pub fn stored_millis(&self) -> u64 {
+        self.stored_millis
+    }
+
     /// Whether a log that has this message also has everything below `offset`.
     pub fn covers(&self, offset: u64) -> bool {
         self.offset.saturating_add(1) >= offset

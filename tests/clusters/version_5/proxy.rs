@@ -1,8 +1,6 @@
 //! A proxy that checks keys and has a certificate, while it and the broker behind it restart.
 
-use harness::{
-    BROKER_A, Fixture, OwnCluster, Recorder, Signal, bodies, keyed, stop, until_status,
-};
+use harness::{BROKER_A, Fixture, OwnCluster, Recorder, Signal, bodies, keyed, stop, until_status};
 use rocketmq_actors::{Outcome, Outgoing, Producer};
 
 use crate::access::keys;
@@ -36,7 +34,10 @@ async fn keys_and_tls_work_and_groups_outlast_a_restart_of_the_broker_and_of_the
         format!("authorizationMetadataProvider={PROXY_AUTH}.ProxyAuthorizationMetadataProvider"),
         "tlsTestModeEnable=false".to_owned(),
         format!("tlsCertPath={certificate}"),
-        format!("tlsKeyPath={}", cluster.write("proxy.key", &certified.signing_key.serialize_pem())),
+        format!(
+            "tlsKeyPath={}",
+            cluster.write("proxy.key", &certified.signing_key.serialize_pem())
+        ),
         // Otherwise it may take 20 s to see that the broker is back.
         "topicRouteServiceCacheRefreshSeconds=1".to_owned(),
     ];
@@ -65,10 +66,7 @@ async fn keys_and_tls_work_and_groups_outlast_a_restart_of_the_broker_and_of_the
     });
     let in_order = Recorder::default();
     let settings = format!("{app_user}handlers.record.retry.backoff = '1s'");
-    let apps = [
-        unordered.start(&seen, &settings).await,
-        unordered.start(&seen, &settings).await,
-    ];
+    let apps = [unordered.start(&seen, &settings).await, unordered.start(&seen, &settings).await];
     let producer = Producer::connect(&unordered.config(&app_user)).await.unwrap();
     for body in ["fraud", "flaky"] {
         producer.send(Outgoing::new(&unordered.topic, body)).await.unwrap();
