@@ -90,6 +90,10 @@ pub(crate) fn paused_on_broker(group: &str) -> String {
 fn advice_for_code(code: i32) -> Option<&'static str> {
     Some(match code {
         response::SYSTEM_BUSY => "it is overloaded",
+        response::NOT_LEADER_FOR_QUEUE => {
+            "the static topic's queue is at another broker; if `client.name_servers` is a proxy, \
+             give the name servers' address"
+        }
         response::MESSAGE_ILLEGAL => "by default a broker takes bodies of up to 4 MiB",
         response::TOPIC_NOT_EXIST => "create the topic with `mqadmin updateTopic`",
         response::SUBSCRIPTION_GROUP_NOT_EXIST => "create the group with `mqadmin updateSubGroup`",

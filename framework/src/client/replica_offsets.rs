@@ -7,7 +7,6 @@
 //! for a while, as by a broker's own copying.
 
 use std::collections::BTreeMap;
-use std::mem;
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
@@ -28,9 +27,11 @@ const URGENT_PAUSES: [u64; 4] = [0, 200, 1000, 3000];
 /// By group and queue.
 type Batch = BTreeMap<(String, MessageQueue), u64>;
 
-/// By broker name, what its master has confirmed in this period. Each entry has a task.
+/// By broker name, what its master has confirmed in the last period and in this one.
+///
+/// Each entry has a task.
 #[derive(Default)]
-pub(super) struct ReplicaOffsets(BTreeMap<String, Batch>);
+pub(super) struct ReplicaOffsets(BTreeMap<String, [Batch; 2]>);
 
 impl Client {
     /// Takes an offset that the queue's broker has just stored or reported.
@@ -42,11 +43,19 @@ impl Client {
             return;
         }
         let is_first = !state.replica_offsets.0.contains_key(broker);
-        let batch = state.replica_offsets.0.entry(broker.to_owned()).or_default();
+        let [_, batch] = state.replica_offsets.0.entry(broker.to_owned()).or_default();
         batch.insert((group.to_owned(), queue.clone()), offset);
         drop(state);
         if is_first {
             self.spawn(self.weak().keep_copying(broker.to_owned()));
+        }
+    }
+
+    /// The queue has left this member, whose offset must not arrive after the next owner's.
+    pub fn forget_stored(&self, group: &str, queue: &MessageQueue) {
+        let mut state = self.state();
+        for batch in state.replica_offsets.0.get_mut(queue.broker()).into_iter().flatten() {
+            batch.remove(&(group.to_owned(), queue.clone()));
         }
     }
 
@@ -65,22 +74,22 @@ impl Client {
     }
 
     async fn keep_copying(self, broker: String) {
-        let (master, mut due) = (self.master_of(&broker), Batch::new());
+        let master = self.master_of(&broker);
         loop {
             sleep(PERIOD).await;
             // On a replica that has become the master, an older offset would look like a reset.
             let is_same = self.master_of(&broker) == master;
-            let fresh = {
+            let due = {
                 let batches = &mut self.state().replica_offsets.0;
-                let fresh = batches.get_mut(&broker).map(mem::take).unwrap_or_default();
+                let [due, fresh] = batches.remove(&broker).unwrap_or_default();
                 if !is_same || (due.is_empty() && fresh.is_empty()) {
-                    batches.remove(&broker);
                     return;
                 }
-                fresh
+                batches.insert(broker.clone(), [fresh, Batch::new()]);
+                due
             };
             // What a replica misses comes again, since an idle queue reads its offset now and then.
-            self.copy(&broker, &mem::replace(&mut due, fresh)).await;
+            self.copy(&broker, &due).await;
         }
     }
 

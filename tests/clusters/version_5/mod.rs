@@ -15,6 +15,10 @@ async fn static_topics_and_the_retries_of_pop_consumers_are_read() {
     let cluster = OwnCluster::prepare();
     cluster.up(&[]);
     cluster.broker(BROKER_B, 20, &["enableRetryTopicV2=true"]);
-    pop_retries::check(&cluster).await;
-    static_topics::check(&cluster).await;
+    // Each has a thread, since Apache's tool blocks the one that runs it.
+    let runtime = tokio::runtime::Handle::current();
+    std::thread::scope(|scope| {
+        scope.spawn(|| runtime.block_on(pop_retries::check(&cluster)));
+        scope.spawn(|| runtime.block_on(static_topics::check(&cluster)));
+    });
 }

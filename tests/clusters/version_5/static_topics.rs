@@ -9,7 +9,6 @@ use harness::{
 };
 use rocketmq_actors::pull::{Filter, PullClient};
 use rocketmq_actors::{MessageQueue, Outcome, Position, Receipt, Status};
-use tokio::task::block_in_place;
 
 use super::traffic::{KEYS, Traffic, until_all_done};
 
@@ -72,7 +71,7 @@ pub async fn check(cluster: &OwnCluster) {
 /// Runs Apache's tool until the two brokers host this many queues. It gives up on a slow broker.
 async fn place(cluster: &OwnCluster, fixture: &Fixture, command: &str, counts: [usize; 2]) {
     let hosted = async || {
-        block_in_place(|| cluster.mqadmin(&format!("{command} -t {}", fixture.topic)));
+        cluster.mqadmin(&format!("{command} -t {}", fixture.topic));
         let mappings =
             fixture.referee.route(&fixture.topic).await["topicQueueMappingByBroker"].take();
         [BROKER_A, BROKER_B]
@@ -172,7 +171,7 @@ async fn what_is_finished_beyond_a_stuck_message_is_recorded(fixture: Fixture, s
 async fn a_stream_reads_it_all(fixture: Fixture, sent: usize) {
     let config = fixture.config(&fixture.fill_in("streams.s_GROUP.start_from = 'first'"));
     let client = PullClient::connect(&config).await.unwrap();
-    let stream = client.stream(&fixture.fill_in("s_GROUP"));
+    let stream = client.stream(fixture.fill_in("s_GROUP"));
     let mut stream = stream.subscribe(&fixture.topic, Filter::all()).start().await.unwrap();
     let mut bodies = BTreeSet::new();
     for _ in 0..sent {

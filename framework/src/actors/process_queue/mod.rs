@@ -491,6 +491,7 @@ impl Drop for ProcessQueue {
         if let Some(offset) = self.position.as_ref().and_then(QueuePosition::unstored_reset) {
             self.resets.borrow_mut().give_back(queue, offset);
         }
+        group.client.forget_stored(group.name(), queue);
         group.meters.queues.decrement(1);
     }
 }
