@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-pub(super) use self::channels::{BACKED_UP, Channel, Purpose, failure_in};
+pub(super) use self::channels::{BACKED_UP, Channel, Purpose, failure_in, find_dropped_reply};
 use super::Client;
 use super::calls::Reply;
 use super::connection::Connection;

@@ -12,7 +12,7 @@ use super::calls::Reply;
 use super::connection::Connection;
 use super::environment::epoch_millis;
 use super::error::RequestError;
-use super::proxy::Purpose;
+use super::proxy::{Purpose, find_dropped_reply};
 use super::routes::Role;
 use super::traffic::{Load, Sighting, Source};
 use crate::message::{self, DecodeOptions};
@@ -154,16 +154,16 @@ impl Client {
         let mut held_count = long_poll_count();
         loop {
             let (hold, count) = (held_count.and(pull.hold), held_count.unwrap_or(pull.count));
-            let long_poll = || {
-                let request = PullRequest { count, ..pull };
-                self.pull_on(&connection, target.is_master, request, Load::LongPoll(source))
-            };
             let reply = match hold {
-                Some(_) if self.is_behind_proxy() => {
-                    let check = || pull_now(pull.group);
-                    Box::pin(self.watch_long_poll(&connection, long_poll(), check)).await?
+                Some(_) => {
+                    let (request, load) = (PullRequest { count, ..pull }, Load::LongPoll(source));
+                    tokio::select! {
+                        biased;
+                        reply = self.pull_on(&connection, target.is_master, request, load) => reply?,
+                        reply = find_dropped_reply(&connection, || pull_now(pull.group)),
+                            if self.is_behind_proxy() => reply?,
+                    }
                 }
-                Some(_) => long_poll().await?,
                 None => match pull_now(pull.group).await {
                     // A look at the log consumes nothing, and commits and starts wait for it.
                     Err(paused)

@@ -1,6 +1,7 @@
 //! A proxy that checks keys and has a certificate, while it and the broker behind it restart.
 
 use harness::{BROKER_A, Fixture, OwnCluster, Recorder, Signal, bodies, keyed, stop, until_status};
+use rcgen::{CertificateParams, KeyPair, PKCS_ECDSA_P256_SHA256};
 use rocketmq_actors::{Outcome, Outgoing, Producer};
 
 use crate::access::keys;
@@ -25,8 +26,10 @@ async fn keys_and_tls_work_and_groups_outlast_a_restart_of_the_broker_and_of_the
     ];
     let broker = broker.each_ref().map(String::as_str);
     cluster.up(&broker);
-    let certified = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
-    let certificate = cluster.write("proxy.pem", &certified.cert.pem());
+    // The proxy's TLS library hangs up with the default kind of key.
+    let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).unwrap();
+    let subject = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+    let certificate = cluster.write("proxy.pem", &subject.self_signed(&key).unwrap().pem());
     let proxy = [
         "authenticationEnabled=true".to_owned(),
         "authorizationEnabled=true".to_owned(),
@@ -34,10 +37,7 @@ async fn keys_and_tls_work_and_groups_outlast_a_restart_of_the_broker_and_of_the
         format!("authorizationMetadataProvider={PROXY_AUTH}.ProxyAuthorizationMetadataProvider"),
         "tlsTestModeEnable=false".to_owned(),
         format!("tlsCertPath={certificate}"),
-        format!(
-            "tlsKeyPath={}",
-            cluster.write("proxy.key", &certified.signing_key.serialize_pem())
-        ),
+        format!("tlsKeyPath={}", cluster.write("proxy.key", &key.serialize_pem())),
         // Otherwise it may take 20 s to see that the broker is back.
         "topicRouteServiceCacheRefreshSeconds=1".to_owned(),
     ];

@@ -96,36 +96,27 @@ impl Client {
         }
         least_busy
     }
+}
 
-    /// Waits for a `long_poll`. If its reply may have been dropped, `pull_now` stands in for it.
-    pub(in crate::client) async fn watch_long_poll<F>(
-        &self,
-        connection: &Connection,
-        long_poll: impl Future<Output = Result<PullReply, RequestError>>,
-        pull_now: impl Fn() -> F,
-    ) -> Result<PullReply, RequestError>
-    where
-        F: Future<Output = Result<PullReply, RequestError>>,
-    {
-        let sent = Instant::now();
-        let check = async {
-            loop {
-                sleep(LONG_POLL_CHECK).await;
-                if connection.last_burst() < Some(sent) {
-                    continue;
-                }
-                let reply = pull_now().await?;
-                // These two would not have ended the long poll.
-                if !matches!(reply.status, PullStatus::NoNewMessage | PullStatus::NoMatchedMessage)
-                {
-                    return Ok(reply);
-                }
-            }
-        };
-        tokio::select! {
-            biased;
-            reply = long_poll => reply,
-            reply = check => reply,
+/// Runs beside a long poll. If its reply may have been dropped, `pull_now` stands in for it.
+pub(in crate::client) async fn find_dropped_reply<F>(
+    connection: &Connection,
+    pull_now: impl Fn() -> F,
+) -> Result<PullReply, RequestError>
+where
+    F: Future<Output = Result<PullReply, RequestError>>,
+{
+    let sent = Instant::now();
+    loop {
+        sleep(LONG_POLL_CHECK).await;
+        if connection.last_burst() < Some(sent) {
+            continue;
+        }
+        // Every idle queue waits here, so the rare pull is kept out of this future.
+        let reply = Box::pin(pull_now()).await?;
+        // These two would not have ended the long poll.
+        if !matches!(reply.status, PullStatus::NoNewMessage | PullStatus::NoMatchedMessage) {
+            return Ok(reply);
         }
     }
 }
