@@ -18,6 +18,15 @@ const WRONG_KEYS: [&str; 7] = [
     "is disabled",
 ];
 
+/// How the remarks of ACL 2 begin. The proxy sends them with the code of any exception.
+const PROXY_DENIALS: [&str; 5] = [
+    "User:",
+    "username cannot be null",
+    "check signature failed",
+    "Authentication failed",
+    "Authorization failed",
+];
+
 /// The beginning and a later part of a remark, and the advice for it.
 const CLOSED: [(&str, &str, &str); 6] = [
     ("the broker[", "pulling message", "the broker is closed to reads; see its `brokerPermission`"),
@@ -46,7 +55,8 @@ pub(super) enum Refusal {
 impl Refusal {
     pub fn of(reply: &Frame) -> Self {
         let remark = reply.remark.as_deref().unwrap_or_default();
-        if reply.code != response::NO_PERMISSION && !remark.contains("AclException") {
+        let is_proxys = || PROXY_DENIALS.iter().any(|start| remark.starts_with(start));
+        if reply.code != response::NO_PERMISSION && !is_of_acl_1(reply) && !is_proxys() {
             return Self::Other(advice_for_code(reply.code));
         }
         let remark = remark.to_lowercase();
@@ -70,8 +80,7 @@ impl Refusal {
         Some(match self {
             Self::Keys => "it does not accept the keys; check `client.credentials`".to_owned(),
             Self::Permission => {
-                let is_acl_1 = reply.code != response::NO_PERMISSION;
-                format!("the account needs {}", permission(request, is_acl_1))
+                format!("the account needs {}", permission(request, is_of_acl_1(reply)))
             }
             Self::Paused => {
                 let group = request.field("consumerGroup").unwrap_or_default();
@@ -80,6 +89,10 @@ impl Refusal {
             Self::Other(advice) => super::producer::advice(reply).or(advice.map(str::to_owned))?,
         })
     }
+}
+
+fn is_of_acl_1(reply: &Frame) -> bool {
+    reply.remark.as_deref().is_some_and(|remark| remark.contains("AclException"))
 }
 
 /// The words for that state, with the way out of it.
@@ -131,6 +144,7 @@ fn permission(request: &Frame, is_acl_1: bool) -> String {
         request::CREATE_TOPIC | request::CREATE_GROUP => {
             "the rights of an administrator's account".into()
         }
+        request::ROUTE => format!("Pub, Sub or Get on {}", named()),
         request::INVOKE_RESET_OFFSET => format!("Update on {}", named()),
         request::ALL_GROUP_CONFIGS => "Get on every group".into(),
         request::ALL_TOPIC_CONFIGS => "Get on every topic".into(),
@@ -210,6 +224,8 @@ mod tests {
             (16, "the consumer group[g] is forbidden for topic[t]", false, "closed this topic"),
             (16, "check signature failed.", true, "`client.credentials`"),
             (16, "User:app is not found.", true, "`client.credentials`"),
+            (1, "username cannot be null.", true, "`client.credentials`"),
+            (1, "User:app has no permission to access Topic:t", true, "and the topic \"t\""),
             (1, "AclException: Check signature failed for accessKey=a", true, "credentials"),
             (1, "AclException: No default permission for topic:t", true, "Sub on the group \"g\""),
             (16, "User:app has no permission to access Topic:t", true, "and the topic \"t\""),
