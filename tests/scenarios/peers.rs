@@ -166,6 +166,8 @@ async fn a_java_member_with_other_tags_is_named() {
 
     let warning = fixture.logs().find("a warning", |log| log.warns_of(MISMATCH)).await;
     assert_eq!(started["client_id"], warning.field("member"));
-    assert!(warning.field("reason").ends_with("that member \"b"), "{warning:?}");
+    // The proxy shows a subscription, but not whose it is.
+    let who = if fixture.referee.has_proxy() { "some member" } else { "that member" };
+    assert!(warning.field("reason").ends_with(&format!("{who} \"b")), "{warning:?}");
     stop(app).await;
 }

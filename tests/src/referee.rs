@@ -94,6 +94,11 @@ impl Referee {
             .with("perm", perm)
             .with("topicFilterType", "SINGLE_TAG")
             .with("order", false);
+        // The proxy lets any other topic take only one type of message.
+        let request = match self.has_proxy() {
+            true => request.with("attributes", "+message.type=MIXED"),
+            false => request,
+        };
         // Two changes at once can reach the name server with one version, and it ignores the second.
         let route = async || {
             self.demand(broker, request.clone()).await;
