@@ -1,6 +1,7 @@
 //! The framework's promises, checked from outside. Each module is a theme.
 //!
-//! They run on the embedded broker, or on the cluster that `RMQA_TEST_NAME_SERVER` names.
+//! They run on the embedded broker, or on the cluster that `RMQA_TEST_NAME_SERVER` names. With
+//! `RMQA_TEST_PROXY` too, they reach that cluster through its proxy.
 
 mod allocation;
 mod batches;

@@ -253,9 +253,23 @@ impl StartPositions {
                 let fix = "only that can tell whether the group is new; start it";
                 return Err(format!("broker {broker:?} has no master, and {fix}").into());
             }
+            // The proxy hides an acting master. Nothing is sent meanwhile, so waiting misses nothing.
+            None if *on_broker && self.may_lack_masters(part.topic) => {
+                let fix = "only a master can tell whether the group is new; start it, or make the \
+                           topic writable";
+                return Err(
+                    format!("the topic is read-only, as on an acting master, and {fix}").into()
+                );
+            }
             None => {}
         }
         Ok(())
+    }
+
+    fn may_lack_masters(&self, topic: &str) -> bool {
+        self.client.is_behind_proxy()
+            && self.start_from == StartFrom::Last
+            && self.client.route(topic).is_some_and(|route| route.writable_queues(topic).is_empty())
     }
 
     /// The record lets a group outlive its offsets, which 5.x deletes with their topic. While the

@@ -48,6 +48,12 @@ async fn an_acting_master_counts_as_a_replica() {
     let restarted = fixture.start(&backlog, "").await;
     until_reason(&restarted, "has no master").await;
 
+    let mut behind_proxy = fixture.clone();
+    behind_proxy.name_server = tokio::task::block_in_place(|| cluster.proxy(&[]));
+    let member = behind_proxy.start(&backlog, "").await;
+    until_reason(&member, "acting master").await;
+    stop(member).await;
+
     let in_order = Recorder::default();
     let ordered = "group = { order = 'queue', start_from = 'first' }";
     let ordered = fixture.other_group().start(&in_order, ordered).await;
