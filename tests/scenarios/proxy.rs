@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use harness::{
-    BROKER_A, BROKER_B, Draft, Fixture, Frame, Gate, NAME_SERVER, PROXY, Recorder, code, numbers,
-    rmqa, stop, until_status,
+    BROKER_A, BROKER_B, Call, Draft, Fixture, Frame, Gate, NAME_SERVER, PROXY, Recorder, code,
+    eventually, numbers, rmqa, stop, until_status,
 };
 use rocketmq_actors::{AppHandle, Outcome, Producer};
 
@@ -54,6 +54,34 @@ async fn a_join_and_a_leave_settle_without_a_notice() {
         assert_eq!(notes.len(), 2, "one for each member: {notes:?}");
         assert_eq!(notes[0].field("message").contains("replayed"), order == "key");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Apache's proxy: run tests/real-broker"]
+async fn a_member_moves_to_the_next_proxy_and_is_listed_once_when_the_first_is_back() {
+    let (fixture, seen) = (fixture(&[BROKER_A], 2).await, Recorder::default());
+    let ((first, to_first), (second, to_second)) =
+        (fixture.relayed().await, fixture.relayed().await);
+    let settings = format!(
+        "client = {{ name_servers = {:?}, id = 'fixed', route_interval = '100ms' }}",
+        [&first.name_server, &second.name_server]
+    );
+    let app = fixture.start(&seen, &settings).await;
+    until_runs(&app, &fixture, 2).await;
+    assert!(to_second.sent(code::HEARTBEAT).is_empty());
+
+    to_first.refuse(&[code::ROUTE], 2, "system busy");
+    to_first.replies.find("the leave", |(it, _)| it.frame.code == code::UNREGISTER).await;
+    to_first.intercept(Call::forward);
+    let asked = to_first.sent(code::ROUTE).len();
+    eventually("later routes", async || to_first.sent(code::ROUTE).len(), |it| *it > asked + 10)
+        .await;
+
+    fixture.publish(0..4).await;
+    assert_eq!(numbers(&seen.done.count(4).await), [0, 1, 2, 3]);
+    assert_eq!(fixture.members().await, ["fixed"]);
+    assert!(to_second.sent(code::UNREGISTER).is_empty());
+    stop(app).await;
 }
 
 #[tokio::test]

@@ -51,6 +51,17 @@ async fn a_topic_keeps_the_type_that_it_was_created_with() {
 }
 
 #[tokio::test]
+async fn a_batch_with_order_keys_goes_to_a_fifo_topic_and_each_message_keeps_its_key() {
+    let fixture = typed(TopicType::Fifo).await;
+    let keys = ["a", "b", "c", "a", "b", "c"];
+    let batch = keys.map(|key| Outgoing::new(&fixture.topic, key).order_key(key));
+    fixture.producer().await.send_batch(batch).await.unwrap();
+    for message in fixture.until_stored(keys.len()).await {
+        assert_eq!(message.property("__SHARDINGKEY").as_bytes(), message.body);
+    }
+}
+
+#[tokio::test]
 async fn only_the_proxy_refuses_a_message_of_another_type_and_the_error_names_both() {
     let fixture = typed(TopicType::Normal).await;
     let (producer, topic) = (fixture.producer().await, &fixture.topic);

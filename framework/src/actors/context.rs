@@ -236,10 +236,17 @@ fn announce_proxy(plan: &GroupPlan) {
         }
         Locking::Advisory | Locking::None => "",
     };
+    let start = match plan.start_from {
+        StartFrom::Last => {
+            "; if a failover loses its offsets while it is stopped, it counts as new and \
+             `start_from = \"last\"` skips its backlog"
+        }
+        StartFrom::First | StartFrom::Time(_) => "",
+    };
     tracing::info!(
         group = plan.name,
         "connected through the proxy, where nobody can ask a member anything, so `rmqa status`, \
-         `skip` and `retry` do not reach this one{replays}"
+         `skip` and `retry` do not reach this one{replays}{start}"
     );
 }
 

@@ -7,15 +7,19 @@ mod published;
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use futures::future::{OptionFuture, join};
 use tokio::sync::{Mutex, Notify};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::context::GroupContext;
+use crate::backoff::Backoff;
 use crate::client::{RequestError, is_own_kind};
 use crate::filter::{Coverage, Interest, Members, Source};
 use crate::protocol::{INTERESTS_PROPERTY, RunningInfo, Subscription, retry_topic};
+
+const PUBLISH_AGAIN: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
 
 /// One for each group. The rebalance gives it the lists of members, and the queues consult it.
 pub struct Peers {
@@ -94,7 +98,10 @@ impl Peers {
     pub async fn keep_published(&self) {
         while self.group.publishes_subscriptions() {
             self.has_changed.notified().await;
-            published::publish(&self.group).await;
+            let mut backoff = PUBLISH_AGAIN;
+            while !published::publish(&self.group).await {
+                sleep(backoff.fail()).await;
+            }
         }
     }
 

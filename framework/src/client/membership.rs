@@ -244,10 +244,12 @@ impl Keeper {
     }
 
     /// A group stays on a broker that has left its routes for as long as the connection lasts:
-    /// a name server that has just restarted knows only some of the brokers.
+    /// a name server that has just restarted knows only some of the brokers. It leaves a proxy at
+    /// once, since proxies share their members and would list it twice.
     fn wanted(&self, state: &State) -> Groups {
+        let stays = |name| self.joined.contains(name) && !self.client.is_behind_proxy();
         let groups = state.groups.iter().filter(|(name, group)| {
-            self.joined.contains(*name) || state.addresses_of(group).any(|at| *at == self.address)
+            stays(*name) || state.addresses_of(group).any(|at| *at == self.address)
         });
         groups.map(|(name, group)| (name.clone(), group.clone())).collect()
     }

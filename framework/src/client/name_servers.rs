@@ -68,6 +68,14 @@ impl Client {
         state.failed_name_servers.extend(awaited.iter().map(|index| servers[*index].clone()));
         if !answers.is_empty() {
             state.name_servers_lost = None;
+            if self.is_behind_proxy() {
+                // Each proxy gives its own address, so a change of proxy ends every connection.
+                let is_in_use =
+                    |index: &usize| state.proxy.in_use.as_ref() == Some(&servers[*index]);
+                let chosen = answers.keys().copied().min_by_key(|index| !is_in_use(index));
+                answers.retain(|index, _| Some(*index) == chosen);
+                state.proxy.in_use = chosen.map(|index| servers[index].clone());
+            }
             return Ok(answers.into_values().flatten().collect());
         }
         // A proxy checks access, and refuses much that a name server does.
@@ -88,7 +96,7 @@ impl Client {
         key: &str,
     ) -> Result<Vec<Option<String>>, RequestError> {
         if self.is_behind_proxy() {
-            return Ok(self.get_from_brokers(namespace, key).await);
+            return self.get_from_brokers(namespace, key).await;
         }
         let request =
             Frame::request(request::GET_VALUE).with("namespace", namespace).with("key", key);

@@ -31,6 +31,8 @@ pub(super) const NEVER_PASSED_ON: [i32; 3] =
 
 #[derive(Default)]
 pub(super) struct Proxy {
+    /// The one of `client.name_servers` whose routes count, for as long as it answers.
+    pub in_use: Option<String>,
     /// By address.
     connections: BTreeMap<(Arc<str>, Channel), Arc<Connection>>,
     /// The brokers that do not answer through the proxy, and since when.

@@ -18,8 +18,10 @@ use super::{Client, RequestError};
 use crate::MessageQueue;
 use crate::protocol::{MAX_QUEUES, request, response};
 
-/// An offset waits for one to two of these.
 const PERIOD: Duration = Duration::from_secs(5);
+/// An offset waits for all but one of these at least. By default a replica that is 15 s behind can
+/// still be elected, and its master takes up to 5 s more to notice.
+const PERIODS: usize = 5;
 const AT_ONCE: usize = 256;
 /// A replica refuses a group's offsets until it has had the group's first heartbeat.
 const URGENT_PAUSES: [u64; 4] = [0, 200, 1000, 3000];
@@ -27,11 +29,11 @@ const URGENT_PAUSES: [u64; 4] = [0, 200, 1000, 3000];
 /// By group and queue.
 type Batch = BTreeMap<(String, MessageQueue), u64>;
 
-/// By broker name, what its master has confirmed in the last period and in this one.
+/// By broker name, what its master has confirmed in each of the last periods, the oldest first.
 ///
 /// Each entry has a task.
 #[derive(Default)]
-pub(super) struct ReplicaOffsets(BTreeMap<String, [Batch; 2]>);
+pub(super) struct ReplicaOffsets(BTreeMap<String, [Batch; PERIODS]>);
 
 impl Client {
     /// Takes an offset that the queue's broker has just stored or reported.
@@ -43,7 +45,7 @@ impl Client {
             return;
         }
         let is_first = !state.replica_offsets.0.contains_key(broker);
-        let [_, batch] = state.replica_offsets.0.entry(broker.to_owned()).or_default();
+        let [.., batch] = state.replica_offsets.0.entry(broker.to_owned()).or_default();
         batch.insert((group.to_owned(), queue.clone()), offset);
         drop(state);
         if is_first {
@@ -81,11 +83,13 @@ impl Client {
             let is_same = self.master_of(&broker) == master;
             let due = {
                 let batches = &mut self.state().replica_offsets.0;
-                let [due, fresh] = batches.remove(&broker).unwrap_or_default();
-                if !is_same || (due.is_empty() && fresh.is_empty()) {
+                let mut waiting = batches.remove(&broker).unwrap_or_default();
+                if !is_same || waiting.iter().all(Batch::is_empty) {
                     return;
                 }
-                batches.insert(broker.clone(), [fresh, Batch::new()]);
+                let due = std::mem::take(&mut waiting[0]);
+                waiting.rotate_left(1);
+                batches.insert(broker.clone(), waiting);
                 due
             };
             // What a replica misses comes again, since an idle queue reads its offset now and then.

@@ -110,10 +110,10 @@ impl Message {
         // No group's name has a `+`. With `_`, the same name can come about for another group.
         let is_ours = || match self.property("ORIGIN_GROUP") {
             Some(origin) => origin == group,
-            // Older brokers do not name the group.
+            // Older brokers do not name the group. Another group's retry has waited for this topic.
             None => {
                 self.property("1ST_POP_TIME").is_some()
-                    && self.property(properties::RETRY_TOPIC).is_none()
+                    && self.property(properties::REAL_TOPIC) != Some(self.stored_topic())
             }
         };
         rest.strip_prefix('+').or_else(|| rest.strip_prefix('_').filter(|_| is_ours()))

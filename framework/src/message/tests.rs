@@ -321,6 +321,7 @@ fn only_the_groups_own_retry_from_pop_mode_shows_the_original_topic_and_its_atte
     assert_eq!(shown("%RETRY%g_T", "ORIGIN_GROUP\u{1}g"), ours);
     assert_eq!(shown("%RETRY%g_T", "1ST_POP_TIME\u{1}1"), ours);
     assert_eq!(shown("%RETRY%g_T", "1ST_POP_TIME\u{1}1\u{2}ORIGIN_GROUP\u{1}h"), other);
-    assert_eq!(shown("%RETRY%g_T", "1ST_POP_TIME\u{1}1\u{2}RETRY_TOPIC\u{1}T"), other);
+    assert_eq!(shown("%RETRY%g_T", "1ST_POP_TIME\u{1}1\u{2}RETRY_TOPIC\u{1}T"), ours);
+    assert_eq!(shown("%RETRY%g_T", "1ST_POP_TIME\u{1}1\u{2}REAL_TOPIC\u{1}%RETRY%g_T"), other);
     assert_eq!(shown("%RETRY%g_T", ""), other);
 }

@@ -381,7 +381,10 @@ impl StartPositions {
                 let is_early = async |offset| {
                     Ok(self.store_time(queue, offset).await?.is_some_and(|time| time < millis))
                 };
-                bisect(self.bounds(queue).await?, is_early).await
+                let bounds = self.bounds(queue).await?;
+                // Of a static topic's queue, those cover only the newest segment.
+                let start = if queue.is_logical() { 0 } else { bounds.start };
+                bisect(start..bounds.end, is_early).await
             }
             found => found,
         }

@@ -8,6 +8,7 @@ use futures::future::{join_all, try_join, try_join_all};
 use twox_hash::XxHash64;
 
 use crate::actors::context::GroupContext;
+use crate::client::is_own_kind;
 use crate::filter::Interest;
 use crate::offsets::{BrokerStore, OffsetStore};
 use crate::protocol::retry_topic;
@@ -27,29 +28,36 @@ struct Published<'a> {
     store: BrokerStore,
 }
 
-/// Stores this member's subscriptions on each broker of the group that takes them.
+/// Stores this member's subscriptions on each broker of the group. True if all have taken them.
 ///
-/// If none does, the others go by the newest subscription that the proxy has.
-pub async fn publish(group: &GroupContext) {
+/// If none has, the others go by the newest subscription that the proxy shows.
+pub async fn publish(group: &GroupContext) -> bool {
     let publish_on = async |broker: &String| {
-        if let Err(error) = Published::new(group, broker).write().await {
+        Published::new(group, broker).write().await.inspect_err(|error| {
             tracing::debug!(group = group.name(), broker, %error, "cannot store the subscriptions");
-        }
+        })
     };
-    join_all(group.brokers().iter().map(publish_on)).await;
+    join_all(group.brokers().iter().map(publish_on)).await.iter().all(Result::is_ok)
 }
 
 /// What `member` has stored, on the `first` broker or else on another of the group.
+///
+/// A fixed id may have stood for other subscriptions, which a broker that was away still has. So
+/// then every copy counts.
 pub async fn read(group: &GroupContext, member: &str, first: &str) -> Option<Vec<Interest>> {
     let others = group.brokers().into_iter().filter(|broker| broker != first);
+    let mut found = None::<Vec<_>>;
     for broker in [first.to_owned()].into_iter().chain(others) {
         if group.outage(&broker).is_none()
             && let Ok(Some(interests)) = Published::new(group, &broker).read(member).await
         {
-            return Some(interests);
+            found.get_or_insert_default().extend(interests);
+            if is_own_kind(member) {
+                break;
+            }
         }
     }
-    None
+    found
 }
 
 impl<'a> Published<'a> {

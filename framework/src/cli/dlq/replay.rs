@@ -11,8 +11,8 @@ use super::selection::Selection;
 use crate::cli::output::{count, note};
 use crate::cli::{Done, Session, Usage};
 use crate::client::DEAD_LETTER_MEMBER;
-use crate::message::BAD_CHECKSUM;
-use crate::protocol::{dead_letter_topic, properties, response};
+use crate::message::{BAD_CHECKSUM, Origin};
+use crate::protocol::{DEAD_LETTER_PREFIX, dead_letter_topic, properties, response, retry_topic};
 use crate::{BoxError, Message};
 
 /// A copy that was sent back waits a second in the broker, before a later run can see it.
@@ -156,7 +156,10 @@ fn topic_of(letter: &Message) -> Result<&str, String> {
     if letter.property(DEAD_LETTER_MEMBER).is_some() {
         return Err("a broadcasting group reads no retry topic; send the message again".into());
     }
-    Ok(topic)
+    // A letter from POP mode names the group's retry topic for the one that it came from.
+    let group = letter.stored_topic().strip_prefix(DEAD_LETTER_PREFIX).unwrap_or_default();
+    let popped = topic.strip_prefix(&retry_topic(group)).and_then(|it| it.strip_prefix(['_', '+']));
+    Ok(popped.filter(|_| letter.property(Origin::PROPERTY).is_none()).unwrap_or(topic))
 }
 
 fn render(Tally { replayed, replayed_before, refused, dry_run }: &Tally) -> String {

@@ -265,11 +265,15 @@ impl Producer {
         let id = own_id.cloned().unwrap_or_else(|| self.ids.next(self.client.environment().now()));
         let properties = message
             .encode_properties(self.client.plan(), if own_id.is_some() { "" } else { &id })?;
+        // The proxy goes by a request's own properties for its type, and the broker would add those
+        // to each of its messages.
+        let is_typed = self.client.is_behind_proxy()
+            && message.properties.contains_key(properties::SHARDING_KEY);
         Ok(Prepared {
             index,
             id,
             entry: batch::Entry { flag: 0, body: message.body.clone(), properties },
-            can_be_batched: message.can_be_batched(),
+            can_be_batched: message.can_be_batched() && !is_typed,
             needs_timer: message.needs_timer(),
             producer_group: None,
         })

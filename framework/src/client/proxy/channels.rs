@@ -114,8 +114,10 @@ where
         }
         // Every idle queue waits here, so the rare pull is kept out of this future.
         let reply = Box::pin(pull_now()).await?;
-        // These two would not have ended the long poll.
-        if !matches!(reply.status, PullStatus::NoNewMessage | PullStatus::NoMatchedMessage) {
+        // A long poll goes on while its filter matches nothing up to the queue's end.
+        let is_empty =
+            matches!(reply.status, PullStatus::NoNewMessage | PullStatus::NoMatchedMessage);
+        if !is_empty || reply.next < reply.max {
             return Ok(reply);
         }
     }

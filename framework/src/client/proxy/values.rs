@@ -14,12 +14,12 @@ const BYTES_IN_A_NUMBER: usize = 7;
 const LONGEST_VALUE: usize = u16::MAX as usize;
 
 impl Client {
-    /// The copy on each of the topic's brokers that answers.
+    /// The copy on each of the topic's brokers that answers. Fails if all of them do.
     pub(in crate::client) async fn get_from_brokers(
         &self,
         namespace: &str,
         topic: &str,
-    ) -> Vec<Option<String>> {
+    ) -> Result<Vec<Option<String>>, RequestError> {
         let brokers = self.answering_brokers(topic);
         let copies = join_all(brokers.iter().map(|at| self.load(namespace, topic, at))).await;
         let denial = copies.iter().filter_map(|it| it.as_ref().err()).find(|it| it.is_denied());
@@ -34,7 +34,10 @@ impl Client {
                  broker is down may move keys"
             );
         }
-        copies.into_iter().flatten().collect()
+        match copies.iter().all(|copy| copy.as_ref().is_err_and(|error| !error.is_denied())) {
+            true => copies.into_iter().collect(),
+            false => Ok(copies.into_iter().flatten().collect()),
+        }
     }
 
     /// Fails unless one of the topic's brokers has stored it.
