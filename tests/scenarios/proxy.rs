@@ -198,7 +198,7 @@ async fn rmqa_does_what_the_proxy_allows_and_names_the_name_servers_for_the_rest
     let lag = at_proxy("lag GROUP --interval 100ms --json").await.json().remove(0);
     assert_eq!(lag["members"], 1, "{lag}");
     assert_eq!(lag["dead_letters"], 1, "{lag}");
-    assert!(lag["warnings"].to_string().contains("cannot ask them"), "{lag}");
+    assert!(lag.to_string().contains("cannot ask them"), "{lag}");
     for command in [
         "status GROUP",
         "find --id 0123 --topic TOPIC",

@@ -80,6 +80,10 @@ async fn only_the_proxy_refuses_a_message_of_another_type_and_the_error_names_bo
     if !is_version_4() {
         results.push(("DELAY", producer.send(message().delay(Duration::ZERO)).await.map(drop)));
     }
+    if is_behind_proxy() {
+        let error = producer.send(Outgoing::new(unique("missing"), "x")).await.unwrap_err();
+        assert!(error.to_string().contains("does not exist"), "{error}");
+    }
     for (needed, result) in results {
         if !is_behind_proxy() {
             result.unwrap();

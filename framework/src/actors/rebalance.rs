@@ -304,7 +304,7 @@ impl Rebalance {
                 self.setup.group,
                 queue,
                 "going on without the hand-over lock; if the last owner still runs, messages may \
-                 repeat"
+                 repeat, as they do when only some members connect through a proxy"
             ),
         }
     }

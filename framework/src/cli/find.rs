@@ -18,6 +18,7 @@ use super::output::{clean, note, place, table, time, warnings};
 use super::reading::{Shown, labels};
 use super::{Done, Session};
 use crate::MessageQueue;
+use crate::client::KEY_QUEUES;
 use crate::flow::fate::{Fate, State, Wanted};
 use crate::status::rough;
 
@@ -102,7 +103,7 @@ async fn add_readers(search: &mut Search<'_>, found: &mut [Found]) {
         let mut readers = BTreeSet::from_iter(subscribers.map(|it| it.name.clone()));
         for listed in join_all(search.brokers.iter().map(|at| client.readers(at, &topic))).await {
             match listed {
-                Ok(listed) => readers.extend(listed),
+                Ok(listed) => readers.extend(listed.into_iter().filter(|it| it != KEY_QUEUES)),
                 Err(error) => {
                     let warning = format!("groups may be missing; name them with --group: {error}");
                     search.warnings.insert(warning);

@@ -125,6 +125,10 @@ impl Admin {
                 "topic {name:?} cannot have {queues} queues on a broker; give 1 to {MOST_QUEUES}"
             )));
         }
+        if self.client.is_behind_proxy() {
+            let text = "the proxy creates no topics; give the name servers' address for this";
+            return Err(AdminError::Invalid(text.to_owned()));
+        }
         let masters = self.client.fetch_masters().await?;
         if masters.is_empty() {
             return Err(AdminError::NoBroker);

@@ -7,7 +7,7 @@ use std::{fmt, io, slice};
 
 use super::refusal::{Refusal, describe};
 use crate::ConfigError;
-use crate::protocol::{Frame, response};
+use crate::protocol::{Frame, request, response};
 
 /// A broker's remark may hold a whole Java stack trace.
 const LONGEST_REMARK: usize = 400;
@@ -152,6 +152,9 @@ impl Cause {
     pub fn refusal(request: &Frame, reply: &Frame, is_from_proxy: bool) -> Self {
         let remark = reply.remark.as_deref().unwrap_or_default();
         let refusal = match reply.code {
+            response::NOT_SUPPORTED if request.code == request::ROUTE => Refusal::Other(Some(
+                "this may be a broker's port; give a name server's or a proxy's",
+            )),
             response::NOT_SUPPORTED if is_from_proxy => Refusal::Other(Some(NEEDS_NAME_SERVERS)),
             _ => Refusal::of(reply),
         };

@@ -87,6 +87,7 @@ pub(crate) use wire::read_frame;
 pub(crate) use {
     hand_back::copy::{DEAD_LETTER_MEMBER, DEAD_LETTER_REASON},
     hand_back::targets::usable_queues as usable_retry_queues,
+    producer::key_queues::NAMESPACE as KEY_QUEUES,
     tools::{QueueOffsets, REPLAY_OF},
 };
 

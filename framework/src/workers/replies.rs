@@ -39,9 +39,9 @@ impl Replies {
         counter!("rocketmq_consumer_replies_total", &labels).increment(1);
         let Some(reason) = reason else { return };
         if self.losses.lock().fail(&reason, Instant::now()).is_some() {
-            tracing::warn!(group, handler, id, reason, "a reply was not delivered");
+            tracing::warn!(group, handler, id, reason, "a reply may not have been delivered");
         } else {
-            tracing::debug!(group, handler, id, reason, "a reply was not delivered");
+            tracing::debug!(group, handler, id, reason, "a reply may not have been delivered");
         }
     }
 }

@@ -249,7 +249,10 @@ impl Sample {
         if is_behind_proxy {
             let lack = "the proxy lists only the members that connect through it, and cannot ask \
                         them which queues they own or why those are stuck";
-            self.warnings.push(lack.to_owned());
+            match self.queues.values().any(|progress| progress.lag() > 0) {
+                true => drop(self.reasons.add(Kind::Warning, "not known behind the proxy", lack)),
+                false => self.warnings.push(lack.to_owned()),
+            }
         }
         for member in roll.members.iter().filter(|_| !is_behind_proxy) {
             if let Err(error) = &member.info {
@@ -259,7 +262,11 @@ impl Sample {
         if roll.members.is_empty() {
             match pause {
                 Some(pause) => self.reasons.add(Kind::NoMember, "paused in the file", pause),
-                None => self.reasons.add(Kind::NoMember, "no member", "the group has no member"),
+                None => self.reasons.add(
+                    Kind::NoMember,
+                    "no member",
+                    "the group has no member, or only members that this address does not list",
+                ),
             };
         }
     }

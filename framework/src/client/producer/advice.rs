@@ -26,6 +26,10 @@ pub(in crate::client) fn advice(reply: &Frame) -> Option<String> {
 fn for_topic_type(remark: &str) -> Option<String> {
     let (_, types) = remark.split_once("the expected type is ")?;
     let (of_topic, of_message) = types.split_once(", but actual type is ")?;
+    if of_topic == "UNSPECIFIED" {
+        let fix = "create it with a `message.type`; the proxy takes up to 20 s to see a new one";
+        return Some(format!("the topic does not exist; {fix}"));
+    }
     let reason = match of_message {
         "NORMAL" => "has no order key, delay or transaction",
         "FIFO" => "has an order key",
@@ -34,8 +38,8 @@ fn for_topic_type(remark: &str) -> Option<String> {
         _ => return None,
     };
     Some(format!(
-        "the topic's `message.type` is {:.20}, and a message that {reason} needs {of_message}; use \
-         a topic of that type, which `Admin::create_topic_of_type` or `mqadmin updateTopic -a \
+        "the topic's `message.type` is {:.20}, and a message that {reason} needs {of_message}; change \
+         the message, or use another topic of that type, which `Admin::create_topic_of_type` or `mqadmin updateTopic -a \
          +message.type={of_message}` makes, or switch off the proxy's `enableTopicMessageTypeCheck`",
         of_topic.escape_debug().to_string()
     ))

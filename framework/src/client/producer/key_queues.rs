@@ -14,7 +14,8 @@ use crate::client::Client;
 use crate::protocol::{TopicRoute, tag_code as java_hash};
 
 /// Where the records are in the name servers' table of keys and values. The key is the topic.
-pub(super) const NAMESPACE: &str = "RMQA_KEY_QUEUES_V1";
+/// Behind the proxy, it is the group under which brokers keep them.
+pub(crate) const NAMESPACE: &str = "RMQA_KEY_QUEUES_V1";
 
 /// The number of write queues on each broker, none of them zero.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

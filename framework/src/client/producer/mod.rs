@@ -3,7 +3,7 @@
 mod advice;
 mod asking;
 mod ids;
-mod key_queues;
+pub(super) mod key_queues;
 mod outgoing;
 mod queues;
 mod receipt;
