@@ -150,7 +150,8 @@ impl Peers {
                         members.is_unknown(id) && !members.is_overdue(id, Instant::now())
                     };
                     if is_awaited() {
-                        self.learn(id, broker).await.map_err(|error| {
+                        // Every queue's check holds this future, and few of them get here.
+                        Box::pin(self.learn(id, broker)).await.map_err(|error| {
                             format!("member {id:?} has not said which messages it takes: {error}")
                         })?;
                     }

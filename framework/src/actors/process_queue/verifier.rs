@@ -42,7 +42,7 @@ impl Verifier {
             let context = context.clone();
             let check = async move {
                 let host = context.host();
-                let members = check.asks_members.then(|| context.peers.confirm(&host));
+                let members = check.asks_members.then(|| Box::pin(context.peers.confirm(&host)));
                 let (finding, members) =
                     join(inspect(&context, &check), OptionFuture::from(members)).await;
                 Checked { finding, members }
