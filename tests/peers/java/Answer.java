@@ -24,6 +24,9 @@ final class Answer {
         consumer.setNamesrvAddr(nameServer);
         // A heartbeat that the client skips at its start would otherwise cost 30 s.
         consumer.setHeartbeatBrokerInterval(500);
+        // Each thread begins at a random queue, so only a single one is sure to use every broker.
+        consumer.setConsumeThreadMin(1);
+        consumer.setConsumeThreadMax(1);
         consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
         consumer.registerMessageListener((MessageListenerConcurrently) (requests, context) -> {
             requests.forEach(request -> reply(producer, request));
