@@ -42,6 +42,7 @@
 //   workers    each group's pool of workers, and the callbacks
 //   middleware users' code around handlers, and de-duplication
 //   handler    extractors, return values, and the ways to make a handler
+//   exactly_once  the traits of an inbox and an outbox, for a database's crate
 //   filter     merges subscriptions, and routes messages to handlers
 //   flow       the decisions, without IO
 //   allocate   the strategies that share queues among members
@@ -62,6 +63,7 @@ mod config;
 pub mod embedded;
 mod error_kinds;
 mod error_text;
+pub mod exactly_once;
 mod filter;
 mod flow;
 #[cfg(any(test, fuzzing))]
@@ -112,7 +114,7 @@ pub use outcome::Outcome;
 pub use queue::MessageQueue;
 pub use rocketmq_actors_macros::{consumer, handlers};
 pub use shortfall::{Shortfall, ShortfallKind};
-pub use status::{GroupState, GroupStatus, OpenBreaker, QueueStatus, Status};
+pub use status::{GroupState, GroupStatus, OpenBreaker, OutboxStatus, QueueStatus, Status};
 pub use workers::{DeadLetter, QueueChange};
 
 /// Any error that can cross threads.

@@ -34,6 +34,8 @@ pub struct Status {
     pub warnings: Vec<String>,
     /// Its groups, by name.
     pub groups: Vec<GroupStatus>,
+    /// The outbox of each database that is attached to it.
+    pub outboxes: Vec<OutboxStatus>,
 }
 
 impl Status {
@@ -62,6 +64,23 @@ pub struct GroupStatus {
     pub open_breakers: Vec<OpenBreaker>,
     /// The queues that are allocated to this member.
     pub queues: Vec<QueueStatus>,
+}
+
+/// The messages that committed transactions have left to be sent, by all processes together.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct OutboxStatus {
+    /// The name of its table.
+    pub name: String,
+    /// How many messages wait.
+    pub depth: u64,
+    /// Those of them that a broker has refused for good.
+    pub set_aside: u64,
+    /// How long the oldest has waited.
+    pub age_seconds: f64,
+    /// Why some messages are not being sent. It is among the app's warnings too.
+    pub reason: Option<String>,
 }
 
 /// A handler whose circuit breaker is open. Its messages wait in the topic.

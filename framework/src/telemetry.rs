@@ -18,6 +18,7 @@ pub(crate) fn describe() {
         ("expired_messages_total", "Messages that the broker deleted before they were consumed."),
         ("messages_for_other_members_total", "Messages received that only another member takes."),
         ("breaker_openings_total", "Times that a handler's breaker has opened."),
+        ("inbox_repeats_total", "Messages that an inbox has kept from a handler as repeats."),
         ("replies_total", "Replies that handlers returned, by what became of them."),
         ("reloads_total", "Reloads of the settings, by result."),
     ] {
@@ -62,6 +63,11 @@ pub(crate) fn owned<const N: usize>(
 pub(crate) fn messages(group: &str, topic: &str, handler: &str, outcome: &str) -> Counter {
     let labels = [("group", group), ("topic", topic), ("handler", handler), ("outcome", outcome)];
     counter!("rocketmq_consumer_messages_total", &owned(labels))
+}
+
+pub(crate) fn inbox_repeats(group: &str, handler: &str) -> Counter {
+    let labels = owned([("group", group), ("handler", handler)]);
+    counter!("rocketmq_consumer_inbox_repeats_total", &labels)
 }
 
 pub(crate) struct AppMeters {

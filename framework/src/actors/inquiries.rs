@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::poll_fn;
-use tokio::sync::watch;
 
 use super::context::GroupContext;
 use super::direct::DirectDeliveries;
@@ -21,13 +20,13 @@ const AT_ONCE: usize = 16;
 
 /// It also delivers the replays of an ordered group, which members ask of each other.
 ///
-/// `warning` is the app's own, which an operator can learn only by asking a group.
-pub async fn answer_inquiries(handle: &GroupHandle, warning: watch::Receiver<Option<String>>) {
+/// `warnings` are the app's own, which an operator can learn only by asking a group.
+pub async fn answer_inquiries(handle: &GroupHandle, warnings: impl Fn() -> Vec<String>) {
     let mut inquiries = handle.context.client.inquiries(handle.name());
     let direct = DirectDeliveries::new(handle);
     let info = async || {
         let mut status = handle.health().await.status;
-        status.warnings.extend(warning.borrow().clone());
+        status.warnings.extend(warnings());
         running_info(&handle.context, &status)
     };
     let answer = async |Inquiry { question, responder }| match question {

@@ -102,6 +102,8 @@ impl App {
                 && added.only_for.as_ref().is_none_or(|(name, _)| name == handler.name())
         };
         let layers = self.layers.iter().filter(applies).map(|added| added.layer.clone()).collect();
-        Arc::new(Chain::new(group, handler.clone(), self.states.clone(), layers))
+        let mut handler = handler.clone();
+        handler.inbox_key = self.inbox_keys.get(handler.name()).cloned();
+        Arc::new(Chain::new(group, handler, self.states.clone(), layers))
     }
 }

@@ -5,12 +5,14 @@ mod handle;
 #[cfg(feature = "http")]
 pub mod http;
 mod layers;
+mod outboxes;
 mod position;
 mod reload;
 mod root;
 mod running;
 mod signals;
 
+use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
@@ -29,6 +31,7 @@ use crate::actors::GroupParts;
 use crate::allocate::{self, AllocationStrategy};
 use crate::client::{Client, Environment};
 use crate::config::{AppCode, GroupPlan, Problem};
+use crate::exactly_once::Outbox;
 use crate::filter::FilterHooks;
 use crate::handler::States;
 use crate::message::KeyFunction;
@@ -62,6 +65,9 @@ pub struct App {
     /// Outermost first.
     layers: Vec<layers::Added>,
     order_keys: BTreeMap<String, KeyFunction>,
+    /// By handler.
+    inbox_keys: BTreeMap<String, KeyFunction>,
+    outboxes: Vec<(TypeId, Arc<dyn Outbox>)>,
     filters: FilterHooks,
     stores: BTreeMap<String, Arc<dyn AnyStore>>,
     runtime: Option<Handle>,
@@ -84,6 +90,8 @@ impl App {
             layers,
             filters,
             order_keys: BTreeMap::new(),
+            inbox_keys: BTreeMap::new(),
+            outboxes: Vec::new(),
             runtime: None,
         }
     }
@@ -122,8 +130,32 @@ impl App {
         group: impl Into<String>,
         key: impl Fn(&Message) -> Option<K> + Send + Sync + 'static,
     ) -> Self {
-        let text = move |message: &Message| key(message).map(|key| key.to_string());
-        self.order_keys.insert(group.into(), KeyFunction(Arc::new(text)));
+        self.order_keys.insert(group.into(), KeyFunction::new(key));
+        self
+    }
+
+    /// Makes the inbox of `handler` know its messages by a business key, so that it also drops a
+    /// message which the producer has sent twice. The handler must take a `Tx`.
+    ///
+    /// The key must name one event of its topic, such as a payment, and not an entity, such as an
+    /// account. A message for which `key` gives `None` or an empty text is known in the usual way.
+    ///
+    /// ```
+    /// #[derive(serde::Deserialize)]
+    /// struct Payment {
+    ///     id: u64,
+    /// }
+    ///
+    /// # fn add(app: rocketmq_actors::App) -> rocketmq_actors::App {
+    /// app.inbox_key("book", |message| Some(message.json::<Payment>().ok()?.id))
+    /// # }
+    /// ```
+    pub fn inbox_key<K: ToString>(
+        mut self,
+        handler: impl Into<String>,
+        key: impl Fn(&Message) -> Option<K> + Send + Sync + 'static,
+    ) -> Self {
+        self.inbox_keys.insert(handler.into(), KeyFunction::new(key));
         self
     }
 
@@ -281,6 +313,7 @@ impl App {
                 .iter()
                 .map(|plan| self.group(plan, &settings, &runtime))
                 .collect(),
+            outboxes: self.outboxes.iter().map(|(_, it)| (it.clone(), runtime.clone())).collect(),
             settings: Some(settings),
             guard: Box::new(()),
         };
@@ -296,13 +329,21 @@ impl App {
             handlers: self.handlers.iter().map(|handler| handler.declared().clone()).collect(),
             strategies: self.strategies.keys().cloned().collect(),
             order_keys: self.order_keys.clone(),
+            has_outbox: !self.outboxes.is_empty(),
         };
         let mut problems = self.missing_states();
         problems.extend(self.stores.keys().filter_map(|group| self.config.check_own_store(group)));
-        problems.extend(self.misplaced_layers());
+        problems.extend(self.misplaced_layers().chain(self.repeated_outbox()));
         let names: Vec<_> = self.handlers.iter().map(Handler::name).collect();
         let unknown = self.filters.named_handlers().filter(|name| !names.contains(name));
         problems.extend(unknown.map(|it| Problem::unknown_handler("App::filter_for", it, &names)));
+        problems.extend(self.inbox_keys.keys().filter_map(|name| match self.handler(name) {
+            None => Some(Problem::unknown_handler("App::inbox_key", name, &names)),
+            Some(handler) => (!handler.takes_transaction()).then(|| {
+                let text = format!("{name:?} has no inbox; give it a `Tx` argument");
+                Problem::new("App::inbox_key", text)
+            }),
+        }));
         let plan = self.config.resolve(&code, problems)?;
         Ok(Settings {
             started_with: self.config.clone(),
@@ -342,10 +383,11 @@ impl App {
 
     fn missing_states(&self) -> Vec<Problem> {
         let missing = self.handlers.iter().flat_map(|handler| {
-            handler.missing_states(&self.states).into_iter().map(|state| {
-                let text = format!("needs the state `{state}`; give the app one with `.state(..)`");
-                Problem::new(format!("handlers.{}", handler.name()), text)
-            })
+            let texts = handler.missing_states(&self.states).into_iter().map(|state| {
+                format!("needs the state `{state}`; give the app one with `.state(..)`")
+            });
+            let texts = texts.chain(handler.transaction_mistake(&self.states));
+            texts.map(|text| Problem::new(format!("handlers.{}", handler.name()), text))
         });
         missing.collect()
     }

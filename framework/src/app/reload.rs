@@ -59,8 +59,7 @@ impl Running {
             merged.unwrap_or(Err(ControlError::Stopped)).inspect_err(|error| {
                 let reason = error.to_string().replace("\n ", "");
                 tracing::error!(reason, "the settings were not reloaded, and the old ones stay");
-                self.reload_warning
-                    .send_replace(Some(format!("the last reload was refused: {reason}")));
+                self.reload_warning.replace(Some(format!("the last reload was refused: {reason}")));
                 self.meters.reloads_refused.increment(1);
             })?;
 
@@ -82,8 +81,7 @@ impl Running {
         if let Some(keys) = &waiting {
             tracing::warn!(keys, "some changed settings need a restart");
         }
-        self.reload_warning
-            .send_replace(waiting.map(|keys| format!("these need a restart: {keys}")));
+        self.reload_warning.replace(waiting.map(|keys| format!("these need a restart: {keys}")));
         Ok(Reloaded { applied, need_restart })
     }
 

@@ -1,6 +1,7 @@
 //! The one future that runs an app's client and actors. It needs a `LocalSet`, and takes its
 //! network, clock and seed from the [`Environment`], so a test can run it on a paused clock.
 
+use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,15 +9,17 @@ use std::sync::Arc;
 use futures::future::{BoxFuture, OptionFuture, join, join_all, try_join_all};
 use futures::{FutureExt, StreamExt};
 use tokio::runtime::{self, Handle};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 use tokio::task::LocalSet;
 
 use super::handle::{self, Control};
+use super::outboxes::RunningOutbox;
 use super::reload::Settings;
 use super::running::Running;
 use super::{AppHandle, DrainError, StartError};
 use crate::actors::{GroupHandle, GroupParts, Request, Supervisor, answer_inquiries};
 use crate::client::{Client, NOT_THROUGH_PROXY, RequestError, Tracer};
+use crate::exactly_once::{Outbox, OutboxSender};
 use crate::flow::memory::Budget;
 use crate::offsets::{AnyStore, Offsets};
 use crate::telemetry::AppMeters;
@@ -27,6 +30,8 @@ pub(crate) struct AppSpec {
     /// It is polled on the actors' thread, so a client that it makes runs there.
     pub connect: BoxFuture<'static, Result<Client, RequestError>>,
     pub groups: Vec<GroupSpec>,
+    /// Each with the runtime for its task.
+    pub outboxes: Vec<(Arc<dyn Outbox>, Handle)>,
     /// `None` for a stream, which shares its client and is not reloaded.
     pub settings: Option<Settings>,
     /// It is dropped once the groups have left.
@@ -66,7 +71,7 @@ impl Root {
     }
 
     pub async fn run(self) {
-        let AppSpec { connect, groups, settings, guard } = self.spec;
+        let AppSpec { connect, groups, outboxes, settings, guard } = self.spec;
         let Control { started, mut jobs, ending, ended } = self.control;
         let watched = settings.as_ref().and_then(|settings| {
             Some((
@@ -75,7 +80,7 @@ impl Root {
                 settings.plan.operation.watch_interval?,
             ))
         });
-        let (app, supervisors, tracer) = match assemble(connect, groups, settings).await {
+        let (app, supervisors, tracer) = match assemble(connect, groups, outboxes, settings).await {
             Ok((app, supervisors, tracer)) => (Rc::new(app), supervisors, tracer),
             Err(error) => {
                 drop(guard);
@@ -85,8 +90,7 @@ impl Root {
         let (joined, joining): (Vec<_>, Vec<_>) =
             app.groups.iter().map(|_| oneshot::channel()).unzip();
         let groups = supervisors.into_iter().zip(joined).map(|(group, joined)| group.run(joined));
-        let inquiries =
-            app.groups.iter().map(|it| answer_inquiries(it, app.reload_warning.subscribe()));
+        let inquiries = app.groups.iter().map(|it| answer_inquiries(it, || app.warnings()));
         let failures = app.groups.iter().map(|it| it.context.report_failures());
         let mut refused = None;
         let serve = async {
@@ -108,9 +112,18 @@ impl Root {
                 OptionFuture::from(watching),
             );
         };
+        let work = async {
+            if app.groups.is_empty() {
+                ending.cancelled().await;
+            }
+            let shortfalls = join_all(groups).await.concat();
+            // The last calls of the groups may have published.
+            join_all(app.outboxes.iter().map(RunningOutbox::stop)).await;
+            shortfalls
+        };
         let shortfalls = tokio::select! {
             biased;
-            shortfalls = join_all(groups) => shortfalls.concat(),
+            shortfalls = work => shortfalls,
             _ = join(join(join_all(inquiries), join_all(failures)), serve) => Vec::new(),
         };
 
@@ -132,6 +145,7 @@ impl Root {
 async fn assemble(
     connect: BoxFuture<'static, Result<Client, RequestError>>,
     specs: Vec<GroupSpec>,
+    outboxes: Vec<(Arc<dyn Outbox>, Handle)>,
     settings: Option<Settings>,
 ) -> Result<(Running, Vec<Supervisor>, Option<Tracer>), StartError> {
     let client = connect.await?;
@@ -156,9 +170,13 @@ async fn assemble(
         groups.push(GroupHandle::new(parts, offsets, client.clone(), budget.add_group()));
     }
     let (groups, supervisors) = try_join_all(groups).await?.into_iter().unzip();
+    let outboxes = outboxes.into_iter().map(|(outbox, runtime)| {
+        RunningOutbox::start(outbox, OutboxSender::new(client.clone(), tracer.clone()), &runtime)
+    });
     let app = Running {
         groups,
-        reload_warning: watch::Sender::default(),
+        outboxes: outboxes.collect(),
+        reload_warning: RefCell::default(),
         client,
         budget,
         body_memory,

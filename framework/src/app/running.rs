@@ -1,9 +1,12 @@
 //! A running app as its own thread sees it. The handle's calls end here.
 
+use std::cell::RefCell;
+
 use futures::future::{join_all, try_join_all};
-use tokio::sync::{Mutex, watch};
+use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
+use super::outboxes::RunningOutbox;
 use super::reload::Settings;
 use super::{ControlError, Position};
 use crate::actors::{GroupHandle, Request, Scope};
@@ -17,8 +20,9 @@ use crate::{MessageQueue, Status};
 pub(crate) struct Running {
     pub client: Client,
     pub groups: Vec<GroupHandle>,
+    pub(super) outboxes: Vec<RunningOutbox>,
     /// What the last reload refused or left out.
-    pub(super) reload_warning: watch::Sender<Option<String>>,
+    pub(super) reload_warning: RefCell<Option<String>>,
     pub(super) budget: Budget,
     pub(super) body_memory: BodyMemory,
     /// `None` for a stream, which is not reloaded.
@@ -103,8 +107,14 @@ impl Running {
         group.seek(&queue, offset).await.then_some(offset).ok_or_else(foreign)
     }
 
+    /// Those that are about no group.
+    pub(super) fn warnings(&self) -> Vec<String> {
+        let outboxes = self.outboxes.iter().filter_map(RunningOutbox::warning);
+        self.reload_warning.borrow().clone().into_iter().chain(outboxes).collect()
+    }
+
     pub(super) async fn status(&self) -> Status {
-        let warnings = Vec::from_iter(self.reload_warning.borrow().clone());
+        let warnings = self.warnings();
         let client_id = self.client.id().to_owned();
         let mut status = Status { client_id, live: true, warnings, ..Status::default() };
         for health in join_all(self.groups.iter().map(|group| group.health())).await {
@@ -115,6 +125,7 @@ impl Running {
                 .extend(problems.map(|it| format!("group {}: {it}", health.status.name)));
             status.groups.push(health.status);
         }
+        self.outboxes.iter().for_each(|outbox| outbox.add_to(&mut status));
         status.ready = status.problems.is_empty();
         if self.settings.is_some() {
             self.meters.checked.set(epoch_millis(self.client.environment().now()) as f64 / 1000.0);

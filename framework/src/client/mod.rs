@@ -71,9 +71,10 @@ pub(crate) use liveness::LivenessFile;
 pub(crate) use lookup::{Lookup, bisect};
 #[cfg(feature = "embedded")]
 pub(crate) use producer::RecallHandle;
+pub(crate) use producer::is_from_outbox;
 pub use producer::{
-    Compression, Outgoing, Producer, RecallError, Receipt, Reply, Resolution, SendError,
-    Transaction, TransactionEnd, TransactionalProducer,
+    Compression, OutboxMessage, OutboxSender, Outgoing, Producer, RecallError, Receipt, Reply,
+    Resolution, SendError, SendLimits, Transaction, TransactionEnd, TransactionalProducer,
 };
 pub(crate) use producer::{NOT_THROUGH_PROXY, Undelivered};
 pub(crate) use refusal::paused_on_broker;

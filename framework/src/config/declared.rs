@@ -21,6 +21,8 @@ pub(crate) struct AppCode {
     pub strategies: Vec<String>,
     /// By group.
     pub order_keys: BTreeMap<String, KeyFunction>,
+    /// An app that only sends from an outbox needs no group.
+    pub has_outbox: bool,
 }
 
 /// From a handler's attribute or builder. The file may override all but the name and the kind.

@@ -152,6 +152,11 @@ impl Config {
         self.origins.verdict(client, problems)
     }
 
+    /// The table `[client]` as it was read, where the name servers may be missing.
+    pub(crate) fn written_client(&self) -> &ClientPlan {
+        &self.settings.client.plan
+    }
+
     /// Joins the settings with what the app's code gives. The app's other mistakes, in `more`, are
     /// reported with those found here.
     pub(crate) fn resolve(&self, code: &AppCode, more: Vec<Problem>) -> Result<Plan, ConfigError> {

@@ -19,12 +19,12 @@ pub(super) fn groups(
     code: &AppCode,
     problems: &mut Vec<Problem>,
 ) -> Vec<GroupPlan> {
-    let AppCode { handlers, strategies, order_keys } = code;
+    let AppCode { handlers, strategies, order_keys, has_outbox } = code;
     problems.extend(order_keys.keys().filter_map(|group| checks::own_key(config, group)));
     let names = handlers.iter().map(|handler| handler.name.as_str()).collect();
     let strategies = &Vec::from_iter(strategies.iter().map(String::as_str));
     let mut join = Join { config, names, strategies, problems };
-    join.check_registrations();
+    join.check_registrations(*has_outbox && handlers.is_empty());
     join.check_handler_tables();
     let plans: Vec<_> = handlers.iter().filter_map(|declared| join.handler(declared)).collect();
     let groups = config.settings.groups.iter().map(|(name, settings)| {
@@ -48,8 +48,8 @@ impl Join<'_> {
         self.problems.push(Problem::new(key, text));
     }
 
-    fn check_registrations(&mut self) {
-        if self.config.settings.groups.is_empty() {
+    fn check_registrations(&mut self, only_sends: bool) {
+        if self.config.settings.groups.is_empty() && !only_sends {
             let example = self.names.first().unwrap_or(&"my_handler");
             let text =
                 format!("there are none; add [groups.my_group] with handlers = [{example:?}]");

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
+use super::transaction::{CallTransaction, RequiredInbox};
 use super::{AsyncFromMessage, Extension, FromMessage, Rejection, RequiredStates, State, States};
 use crate::Message;
+use crate::exactly_once::InboxArgument;
 use crate::outcome::Verdict;
 
 /// A type that a handler can take. `Kind` only keeps the implementations apart.
@@ -29,6 +31,9 @@ pub struct Immediate;
 /// The kind of an [`AsyncFromMessage`].
 pub struct Awaited;
 
+/// The kind of an [`InboxArgument`].
+pub struct InTransaction;
+
 #[diagnostic::do_not_recommend]
 impl<T: FromMessage + Send + 'static> Argument<Immediate> for T {
     fn extractor(required: &mut RequiredStates) -> Extractor<T> {
@@ -42,6 +47,14 @@ impl<T: AsyncFromMessage + 'static> Argument<Awaited> for T {
     fn extractor(required: &mut RequiredStates) -> Extractor<T> {
         T::require_states(required);
         Extractor::Awaited(Box::new(|message, states| T::from_message(message, states).boxed()))
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: InboxArgument> Argument<InTransaction> for T {
+    fn extractor(required: &mut RequiredStates) -> Extractor<T> {
+        required.inboxes.push(RequiredInbox::of::<T>());
+        Extractor::Immediate(CallTransaction::take)
     }
 }
 
@@ -90,17 +103,26 @@ awaited_tuple!([A B C] D []);
 /// An argument that is the same for every message of a batch.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be an argument beside a `Batch`",
-    label = "only `State<T>` and `Extension<T>` can",
+    label = "only `State<T>`, `Extension<T>` and `Tx<DB>` can",
     note = "what belongs to each message goes inside the batch, as in `Batch<(Message, Json<T>)>`"
 )]
-pub trait BesideBatch: FromMessage + Send + 'static {
+pub trait BesideBatch: Sized + Send + 'static {
     /// Also notes the states that it reads.
+    fn beside_batch(required: &mut RequiredStates) -> Extractor<Self>;
+}
+
+impl<T: Clone + Send + Sync + 'static> BesideBatch for State<T> {
     fn beside_batch(required: &mut RequiredStates) -> Extractor<Self> {
         <Self as Argument<Immediate>>::extractor(required)
     }
 }
 
-impl<T: Clone + Send + Sync + 'static> BesideBatch for State<T> {}
+#[diagnostic::do_not_recommend]
+impl<T: InboxArgument> BesideBatch for T {
+    fn beside_batch(required: &mut RequiredStates) -> Extractor<Self> {
+        <Self as Argument<InTransaction>>::extractor(required)
+    }
+}
 
 impl<T: Clone + Send + Sync + 'static> BesideBatch for Extension<T> {
     fn beside_batch(_: &mut RequiredStates) -> Extractor<Self> {

@@ -143,6 +143,25 @@ impl Rejections {
         (Batch(items), Self { rejected, accepted })
     }
 
+    /// The positions of the batch's items among the call's messages.
+    pub fn accepted(&self) -> Vec<usize> {
+        let is_rejected =
+            |position: &usize| self.rejected.binary_search_by_key(position, |it| it.0);
+        (0..self.accepted + self.rejected.len()).filter(|it| is_rejected(it).is_err()).collect()
+    }
+
+    /// Takes each item out of `batch` for which there is a verdict already.
+    pub fn leave_out<T>(&mut self, batch: &mut Batch<T>, verdicts: Vec<Option<Verdict>>) {
+        let mut each = self.accepted().into_iter().zip(verdicts);
+        batch.0.retain(|_| {
+            let Some((position, Some(verdict))) = each.next() else { return true };
+            self.rejected.push((position, verdict));
+            false
+        });
+        self.rejected.sort_by_key(|(position, _)| *position);
+        self.accepted = batch.len();
+    }
+
     /// Turns verdicts on the batch's items into verdicts on the call's messages.
     pub fn line_up(self, returned: Verdicts) -> Verdicts {
         let returned = match returned {

@@ -1,7 +1,6 @@
 //! How a [`Handler`] is put together from a function. Only `from_fn` and macro output name these.
 
 use std::future::ready;
-use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -11,23 +10,31 @@ use super::batch::Rejections;
 use super::erased::{Function, Input};
 use super::replying::Replying;
 use super::returns::{Answer, ReturnType};
+use super::transaction::{CallTransaction, Transactional};
 use super::{Batch, Handler, RequiredStates};
 use crate::config::Declared;
 use crate::outcome::{Verdict, Verdicts};
 
 /// A handler in the making.
 #[derive(Default)]
-pub struct Declaration(RequiredStates);
+pub struct Declaration {
+    required: RequiredStates,
+    /// Whether [`argument`](Self::argument) has added a transaction.
+    has_transaction_for_each: bool,
+}
 
 impl Declaration {
     /// Adds an argument, or the element of a batch.
     pub fn argument<T: Argument<Kind>, Kind>(&mut self) -> Extractor<T> {
-        T::extractor(&mut self.0)
+        let before = self.required.inboxes.len();
+        let extractor = T::extractor(&mut self.required);
+        self.has_transaction_for_each |= self.required.inboxes.len() > before;
+        extractor
     }
 
     /// Adds an argument of a batch handler other than its batch.
     pub fn beside_batch<T: BesideBatch>(&mut self) -> Extractor<T> {
-        T::beside_batch(&mut self.0)
+        T::beside_batch(&mut self.required)
     }
 
     /// Finishes a handler of single messages. The compiler quotes the `Send` bound to the user.
@@ -42,11 +49,7 @@ impl Declaration {
         F: Future<Output = R> + 'static,
         F: Send, // Use a `Send` type (`Arc`, tokio's `Mutex`), or end its scope before the await.
     {
-        let function = Single { extractors, returns, call };
-        match returns.replies {
-            true => Handler { replies: true, ..self.finish(false, Replying(Box::new(function))) },
-            false => self.finish(false, function),
-        }
+        self.finish(false, returns.replies, Box::new(Single { extractors, returns, call }))
     }
 
     /// Finishes a batch handler.
@@ -62,12 +65,24 @@ impl Declaration {
         F: Future<Output = R> + 'static,
         F: Send, // Use a `Send` type (`Arc`, tokio's `Mutex`), or end its scope before the await.
     {
-        self.finish(true, Batched { element, extractors, returns, call })
+        self.finish(true, false, Box::new(Batched { element, extractors, returns, call }))
     }
 
-    fn finish(self, takes_batch: bool, function: impl Function + 'static) -> Handler {
-        let declared = Declared { takes_batch, ..Declared::default() };
-        Handler { declared, required: self.0, replies: false, function: Arc::new(function) }
+    fn finish(self, takes_batch: bool, replies: bool, mut function: Box<dyn Function>) -> Handler {
+        if !self.required.inboxes.is_empty() {
+            function = Box::new(Transactional { function, takes_batch });
+        }
+        if replies {
+            function = Box::new(Replying(function));
+        }
+        Handler {
+            declared: Declared { takes_batch, ..Declared::default() },
+            required: self.required,
+            replies,
+            has_transaction_in_batch: takes_batch && self.has_transaction_for_each,
+            inbox_key: None,
+            function: function.into(),
+        }
     }
 }
 
@@ -118,7 +133,13 @@ where
 {
     fn call<'a>(&'a self, &input: &Input<'a>) -> BoxFuture<'a, Answer> {
         Box::pin(async move {
-            let (batch, rejections) = Rejections::extract(&self.element, input).await;
+            let (mut batch, mut rejections) = Rejections::extract(&self.element, input).await;
+            if let Some(transaction) = input.states.shared::<CallTransaction>()
+                && !batch.is_empty()
+            {
+                let verdicts = transaction.begin(input.messages, &rejections.accepted()).await;
+                rejections.leave_out(&mut batch, verdicts);
+            }
             let answer = match input.messages.first().filter(|_| !batch.is_empty()) {
                 None => Answer::new(Verdicts::Each(Vec::new()), None),
                 Some(first) => match self.extractors.extract(first, input.states).await {

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 
+use super::extract::without_paths;
 use super::returns::Answer;
 use super::{RequiredStates, States};
 use crate::Message;
 use crate::config::Declared;
+use crate::message::KeyFunction;
 
 /// A function or method marked [`#[consumer]`](crate::consumer), as [`handlers!`](crate::handlers)
 /// lists it, or a closure given to [`from_fn`](Self::from_fn).
@@ -22,6 +24,9 @@ pub struct Handler {
     pub(super) required: RequiredStates,
     /// Its return type can hold a [`Reply`](crate::Reply).
     pub(crate) replies: bool,
+    /// It takes a transaction as part of each item of its batch, which cannot work.
+    pub(super) has_transaction_in_batch: bool,
+    pub(crate) inbox_key: Option<KeyFunction>,
     pub(super) function: Arc<dyn Function>,
 }
 
@@ -67,6 +72,23 @@ impl Handler {
     /// The names of the types that the arguments need and `states` lacks.
     pub(crate) fn missing_states(&self, states: &States) -> Vec<&'static str> {
         self.required.missing_from(states)
+    }
+
+    pub(crate) fn takes_transaction(&self) -> bool {
+        !self.required.inboxes.is_empty()
+    }
+
+    /// Why it cannot be given its transaction.
+    pub(crate) fn transaction_mistake(&self, states: &States) -> Option<String> {
+        let (inbox, others) = self.required.inboxes.split_first()?;
+        let name = without_paths(inbox.name);
+        if self.has_transaction_in_batch {
+            Some(format!("takes `{name}` inside its `Batch`; make it an argument of its own"))
+        } else if !others.is_empty() {
+            Some("takes two transactions, which cannot commit together; take one".to_owned())
+        } else {
+            (!inbox.is_in(states)).then(|| format!("takes `{name}`; {}", inbox.how_to_add))
+        }
     }
 
     #[inline]

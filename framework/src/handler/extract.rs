@@ -110,7 +110,7 @@ fn short_cause(cause: impl Display) -> String {
 }
 
 /// Shortens `a::Json<b::Order>` to `Json<Order>`, as the handler's signature has it.
-fn without_paths(type_name: &str) -> String {
+pub(super) fn without_paths(type_name: &str) -> String {
     type_name
         .split_inclusive(|c: char| !(c.is_alphanumeric() || c == '_' || c == ':'))
         .filter_map(|path| path.rsplit("::").next())

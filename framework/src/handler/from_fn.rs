@@ -34,7 +34,8 @@ impl Handler {
     label = "its arguments, its return type or what it captures do not fit",
     note = "write `async move |a: A, b: B| ..` with up to 12 extractors, such as `Json<T>`, \
             `Message` or `State<T>`, and name their types",
-    note = "a `Batch<T>` comes first or last, and only `State<T>` and `Extension<T>` stand beside it",
+    note = "a `Batch<T>` comes first or last, and only `State<T>`, `Extension<T>` and `Tx<DB>` \
+            stand beside it",
     note = "return `()`, `Outcome`, `Reply`, for a batch `Vec<Outcome>`, or a `Result` of one of \
             these whose error is `Display + Send + Sync`",
     note = "what it captures must be `Clone + Send + Sync + 'static`, and its future `Send`"

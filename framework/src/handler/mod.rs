@@ -36,6 +36,7 @@ mod settings;
 mod state;
 #[cfg(test)]
 mod tests;
+mod transaction;
 
 pub use batch::Batch;
 pub use erased::Handler;
@@ -49,3 +50,4 @@ pub use protobuf::Protobuf;
 pub(crate) use replying::PendingReply;
 pub use settings::IntoTopics;
 pub use state::{RequiredStates, State, States};
+pub(crate) use transaction::HandlerInbox;

@@ -4,6 +4,7 @@ use std::any::{Any, TypeId, type_name};
 use std::fmt;
 use std::sync::Arc;
 
+use super::transaction::RequiredInbox;
 use super::{FromMessage, Rejection};
 use crate::Message;
 
@@ -75,6 +76,12 @@ impl States {
         self.0.push((added, Arc::new(value)));
     }
 
+    /// Another handle to the value of type `T`.
+    pub(crate) fn shared<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
+        let (_, value) = self.0.iter().find(|(held, _)| held.id == TypeId::of::<T>())?;
+        value.clone().downcast().ok()
+    }
+
     fn find(&self, id: TypeId) -> Option<&(dyn Any + Send + Sync)> {
         self.0.iter().find(|(held, _)| held.id == id).map(|(_, value)| &**value)
     }
@@ -88,19 +95,23 @@ impl fmt::Debug for States {
 
 /// The state types that a handler's arguments read. See [`FromMessage::require_states`].
 #[derive(Debug, Clone, Default)]
-pub struct RequiredStates(Vec<StateType>);
+pub struct RequiredStates {
+    types: Vec<StateType>,
+    /// One for each argument that is a transaction.
+    pub(super) inboxes: Vec<RequiredInbox>,
+}
 
 impl RequiredStates {
     /// Keeps the app from starting unless it holds a `T`.
     pub fn add<T: Send + Sync + 'static>(&mut self) {
         let added = StateType::of::<T>();
-        if self.0.iter().all(|required| required.id != added.id) {
-            self.0.push(added);
+        if self.types.iter().all(|required| required.id != added.id) {
+            self.types.push(added);
         }
     }
 
     pub(super) fn missing_from(&self, states: &States) -> Vec<&'static str> {
-        let missing = self.0.iter().filter(|required| states.find(required.id).is_none());
+        let missing = self.types.iter().filter(|required| states.find(required.id).is_none());
         missing.map(|required| required.name).collect()
     }
 }

@@ -18,7 +18,7 @@ pub(crate) enum OrderKey {
 
 type Compute = dyn Fn(&Message) -> Option<String> + Send + Sync;
 
-/// What the user has given to `App::order_key`.
+/// What the user has given to `App::order_key` or `App::inbox_key`.
 #[derive(Clone)]
 pub(crate) struct KeyFunction(pub Arc<Compute>);
 
@@ -41,6 +41,10 @@ impl OrderKey {
 }
 
 impl KeyFunction {
+    pub fn new<K: ToString>(key: impl Fn(&Message) -> Option<K> + Send + Sync + 'static) -> Self {
+        Self(Arc::new(move |message| key(message).map(|key| key.to_string())))
+    }
+
     fn call(&self, message: &Message) -> Option<String> {
         // A function that reads the body inflates it in this clone, and not in the buffer's.
         let message = message.has_body().then(|| message.clone())?;

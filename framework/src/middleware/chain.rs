@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use futures::future::Either::{Left, Right};
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::batch::{AnyBatchMiddleware, BatchMiddleware, BatchNext};
@@ -18,7 +19,7 @@ use super::failure::{self, Ending, Failure};
 use super::single::{AnyMiddleware, Middleware, Next, Outermost, SpareVisit};
 use crate::config::{GroupPlan, Order};
 use crate::handler::returns::{Answer, KeptError};
-use crate::handler::{Input, PendingReply};
+use crate::handler::{HandlerInbox, Input, PendingReply};
 use crate::message::OrderKey;
 use crate::outcome::{Verdict, Verdicts};
 use crate::{Handler, Message, Outcome, States};
@@ -56,6 +57,8 @@ pub(crate) struct Chain {
     has_epilogues: bool,
     order_key: Option<OrderKey>,
     retries_undecodable: AtomicBool,
+    /// If the handler takes a transaction, a call needs one of these before it begins.
+    pub(crate) permits: Option<Arc<Semaphore>>,
 }
 
 /// The messages of a call, with what middleware has added so far.
@@ -71,12 +74,16 @@ pub(super) struct Delivery {
 }
 
 impl Chain {
-    pub fn new(plan: &GroupPlan, handler: Handler, states: States, layers: Vec<Layer>) -> Self {
+    pub fn new(plan: &GroupPlan, handler: Handler, mut states: States, layers: Vec<Layer>) -> Self {
         let (group, is_ordered) = (plan.name.clone(), plan.order != Order::None);
         let (order_key, retries_undecodable) = (plan.key().cloned(), AtomicBool::default());
         let has_epilogues = handler.replies
             || layers.iter().any(|it| matches!(it, Layer::Message(it) if it.has_epilogue()));
+        let inbox = HandlerInbox::new(&group, &handler, &states);
+        let permits = inbox.as_ref().map(HandlerInbox::permits);
+        inbox.into_iter().for_each(|inbox| states.insert(inbox));
         let chain = Self {
+            permits,
             group,
             handler,
             states,

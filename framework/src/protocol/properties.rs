@@ -25,6 +25,8 @@ pub(crate) const ORIGIN_MESSAGE_ID: &str = "ORIGIN_MESSAGE_ID";
 pub(crate) const REAL_TOPIC: &str = "REAL_TOPIC";
 pub(crate) const REAL_QID: &str = "REAL_QID";
 pub(crate) const SHARDING_KEY: &str = "__SHARDINGKEY";
+/// Marks a message that an outbox has sent: `1 <id>`.
+pub(crate) const OUTBOX: &str = "RMQA_OUTBOX";
 
 /// The longest property text that a broker stores, in bytes.
 pub(crate) const MAX_LENGTH: usize = i16::MAX as usize;

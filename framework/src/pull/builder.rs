@@ -145,6 +145,7 @@ impl<Commit> StreamBuilder<Commit> {
             plan,
         };
         let spec = AppSpec {
+            outboxes: Vec::new(),
             connect: ready(Ok(self.client.client)).boxed(),
             groups: vec![GroupSpec {
                 parts,

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
@@ -158,6 +159,8 @@ impl Pool {
         }
         let pool = self.0.clone();
         let call = async move {
+            let permits = pool.handlers[handler].permits.as_ref();
+            let _permit = OptionFuture::from(permits.map(|permits| permits.acquire())).await;
             let (mut messages, memory) = ([message], pool.body_memory());
             let mut fitting = match Fitting::inflate(&mut messages, usize::MAX, memory) {
                 Ok(fitting) => fitting,

@@ -13,7 +13,7 @@ use tokio::task::{coop, yield_now};
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use tracing::{Instrument, Span};
 
-use super::inflate::{Fitting, Reservation};
+use super::inflate::Fitting;
 use super::shared::{Shared, Signals};
 use super::time_slice::TimeSlice;
 use crate::flow::scheduler::Call;
@@ -22,9 +22,9 @@ use crate::middleware::SpareVisit;
 use crate::outcome::{Verdict, Verdicts};
 use crate::{Message, Outcome, Reply, otel};
 
-/// How often a call that waits for memory looks whether its queue has been paused or drained.
+/// How often a call that waits to begin looks whether its queue has been paused or drained.
 const PERMIT_CHECK: Duration = Duration::from_millis(100);
-/// Waiting this long for memory is worth a warning.
+/// Waiting this long to begin is worth a warning.
 const LONG_WAIT: Duration = Duration::from_secs(60);
 
 pub(super) struct Worker {
@@ -73,15 +73,17 @@ impl Worker {
             match self.exchange(finished.take(), now) {
                 Next::Call { started, quick } => {
                     self.slice.call_starts(started);
-                    let (verdicts, time) = if self.call.messages.iter().any(Message::is_compressed)
-                    {
-                        // Boxed, so that other calls do not pay for the size of this future.
-                        Box::pin(self.inflate_and_call(started, quick)).await
-                    } else {
-                        let (verdicts, ended) = self.make_call(started, quick).await;
-                        self.pool.record(&self.call, &verdicts, ended - started);
-                        (verdicts, started..ended)
-                    };
+                    // Two are boxed, so that other calls do not pay for the size of their futures.
+                    let (verdicts, time) =
+                        if self.pool.handlers[self.call.handler].permits.is_some() {
+                            Box::pin(self.call_with_permit(started, quick)).await
+                        } else if self.call.messages.iter().any(Message::is_compressed) {
+                            Box::pin(self.inflate_and_call(started, quick)).await
+                        } else {
+                            let (verdicts, ended) = self.make_call(started, quick).await;
+                            self.pool.record(&self.call, &verdicts, ended - started);
+                            (verdicts, started..ended)
+                        };
                     now = time.end;
                     finished = Some((verdicts, time));
                     // With no budget left this would yield before the call is reported.
@@ -140,6 +142,33 @@ impl Worker {
         next
     }
 
+    /// Makes a call that needs a database connection. Waiting for one is no part of its time.
+    async fn call_with_permit(
+        &mut self,
+        mut started: Instant,
+        quick: bool,
+    ) -> (Verdicts, Range<Instant>) {
+        let permits = self.pool.handlers[self.call.handler].permits.clone();
+        let mut permit = permits.as_ref().and_then(|it| it.try_acquire().ok());
+        if let (None, Some(permits)) = (&permit, &permits) {
+            before_waiting(&self.pool, &mut self.slice, quick);
+            let reason = "other calls hold all the connections that the database's pool can spare";
+            permit =
+                self.wait_for("a connection", reason, permits.acquire()).await.and_then(Result::ok);
+            started = Instant::now();
+            if permit.is_none() {
+                return (Verdicts::All(Verdict::Interrupted), started..started);
+            }
+            self.slice.call_starts(started);
+        }
+        if self.call.messages.iter().any(Message::is_compressed) {
+            return Box::pin(self.inflate_and_call(started, quick)).await;
+        }
+        let (verdicts, ended) = self.make_call(started, quick).await;
+        self.pool.record(&self.call, &verdicts, ended - started);
+        (verdicts, started..ended)
+    }
+
     /// Makes a call that has compressed bodies. They are inflated only while it runs.
     async fn inflate_and_call(
         &mut self,
@@ -159,7 +188,10 @@ impl Worker {
         };
         if fitting.reservation.is_none() {
             before_waiting(&self.pool, &mut self.slice, quick);
-            fitting.reservation = self.wait_for_memory(&fitting).await;
+            let reason =
+                "the decompressed bodies of running calls fill their part of `client.memory`";
+            let reserving = fitting.reserve(self.pool.body_memory());
+            fitting.reservation = self.wait_for("memory", reason, reserving).await;
             started = Instant::now();
             if fitting.reservation.is_none() {
                 return (Verdicts::All(Verdict::Interrupted), started..started);
@@ -178,27 +210,31 @@ impl Worker {
     }
 
     /// `None` if the call may no longer begin, for example because its queue was paused meanwhile.
-    async fn wait_for_memory(&self, fitting: &Fitting) -> Option<Reservation> {
+    async fn wait_for<T>(
+        &self,
+        what: &str,
+        reason: &str,
+        need: impl Future<Output = T>,
+    ) -> Option<T> {
         // The wait is no part of the call, so it must not look like a call that hangs.
         self.pool.state.lock().calls[self.number] = None;
         let is_withdrawn = async {
             let mut warn_at = Some(Instant::now() + LONG_WAIT);
             while self.pool.state.lock().scheduler.may_begin(&self.call, Instant::now()) {
                 if warn_at.take_if(|time| *time <= Instant::now()).is_some() {
-                    let reason = "the decompressed bodies of running calls fill their part of `client.memory`";
-                    tracing::warn!(group = self.pool.group, reason, "a call waits for memory");
+                    tracing::warn!(group = self.pool.group, reason, "a call waits for {what}");
                 }
                 sleep(PERMIT_CHECK).await;
             }
         };
-        let reservation = tokio::select! {
+        let gained = tokio::select! {
             biased;
             () = is_withdrawn => return None,
-            reservation = fitting.reserve(self.pool.body_memory()) => reservation,
+            gained = need => gained,
         };
         let (mut state, now) = (self.pool.state.lock(), Instant::now());
         state.calls[self.number] = Some((self.call.handler, now, self.call.timeout));
-        state.scheduler.may_begin(&self.call, now).then_some(reservation)
+        state.scheduler.may_begin(&self.call, now).then_some(gained)
     }
 
     /// Gives the call's verdicts, and the time at which it ended.

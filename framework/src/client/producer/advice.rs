@@ -1,7 +1,9 @@
 //! What mends a refusal that has to do with the kind of a message.
 
+use crate::RequestError;
 use crate::protocol::Frame;
 
+const WRONG_TYPE: &str = "the expected type is ";
 /// Words of a remark, and the advice for it.
 const REMARKS: [(&str, &str); 4] = [
     (
@@ -23,8 +25,13 @@ pub(in crate::client) fn advice(reply: &Frame) -> Option<String> {
     known.map(|(_, advice)| (*advice).to_owned()).or_else(|| for_topic_type(remark))
 }
 
+/// Whether a server has refused the message for its kind.
+pub(super) fn refuses_kind(error: &RequestError) -> bool {
+    REMARKS.iter().any(|(words, _)| error.says(words)) || error.says(WRONG_TYPE)
+}
+
 fn for_topic_type(remark: &str) -> Option<String> {
-    let (_, types) = remark.split_once("the expected type is ")?;
+    let (_, types) = remark.split_once(WRONG_TYPE)?;
     let (of_topic, of_message) = types.split_once(", but actual type is ")?;
     if of_topic == "UNSPECIFIED" {
         let fix = "create it with a `message.type`; the proxy takes up to 20 s to see a new one";

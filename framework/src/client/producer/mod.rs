@@ -4,6 +4,7 @@ mod advice;
 mod asking;
 mod ids;
 pub(super) mod key_queues;
+mod outbox;
 mod outgoing;
 mod queues;
 mod receipt;
@@ -26,6 +27,8 @@ use self::asking::Asker;
 pub(super) use self::asking::AwaitedReplies;
 pub(crate) use self::asking::NOT_THROUGH_PROXY;
 use self::ids::Ids;
+pub(crate) use self::outbox::is_from_outbox;
+pub use self::outbox::{OutboxMessage, OutboxSender, SendLimits};
 pub use self::outgoing::Outgoing;
 use self::queues::{NEW_TOPIC_QUEUES, Queues};
 pub use self::receipt::{Receipt, SendError};
@@ -254,10 +257,7 @@ impl Producer {
     }
 
     fn in_namespace(&self, message: Outgoing) -> Outgoing {
-        let namespace = &self.client.plan().namespace;
-        let Some(name) = namespace.name() else { return message };
-        let topic = namespace.wrap(&message.topic);
-        message.in_topic(topic).property("INSTANCE_ID", name)
+        message.in_namespace(&self.client.plan().namespace)
     }
 
     fn prepare(&self, index: usize, message: &Outgoing) -> Result<Prepared, String> {

@@ -11,14 +11,16 @@ use super::SendError;
 use crate::MessageQueue;
 use crate::client::send::BROKER_PROPERTIES;
 use crate::config::ClientPlan;
-use crate::protocol::RETRY_PREFIX;
 use crate::protocol::properties::{
     self, DELAY, KEYS, SHARDING_KEY, TAGS, TIMER_DELAY_MS, TIMER_DELAY_SEC, TIMER_DELIVER_MS,
     TIMER_OUT_MS, TRAN_MSG,
 };
+use crate::protocol::{Namespace, RETRY_PREFIX, SCHEDULE_TOPIC};
 
 /// A broker holds a message with one of these back, which it cannot do for part of a batch.
 const DELAYS: [&str; 4] = [DELAY, TIMER_DELAY_SEC, TIMER_DELAY_MS, TIMER_DELIVER_MS];
+const BROKERS_OWN_TOPICS: [&str; 3] =
+    [SCHEDULE_TOPIC, "RMQ_SYS_TRANS_HALF_TOPIC", "RMQ_SYS_TRANS_OP_HALF_TOPIC"];
 /// Beyond any broker's limit. A broker that adds more to its clock overflows, and delivers at once.
 const MOST_MILLIS: u128 = 1 << 60;
 
@@ -79,7 +81,11 @@ impl Outgoing {
 
     /// Sets a property. Neither the name nor the value may be empty.
     pub fn property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.properties.insert(name.into(), value.into());
+        let name = name.into();
+        // A forwarded message with this mark would be taken for a repeat of its original.
+        if name != properties::OUTBOX {
+            self.properties.insert(name, value.into());
+        }
         self
     }
 
@@ -154,6 +160,12 @@ impl Outgoing {
         Self { queue: self.queue.clone().map(moved), topic, ..self }
     }
 
+    pub(super) fn in_namespace(self, namespace: &Namespace) -> Self {
+        let Some(name) = namespace.name() else { return self };
+        let topic = namespace.wrap(&self.topic);
+        self.in_topic(topic).property("INSTANCE_ID", name)
+    }
+
     pub(super) fn can_be_batched(&self) -> bool {
         !self.topic.starts_with(RETRY_PREFIX) && !self.is_delayed()
     }
@@ -187,6 +199,9 @@ impl Outgoing {
 
     fn check(&self, max_body_size: usize, delay_levels: usize) -> Result<(), String> {
         check_topic(&self.topic).map_err(|error| error.to_string())?;
+        if BROKERS_OWN_TOPICS.contains(&&*self.topic) {
+            return Err(format!("only brokers may write the topic {:?}; use another", self.topic));
+        }
         if self.body.is_empty() {
             return Err("the body is empty; RocketMQ needs at least one byte".to_owned());
         }

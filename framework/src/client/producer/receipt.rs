@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::advice::refuses_kind;
 use crate::protocol::response;
 use crate::{MessageQueue, RequestError};
 
@@ -136,4 +137,18 @@ pub enum SendError {
     /// A request was answered, but the reply's body is damaged or over `client.max_body_size`.
     #[error("the reply is unreadable: {0}")]
     BadReply(String),
+}
+
+impl SendError {
+    /// Whether the same message fails again until someone changes it, a permission or a setting.
+    ///
+    /// A missing topic does not count, since a name server also says that while brokers are down.
+    pub fn is_permanent(&self) -> bool {
+        match self {
+            Self::Invalid(_) | Self::Unsupported(_) => true,
+            Self::Request(error) => error.is_unfit() || error.is_denied() || refuses_kind(error),
+            Self::Partial { cause, .. } => cause.is_permanent(),
+            _ => false,
+        }
+    }
 }

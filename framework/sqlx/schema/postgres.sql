@@ -1,0 +1,32 @@
+-- The tables of rocketmq-actors-sqlx for PostgreSQL. Times are milliseconds since 1970.
+
+CREATE TABLE IF NOT EXISTS "rmqa_inbox" (
+    message_key bytea PRIMARY KEY,
+    handler text NOT NULL,
+    expires_ms bigint NOT NULL
+);
+CREATE INDEX IF NOT EXISTS "rmqa_inbox_expiry" ON "rmqa_inbox" (expires_ms);
+
+CREATE TABLE IF NOT EXISTS "rmqa_outbox" (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    message_id text NOT NULL,
+    topic text NOT NULL,
+    headers text NOT NULL,
+    body bytea NOT NULL,
+    size bigint NOT NULL,
+    lane bigint NOT NULL,
+    created_ms bigint NOT NULL,
+    claimed_by bigint,
+    claimed_until_ms bigint NOT NULL DEFAULT 0,
+    is_held smallint NOT NULL DEFAULT 0,
+    is_set_aside smallint NOT NULL DEFAULT 0,
+    failures bigint NOT NULL DEFAULT 0,
+    retry_ms bigint,
+    last_error text
+);
+CREATE INDEX IF NOT EXISTS "rmqa_outbox_ready" ON "rmqa_outbox" (id) WHERE is_held = 0;
+CREATE INDEX IF NOT EXISTS "rmqa_outbox_held" ON "rmqa_outbox" (lane, id) WHERE is_held = 1;
+CREATE INDEX IF NOT EXISTS "rmqa_outbox_retry" ON "rmqa_outbox" (retry_ms) WHERE retry_ms IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS "rmqa_schema" (version bigint PRIMARY KEY);
+INSERT INTO "rmqa_schema" VALUES (1) ON CONFLICT DO NOTHING;

@@ -1,0 +1,143 @@
+//! Notes handled messages, and forgets them after their retention.
+
+mod key;
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use rocketmq_actors::exactly_once::Identity;
+use tokio::time::{Instant, sleep};
+
+use crate::backend::{Backend, Dialect, Statement, Value, repeated};
+use crate::store::{Store, millis, random_token};
+
+/// SQLite binds at most 32,766 values to a statement.
+const ROWS_A_WRITE: usize = 8000;
+const ROWS_A_REMOVAL: usize = 1000;
+const REMOVAL_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Writes a row for each message that has none, and gives for each whether it had one.
+pub async fn note<DB: Backend>(
+    store: &Store<DB>,
+    connection: &mut DB::Connection,
+    (group, handler): (&str, &str),
+    messages: &[Identity<'_>],
+) -> sqlx::Result<Vec<bool>> {
+    let keys = Vec::from_iter(messages.iter().map(|it| key::of(group, handler, it)));
+    let mut sorted = keys.clone();
+    // Batches that overlap then wait for each other, and do not deadlock.
+    sorted.sort_unstable();
+    let mut known = HashSet::new();
+    for keys in sorted.chunks(ROWS_A_WRITE) {
+        known.extend(insert(store, connection, format!("{group}/{handler}"), keys).await?);
+    }
+    Ok(keys.iter().map(|key| known.contains(key)).collect())
+}
+
+/// Gives the keys that were there already.
+async fn insert<DB: Backend>(
+    store: &Store<DB>,
+    connection: &mut DB::Connection,
+    handler: String,
+    keys: &[Vec<u8>],
+) -> sqlx::Result<Vec<Vec<u8>>> {
+    if DB::DIALECT == Dialect::MySql {
+        return insert_ignoring(store, connection, handler, keys).await;
+    }
+    let (inbox, now, retention) = (store.names.inbox(), DB::DIALECT.now(), millis(store.retention));
+    let statement = |rows: String| {
+        Statement::new(format!(
+            "INSERT INTO {inbox} (handler, expires_ms, message_key) {rows} \
+             ON CONFLICT (message_key) DO NOTHING{}",
+            if keys.len() > 1 { " RETURNING message_key" } else { "" }
+        ))
+    };
+    let statement = if DB::DIALECT == Dialect::Postgres && keys.len() > 1 {
+        let statement = statement(format!("SELECT ?, {now} + ?, unnest(?)")).kept(true);
+        statement.bind(handler).bind(retention).bind(Value::ByteArrays(keys.to_vec()))
+    } else {
+        let rows = repeated(&format!("(?, {now} + ?, ?)"), keys.len());
+        let statement = statement(format!("VALUES {rows}")).kept(keys.len() == 1);
+        keys.iter()
+            .fold(statement, |it, key| it.bind(handler.clone()).bind(retention).bind(key.clone()))
+    };
+    let written = DB::run(connection, statement).await?;
+    if written.affected == keys.len() as u64 {
+        return Ok(Vec::new());
+    }
+    let new: HashSet<_> =
+        written.rows.iter().map(|it| DB::bytes(it, 0)).collect::<Result<_, _>>()?;
+    Ok(keys.iter().filter(|key| !new.contains(*key)).cloned().collect())
+}
+
+/// MySQL does not say which rows it has ignored, or why, so a repeat counts only if its row is found.
+async fn insert_ignoring<DB: Backend>(
+    store: &Store<DB>,
+    connection: &mut DB::Connection,
+    handler: String,
+    keys: &[Vec<u8>],
+) -> sqlx::Result<Vec<Vec<u8>>> {
+    let (inbox, retention, token) = (store.names.inbox(), millis(store.retention), random_token());
+    let rows = repeated(&format!("(?, {} + ?, ?, ?)", DB::DIALECT.now()), keys.len());
+    let sql = format!(
+        "INSERT IGNORE INTO {inbox} (handler, expires_ms, written_by, message_key) VALUES {rows}"
+    );
+    let statement = keys.iter().fold(Statement::new(sql).kept(keys.len() == 1), |it, key| {
+        it.bind(handler.clone()).bind(retention).bind(token).bind(key.clone())
+    });
+    let written = DB::run(connection, statement).await?.affected;
+    if written == keys.len() as u64 {
+        return Ok(Vec::new());
+    }
+    let (index, list) = (DB::DIALECT.use_index("PRIMARY"), repeated("?", keys.len()));
+    let statement = Statement::new(format!(
+        "SELECT message_key FROM {inbox} {index} WHERE written_by <> ? AND message_key IN ({list}) \
+         LOCK IN SHARE MODE"
+    ));
+    let known = DB::run(connection, statement.bind(token).bind_all(keys.to_vec())).await?.rows;
+    if written + known.len() as u64 != keys.len() as u64 {
+        let text = format!("the database has ignored a new row of {inbox}; check its partitions");
+        return Err(sqlx::Error::InvalidArgument(text));
+    }
+    known.iter().map(|row| DB::bytes(row, 0)).collect()
+}
+
+/// Never returns.
+pub async fn keep_removing_old_rows<DB: Backend>(store: &Store<DB>) {
+    let table = store.names.plain("inbox");
+    let removed = metrics::counter!("rocketmq_inbox_rows_removed_total", "table" => table.clone());
+    loop {
+        let started = Instant::now();
+        let (found, deleted) = remove_old_rows(store).await.unwrap_or_else(|error| {
+            tracing::warn!(table, reason = error.to_string(), "cannot remove the inbox's old rows");
+            (0, 0)
+        });
+        removed.increment(deleted);
+        let pause = match found {
+            // The handlers get the database for at least half of the time.
+            ROWS_A_REMOVAL => started.elapsed(),
+            _ => store.retention.min(REMOVAL_INTERVAL),
+        };
+        sleep(pause).await;
+    }
+}
+
+/// Gives how many it has found, and how many of those it has deleted.
+///
+/// It deletes by key, since a range would make MySQL lock the place of new rows.
+async fn remove_old_rows<DB: Backend>(store: &Store<DB>) -> sqlx::Result<(usize, u64)> {
+    let (inbox, now) = (store.names.inbox(), DB::DIALECT.now());
+    let old = Statement::new(format!(
+        "SELECT message_key FROM {inbox} WHERE expires_ms < {now} \
+         ORDER BY expires_ms LIMIT {ROWS_A_REMOVAL}"
+    ));
+    let old = store.connections.run(old).await?.rows;
+    let keys: Vec<_> = old.iter().map(|row| DB::bytes(row, 0)).collect::<Result<_, _>>()?;
+    if keys.is_empty() {
+        return Ok((0, 0));
+    }
+    let (delete, list) = (DB::DIALECT.delete_by_key(&inbox), repeated("?", keys.len()));
+    // Another process may have removed one meanwhile, and a handler noted it anew.
+    let sql = format!("{delete} WHERE message_key IN ({list}) AND expires_ms + 0 < {now}");
+    Ok((old.len(), store.connections.run(Statement::new(sql).bind_all(keys)).await?.affected))
+}

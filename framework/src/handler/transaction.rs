@@ -1,0 +1,270 @@
+//! A call inside a database transaction, which also notes its messages in an inbox.
+
+use std::any::{Any, type_name};
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use super::erased::{Function, Input};
+use super::returns::Answer;
+use super::{Rejection, States};
+use crate::error_text::shortened;
+use crate::exactly_once::{Begun, Identity, Inbox, InboxArgument};
+use crate::message::KeyFunction;
+use crate::outcome::{Verdict, Verdicts};
+use crate::{BoxError, Message, Outcome, telemetry};
+
+const DONE: Verdict = Verdict::Returned(Outcome::Done);
+
+type Commit = BoxFuture<'static, Result<(), BoxError>>;
+/// The handler's argument, the commit, and which messages are repeats.
+type AnyBegun = (Box<dyn Any + Send>, Commit, Vec<bool>);
+
+trait AnyInbox: Send + Sync {
+    fn permits(&self) -> Arc<Semaphore>;
+
+    fn begin<'a>(
+        &'a self,
+        names: (&'a str, &'a str),
+        messages: &'a [Identity<'a>],
+    ) -> BoxFuture<'a, Result<AnyBegun, BoxError>>;
+}
+
+impl<I: Inbox> AnyInbox for Arc<I> {
+    fn permits(&self) -> Arc<Semaphore> {
+        I::permits(self)
+    }
+
+    fn begin<'a>(
+        &'a self,
+        (group, handler): (&'a str, &'a str),
+        messages: &'a [Identity<'a>],
+    ) -> BoxFuture<'a, Result<AnyBegun, BoxError>> {
+        Box::pin(async move {
+            let Begun { argument, transaction, is_repeat } =
+                I::begin(self, group, handler, messages).await?;
+            let inbox = self.clone();
+            let commit = async move { inbox.commit(transaction).await }.boxed();
+            Ok((Box::new(argument) as _, commit, is_repeat))
+        })
+    }
+}
+
+/// An [`InboxArgument`] of a handler, with its type erased.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct RequiredInbox {
+    pub name: &'static str,
+    pub how_to_add: &'static str,
+    find: fn(&States) -> Option<Box<dyn AnyInbox>>,
+}
+
+impl RequiredInbox {
+    pub fn of<T: InboxArgument>() -> Self {
+        let find = |states: &States| Some(Box::new(states.shared::<T::Inbox>()?) as _);
+        Self { name: type_name::<T>(), how_to_add: T::HOW_TO_ADD, find }
+    }
+
+    pub fn is_in(&self, states: &States) -> bool {
+        (self.find)(states).is_some()
+    }
+}
+
+/// The inbox of one handler in one group. It reaches the call among the states.
+pub(crate) struct HandlerInbox {
+    inbox: Box<dyn AnyInbox>,
+    group: String,
+    handler: String,
+    business_key: Option<KeyFunction>,
+    repeats: metrics::Counter,
+}
+
+impl HandlerInbox {
+    pub fn new(group: &str, handler: &super::Handler, states: &States) -> Option<Self> {
+        let inbox = (handler.required.inboxes.first()?.find)(states)?;
+        let (business_key, handler) = (handler.inbox_key.clone(), handler.name().to_owned());
+        let repeats = telemetry::inbox_repeats(group, &handler);
+        Some(Self { inbox, group: group.to_owned(), handler, business_key, repeats })
+    }
+
+    pub fn permits(&self) -> Arc<Semaphore> {
+        self.inbox.permits()
+    }
+}
+
+/// The transaction of one run of the function. It reaches the arguments among the states.
+pub(super) struct CallTransaction {
+    inbox: Arc<HandlerInbox>,
+    argument: Mutex<Option<Box<dyn Any + Send>>>,
+    begun: Mutex<Option<Noted>>,
+}
+
+/// The places are among the messages of the run.
+struct Noted {
+    commit: Commit,
+    /// The messages that the function is given.
+    new: Vec<usize>,
+    /// Further copies of those. They are done only if the transaction commits.
+    copies: Vec<usize>,
+}
+
+impl CallTransaction {
+    /// Notes the messages at `places`. Gives a verdict for each that the function must not see.
+    pub async fn begin(&self, messages: &[Message], places: &[usize]) -> Vec<Option<Verdict>> {
+        let HandlerInbox { inbox, group, handler, business_key, .. } = &*self.inbox;
+        let (mut distinct, mut numbers) = (Vec::new(), HashMap::with_capacity(places.len()));
+        let mut firsts = Vec::with_capacity(places.len());
+        for &place in places {
+            let identity = Identity::of(&messages[place], business_key.as_ref());
+            firsts.push(*numbers.entry(identity).or_insert_with_key(|identity| {
+                distinct.push(identity.clone());
+                (distinct.len() - 1, place)
+            }));
+        }
+        let (argument, commit, is_repeat) = match inbox.begin((group, handler), &distinct).await {
+            Ok(begun) => begun,
+            Err(error) => {
+                return vec![Some(failure("cannot write the inbox", &error)); places.len()];
+            }
+        };
+        let mut noted = Noted { commit, new: Vec::new(), copies: Vec::new() };
+        let verdicts =
+            Vec::from_iter(places.iter().zip(firsts).map(|(&place, (number, first))| {
+                if is_repeat.get(number) == Some(&true) {
+                    return Some(DONE);
+                }
+                if place == first { &mut noted.new } else { &mut noted.copies }.push(place);
+                (place != first).then_some(Verdict::Interrupted)
+            }));
+        let count = places.len() - noted.new.len() - noted.copies.len();
+        self.count_repeats(count);
+        (*self.argument.lock(), *self.begun.lock()) = (Some(argument), Some(noted));
+        verdicts
+    }
+
+    fn count_repeats(&self, count: usize) {
+        if count > 0 {
+            let HandlerInbox { group, handler, repeats, .. } = &*self.inbox;
+            tracing::debug!(group, handler, count, "the inbox has dropped repeats");
+            repeats.increment(count as u64);
+        }
+    }
+
+    /// The extractor of the argument.
+    pub fn take<T: 'static>(_: &Message, states: &States) -> Result<T, Rejection> {
+        let argument = states.get::<Self>()?.argument.lock().take();
+        let argument = argument.and_then(|it| it.downcast().ok()).map(|it| *it);
+        argument.ok_or_else(|| Rejection::retry("the call has no transaction for it"))
+    }
+
+    /// Commits if the function has finished all that it was given, and corrects the verdicts.
+    ///
+    /// Gives the places of the messages that were done, but are rolled back for another's sake.
+    async fn end(&self, verdicts: &mut [Verdict]) -> Vec<usize> {
+        let Some(Noted { commit, new, copies }) = self.begun.lock().take() else {
+            return Vec::new();
+        };
+        let done = Vec::from_iter(new.iter().copied().filter(|&place| verdicts[place] == DONE));
+        if done.len() < new.len() || done.is_empty() {
+            done.iter().for_each(|&place| verdicts[place] = Verdict::Interrupted);
+            return done;
+        }
+        match commit.await {
+            Ok(()) => {
+                copies.iter().for_each(|&place| verdicts[place] = DONE);
+                self.count_repeats(copies.len());
+            }
+            Err(error) => {
+                let failure = failure("cannot commit", &error);
+                new.iter().for_each(|&place| verdicts[place] = failure.clone());
+            }
+        }
+        Vec::new()
+    }
+}
+
+fn failure(what: &str, error: &BoxError) -> Verdict {
+    Verdict::Failed(shortened(format_args!("{what}: {error}")))
+}
+
+/// A function that takes an [`InboxArgument`].
+pub(super) struct Transactional {
+    pub function: Box<dyn Function>,
+    pub takes_batch: bool,
+}
+
+impl Transactional {
+    async fn call_once(&self, input: Input<'_>) -> (Answer, Vec<usize>) {
+        let Some(inbox) = input.states.shared::<HandlerInbox>() else {
+            return (Verdict::Failed("the app has no inbox".into()).into(), Vec::new());
+        };
+        let (argument, begun) = Default::default();
+        let states = input.states.clone().with(CallTransaction { inbox, argument, begun });
+        let transaction = states.shared::<CallTransaction>().expect("it was just added");
+        // A batch begins the transaction itself, once it knows which messages it can decode.
+        if !self.takes_batch
+            && let Some(Some(verdict)) = transaction.begin(input.messages, &[0]).await.pop()
+        {
+            return (verdict.into(), Vec::new());
+        }
+        let mut answer = self.function.call(&Input { states: &states, ..input }).await;
+        let reply = answer.take_reply();
+        let (verdicts, error) = answer.into_parts();
+        let mut verdicts = Vec::from_iter((0..input.messages.len()).map(|it| verdicts.of(it)));
+        let undone = transaction.end(&mut verdicts).await;
+        let answer = match (&verdicts[..], reply) {
+            ([Verdict::Returned(Outcome::Done)], Some(reply)) => Answer::replying(reply),
+            ([verdict], _) => Answer::new(Verdicts::All(verdict.clone()), error),
+            _ => Answer::new(Verdicts::Each(verdicts), error),
+        };
+        (answer, undone)
+    }
+
+    /// Calls the function again for the messages at `undone`, until a transaction commits.
+    ///
+    /// In a later batch they would meet new messages that fail, and might never finish.
+    async fn call_again(&self, input: Input<'_>, first: Answer, mut undone: Vec<usize>) -> Answer {
+        let (verdicts, mut error) = first.into_parts();
+        let mut verdicts = Vec::from_iter((0..input.messages.len()).map(|it| verdicts.of(it)));
+        loop {
+            let comes_later = |place: &usize| {
+                verdicts[*place].may_come_again() && undone.binary_search(place).is_err()
+            };
+            if input.is_ordered
+                && let Some(later) = (0..verdicts.len()).find(comes_later)
+            {
+                // What follows it may be of its key, and must not commit before it.
+                undone.retain(|&place| place < later);
+            }
+            if undone.is_empty() {
+                return Answer::new(Verdicts::Each(verdicts), error);
+            }
+            let messages = Vec::from_iter(undone.iter().map(|&it| input.messages[it].clone()));
+            let own_states = undone.iter().map(|&it| input.own_states.get(it).cloned().flatten());
+            let own_states = &Vec::from_iter(own_states);
+            let (answer, again) =
+                self.call_once(Input { messages: &messages, own_states, ..input }).await;
+            let (latest, latest_error) = answer.into_parts();
+            undone
+                .iter()
+                .enumerate()
+                .for_each(|(index, &place)| verdicts[place] = latest.of(index));
+            error = latest_error.or(error);
+            undone = again.into_iter().map(|index| undone[index]).collect();
+        }
+    }
+}
+
+impl Function for Transactional {
+    fn call<'a>(&'a self, &input: &Input<'a>) -> BoxFuture<'a, Answer> {
+        Box::pin(async move {
+            match self.call_once(input).await {
+                (answer, undone) if undone.is_empty() => answer,
+                (answer, undone) => self.call_again(input, answer, undone).await,
+            }
+        })
+    }
+}
