@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use harness::{Draft, Fixture, Gate, Journal, Postgres, start, stop};
+use harness::{DatabaseServer, Draft, Fixture, Gate, Journal, start, stop};
 use rocketmq_actors::{App, BoxError, Json, State, consumer, handlers};
+use sqlx::{Connection, Executor, PgConnection};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::interval;
-use tokio_postgres::{Client, NoTls};
 
 const OUTAGE: Duration = Duration::from_secs(60);
 const SECONDS_BEFORE: u32 = 5;
@@ -17,28 +17,23 @@ const SECONDS_IN_ALL: u32 = SECONDS_BEFORE + 60 + 6;
 
 #[derive(Clone)]
 struct Ledger {
-    address: String,
+    url: String,
     group: String,
-    client: Arc<Mutex<Option<Arc<Client>>>>,
+    /// A pool would wait for a database that is down. A connection fails at once.
+    connection: Arc<Mutex<Option<PgConnection>>>,
     booked: Journal<(i64, Instant)>,
-}
-
-async fn connect(address: &str) -> Result<Client, BoxError> {
-    let (client, connection) = tokio_postgres::connect(address, NoTls).await?;
-    tokio::spawn(connection);
-    Ok(client)
 }
 
 #[consumer(topic = "unset", retry(attempts = 5, backoff = "1s"))]
 async fn book(Json(payment): Json<i64>, State(ledger): State<Ledger>) -> Result<(), BoxError> {
-    let mut known = ledger.client.lock().await;
-    let client = match known.clone().filter(|client| !client.is_closed()) {
-        Some(client) => client,
-        None => known.insert(Arc::new(connect(&ledger.address).await?)).clone(),
+    let mut idle = ledger.connection.lock().await;
+    let mut connection = match idle.take() {
+        Some(connection) => connection,
+        None => PgConnection::connect(&ledger.url).await?,
     };
-    drop(known);
-    let insert = "INSERT INTO payments VALUES ($1, $2) ON CONFLICT DO NOTHING";
-    client.execute(insert, &[&ledger.group, &payment]).await?;
+    let insert = sqlx::query("INSERT INTO payments VALUES ($1, $2) ON CONFLICT DO NOTHING");
+    insert.bind(&ledger.group).bind(payment).execute(&mut connection).await?;
+    *idle = Some(connection);
     ledger.booked.push((payment, Instant::now()));
     Ok(())
 }
@@ -49,14 +44,14 @@ struct Run {
     booked: Vec<(i64, Instant)>,
 }
 
-async fn run(address: String, order: &str, rate: u32, warmed_up: Gate) -> Run {
+async fn run(url: &str, order: &str, rate: u32, warmed_up: Gate) -> Run {
     let (fixture, booked) = (Fixture::new(4).await, Journal::default());
     let mut members = Vec::new();
     for _ in 0..2 {
-        let (address, group, booked) = (address.clone(), fixture.group.clone(), booked.clone());
+        let (url, group, booked) = (url.to_owned(), fixture.group.clone(), booked.clone());
         let config =
             fixture.config(&format!("group = {{ handlers = ['book'], order = '{order}' }}"));
-        let app = App::new(config).state(Ledger { address, group, client: Arc::default(), booked });
+        let app = App::new(config).state(Ledger { url, group, connection: Arc::default(), booked });
         members.push(start(app.handlers(handlers![book])).await);
     }
     let (mut ticks, mut sent) = (interval(Duration::from_secs(1) / rate), Vec::new());
@@ -77,14 +72,13 @@ async fn run(address: String, order: &str, rate: u32, warmed_up: Gate) -> Run {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL, and takes over a minute: run tests/real-broker"]
 async fn a_minute_without_the_database_costs_no_dead_letter_and_few_log_lines() {
-    let postgres = Arc::new(Postgres::create());
+    let postgres = Arc::new(DatabaseServer::postgres(&["fsync=off"]));
     let table = "CREATE TABLE payments (reader text, id bigint, PRIMARY KEY (reader, id))";
-    connect(&postgres.address()).await.unwrap().batch_execute(table).await.unwrap();
+    PgConnection::connect(postgres.url()).await.unwrap().execute(table).await.unwrap();
     let cases =
         [("none", 50), ("key", 50), ("none", 1), ("key", 1)].map(|it| (it, Gate::default()));
-    let runs = cases
-        .iter()
-        .map(|((order, rate), gate)| run(postgres.address(), order, *rate, gate.clone()));
+    let runs =
+        cases.iter().map(|((order, rate), gate)| run(postgres.url(), order, *rate, gate.clone()));
     let outage = async {
         join_all(cases.iter().map(|(_, warmed_up)| warmed_up.pass())).await;
         let (stopping, starting) = (postgres.clone(), postgres.clone());
@@ -95,10 +89,10 @@ async fn a_minute_without_the_database_costs_no_dead_letter_and_few_log_lines() 
     };
     let (runs, returned) = tokio::join!(join_all(runs), outage);
 
-    let client = connect(&postgres.address()).await.unwrap();
+    let mut connection = PgConnection::connect(postgres.url()).await.unwrap();
     for (Run { fixture, sent, booked }, (case, _)) in runs.into_iter().zip(cases) {
-        let count = "SELECT count(*) FROM payments WHERE reader = $1";
-        let rows: i64 = client.query_one(count, &[&fixture.group]).await.unwrap().get(0);
+        let count = sqlx::query_scalar("SELECT count(*) FROM payments WHERE reader = $1");
+        let rows: i64 = count.bind(&fixture.group).fetch_one(&mut connection).await.unwrap();
         let letters = fixture.referee.read(&format!("%DLQ%{}", fixture.group)).await.len();
         assert_eq!((rows as usize, letters), (sent.len(), 0), "{case:?}");
 

@@ -12,6 +12,7 @@
 
 mod command;
 mod crowd;
+mod database;
 mod fixture;
 mod handlers;
 mod load;
@@ -19,7 +20,6 @@ mod logs;
 mod meters;
 mod order;
 mod own_cluster;
-mod postgres;
 mod process;
 mod recorder;
 mod referee;
@@ -31,6 +31,7 @@ mod wire;
 
 pub use command::{Ran, rmqa, rmqa_command, spawn_rmqa};
 pub use crowd::{Crowd, Handled};
+pub use database::DatabaseServer;
 pub use fixture::{BROKER_A, BROKER_B, Fixture, unique};
 pub use handlers::{start, stock_app, stop};
 pub use load::{Keys, padded};
@@ -39,7 +40,6 @@ pub use meters::metric;
 pub use nix::sys::signal::Signal;
 pub use order::{HeldQueue, Span, keyed};
 pub use own_cluster::{OwnCluster, is_version_4};
-pub use postgres::Postgres;
 pub use process::{Behaviour, Process, mqadmin};
 pub use recorder::{Delivery, Recorder, bodies, numbers};
 pub use referee::{NAME_SERVER, PROXY, Referee};
