@@ -5,13 +5,16 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use harness::{DatabaseServer, Draft, Fixture, Gate, Journal, start, stop};
+use parking_lot::Mutex;
 use rocketmq_actors::{App, BoxError, Json, State, consumer, handlers};
 use sqlx::{Connection, Executor, PgConnection};
-use tokio::sync::Mutex;
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::interval;
 
 const OUTAGE: Duration = Duration::from_secs(60);
+/// Of each member.
+const CONNECTIONS: usize = 4;
 const SECONDS_BEFORE: u32 = 5;
 const SECONDS_IN_ALL: u32 = SECONDS_BEFORE + 60 + 6;
 
@@ -20,20 +23,22 @@ struct Ledger {
     url: String,
     group: String,
     /// A pool would wait for a database that is down. A connection fails at once.
-    connection: Arc<Mutex<Option<PgConnection>>>,
+    idle: Arc<Mutex<Vec<PgConnection>>>,
+    permits: Arc<Semaphore>,
     booked: Journal<(i64, Instant)>,
 }
 
 #[consumer(topic = "unset", retry(attempts = 5, backoff = "1s"))]
 async fn book(Json(payment): Json<i64>, State(ledger): State<Ledger>) -> Result<(), BoxError> {
-    let mut idle = ledger.connection.lock().await;
-    let mut connection = match idle.take() {
+    let _permit = ledger.permits.acquire().await?;
+    let idle = ledger.idle.lock().pop();
+    let mut connection = match idle {
         Some(connection) => connection,
         None => PgConnection::connect(&ledger.url).await?,
     };
     let insert = sqlx::query("INSERT INTO payments VALUES ($1, $2) ON CONFLICT DO NOTHING");
     insert.bind(&ledger.group).bind(payment).execute(&mut connection).await?;
-    *idle = Some(connection);
+    ledger.idle.lock().push(connection);
     ledger.booked.push((payment, Instant::now()));
     Ok(())
 }
@@ -51,7 +56,8 @@ async fn run(url: &str, order: &str, rate: u32, warmed_up: Gate) -> Run {
         let (url, group, booked) = (url.to_owned(), fixture.group.clone(), booked.clone());
         let config =
             fixture.config(&format!("group = {{ handlers = ['book'], order = '{order}' }}"));
-        let app = App::new(config).state(Ledger { url, group, connection: Arc::default(), booked });
+        let (idle, permits) = (Arc::default(), Arc::new(Semaphore::new(CONNECTIONS)));
+        let app = App::new(config).state(Ledger { url, group, idle, permits, booked });
         members.push(start(app.handlers(handlers![book])).await);
     }
     let (mut ticks, mut sent) = (interval(Duration::from_secs(1) / rate), Vec::new());
