@@ -7,13 +7,15 @@ mod measure;
 mod relay;
 mod replay;
 mod report;
+mod sql;
 mod workload;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use clap::{Parser, ValueEnum};
+use clap::{Parser, Subcommand, ValueEnum};
+use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::broker::Broker;
@@ -27,7 +29,10 @@ const WARMING: Duration = Duration::from_secs(60);
 /// Measures rocketmq-actors beside Apache's Java and Go clients, on a RocketMQ broker of its own.
 #[derive(Parser)]
 #[command(name = "tests/benchmark", bin_name = "tests/benchmark")]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 struct Options {
+    #[command(subcommand)]
+    command: Option<Command>,
     /// The default is all of them
     workloads: Vec<Workload>,
     /// Runs of each consumer, of which the median is reported
@@ -41,23 +46,39 @@ struct Options {
     beside: Option<PathBuf>,
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
+#[derive(Subcommand)]
+enum Command {
+    /// Measure the inbox and the outbox on a PostgreSQL of its own
+    Sql(sql::Options),
+}
+
+fn main() -> Result<()> {
     let options = Options::parse();
+    if cfg!(debug_assertions) {
+        eprintln!("This is a debug build: its figures say nothing about speed.");
+    }
+    match &options.command {
+        // Its handlers run in this process, so they get the runtime of an ordinary program.
+        Some(Command::Sql(sql)) => Runtime::new()?.block_on(until_signal(sql::benchmark(sql))),
+        None => {
+            let runtime = Builder::new_current_thread().enable_all().build()?;
+            runtime.block_on(until_signal(benchmark(&options)))
+        }
+    }
+}
+
+async fn until_signal(benchmark: impl Future<Output = Result<()>>) -> Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
-    // Dropping the benchmark stops the broker and the consumer.
+    // Dropping the benchmark stops the servers and the consumer.
     tokio::select! {
-        result = benchmark(&options) => result,
+        result = benchmark => result,
         _ = interrupt.recv() => bail!("interrupted"),
         _ = terminate.recv() => bail!("terminated"),
     }
 }
 
 async fn benchmark(options: &Options) -> Result<()> {
-    if cfg!(debug_assertions) {
-        eprintln!("This is a debug build: its figures say nothing about speed.");
-    }
     let named = &options.workloads[..];
     for workload in if named.is_empty() { Workload::value_variants() } else { named } {
         let mut broker = Broker::start(*workload).await?;

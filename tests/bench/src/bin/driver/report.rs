@@ -28,20 +28,32 @@ pub struct Row {
 }
 
 impl Row {
-    /// The least, the median and the most.
-    fn spread(&self, column: usize) -> [f64; 3] {
-        let mut values = Vec::from_iter(self.runs.iter().map(|run| run[column].value));
-        values.sort_by(f64::total_cmp);
-        let last = values.len() - 1;
-        [values[0], values[last / 2].midpoint(values[last.div_ceil(2)]), values[last]]
+    fn column(&self, column: usize) -> impl Iterator<Item = f64> {
+        self.runs.iter().map(move |run| run[column].value)
+    }
+
+    fn median(&self, column: usize) -> f64 {
+        spread(self.column(column))[1]
     }
 
     fn cell(&self, column: usize) -> String {
-        let decimals = self.runs[0][column].decimals;
-        match self.spread(column).map(|value| format!("{value:.decimals$}")) {
-            [least, median, most] if least == most => median,
-            [least, median, most] => format!("{median} ({least} to {most})"),
-        }
+        cell(self.column(column), self.runs[0][column].decimals)
+    }
+}
+
+/// The least, the median and the most.
+fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    let last = values.len() - 1;
+    [values[0], values[last / 2].midpoint(values[last.div_ceil(2)]), values[last]]
+}
+
+/// The median, with the range if there is one.
+pub fn cell(values: impl Iterator<Item = f64>, decimals: usize) -> String {
+    match spread(values).map(|value| format!("{value:.decimals$}")) {
+        [least, median, most] if least == most => median,
+        [least, median, most] => format!("{median} ({least} to {most})"),
     }
 }
 
@@ -58,8 +70,8 @@ pub fn table(title: &str, rows: &[Row]) -> String {
     text.extend(rows.iter().map(|row| line(&row.contender.name, &|column| row.cell(column))));
     let peers = || rows.iter().filter(|row| row.contender.role == Role::Peer);
     let ratio = |column: usize| {
-        let best = peers().map(|row| row.spread(column)[1]).reduce(figures[column].better?)?;
-        Some(format!("{:.3}", rows[0].spread(column)[1] / best))
+        let best = peers().map(|row| row.median(column)).reduce(figures[column].better?)?;
+        Some(format!("{:.3}", rows[0].median(column) / best))
     };
     if peers().next().is_some() {
         text += &line("Ours ÷ the best peer", &|column| ratio(column).unwrap_or_default());
