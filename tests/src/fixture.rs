@@ -75,7 +75,7 @@ impl Fixture {
         static OBSERVERS: Once = Once::new();
         OBSERVERS.call_once(|| {
             logs::install();
-            meters::install();
+            meters::capture_metrics();
         });
         let mut referee = Referee::connect(name_server).await;
         referee.servers.extend(proxy.clone().map(|address| (PROXY.to_owned(), address)));

@@ -83,6 +83,7 @@ impl Recorder for Capture {
     }
 }
 
-pub(crate) fn install() {
+/// Makes [`metric`] work in this process. A [`Fixture`](crate::Fixture) does so by itself.
+pub fn capture_metrics() {
     metrics::set_global_recorder(Capture).expect("no other recorder");
 }

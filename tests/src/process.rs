@@ -81,6 +81,11 @@ impl Process {
         Self::spawn(own_program("steady").arg(settings), |_| {})
     }
 
+    /// Starts the member that books payments, with its settings, its database and its events' topic.
+    pub fn bookkeeper(arguments: &[String; 3]) -> Self {
+        Self::spawn(own_program("bookkeeper").args(arguments), |_| {})
+    }
+
     /// Starts the member that reports its heap. Its calls take `work`, and fail with an error of
     /// `error_bytes` unless that is 0.
     pub fn measured(settings: &str, work: Duration, error_bytes: usize) -> Self {

@@ -1,7 +1,9 @@
-//! What RocketMQ 4 does not have. `tests/real-broker` leaves this module out for that version.
+//! What RocketMQ 4 does not have, and what takes too long to run twice.
+//! `tests/real-broker` leaves this module out for that version.
 
 mod acting_master;
 mod controller;
+mod exactly_once;
 mod pop_retries;
 mod proxy;
 mod static_topics;
