@@ -134,6 +134,7 @@ fn every_page_with_rust_code_is_compiled() {
         let has_code =
             page.is_file() && std::fs::read_to_string(&page).unwrap().contains("```rust");
         let name = format!("docs/{}", page.file_name().unwrap().display());
-        assert!(!has_code || include_str!("lib.rs").contains(&name), "add {name} to `manual`");
+        let sources = [include_str!("lib.rs"), include_str!("../framework/sqlx/src/lib.rs")];
+        assert!(!has_code || sources.concat().contains(&name), "add {name} to `manual`");
     }
 }

@@ -5,6 +5,7 @@ use opentelemetry::trace::{SpanKind, Status, TracerProvider};
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData, SpanExporter};
 use rocketmq_actors::{Outcome, Outgoing, Producer};
+use rocketmq_actors_sqlx::Database;
 use tracing::Instrument;
 use tracing_subscriber::prelude::*;
 
@@ -90,4 +91,19 @@ async fn a_handlers_span_continues_the_senders_trace_and_a_batch_links_to_each()
         .await;
     let linked = Vec::from_iter(batch.links.iter().map(|link| link.span_context.span_id()));
     assert_eq!(linked, [checkout.span_context.span_id(); 2]);
+    an_outbox_carries_the_context_of_the_publish(&spans).await;
+}
+
+async fn an_outbox_carries_the_context_of_the_publish(spans: &Journal<SpanData>) {
+    let fixture = Fixture::new(1).await;
+    let pool = sqlx::SqlitePool::connect("sqlite::memory:").await.unwrap();
+    let database = Database::new(pool).await.unwrap();
+    let app = harness::start(database.attach(fixture.app(&Recorder::default(), ""))).await;
+    let message = Outgoing::new(&fixture.topic, "x");
+    let publishing = database.transaction(async |mut tx| tx.publish(message).await);
+    let id = publishing.instrument(tracing::info_span!("route")).await.unwrap();
+    let call = spans.find("its call", |it| attribute(it, "messaging.message.id") == id).await;
+    stop(app).await;
+    let route = spans.find("the route", |span| span.name == "route").await;
+    assert_eq!(call.parent_span_id, route.span_context.span_id());
 }

@@ -112,3 +112,27 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} refused its new settings, and would not restart with them."
+      - alert: RocketMQOutboxOld
+        expr: max by (job, table) (rocketmq_outbox_age_seconds) > 120
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Messages wait in {{ $labels.table }} for over 2 minutes. The app's status says why."
+      - alert: RocketMQOutboxDeep
+        expr: max by (job, table) (rocketmq_outbox_depth_messages) > 10000
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Messages pile up in {{ $labels.table }}."
+      - alert: RocketMQOutboxSetAside
+        expr: max by (job, table) (rocketmq_outbox_set_aside_messages) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "A broker refuses a message of {{ $labels.table }}, and its key waits. See the column last_error."
+      - alert: RocketMQOutboxDatabaseDown
+        expr: rocketmq_outbox_database_up == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot use {{ $labels.table }}, so its depth and age are not current."

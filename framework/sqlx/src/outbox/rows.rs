@@ -59,7 +59,7 @@ impl<DB: Backend> Table<'_, DB> {
         let (outbox, index) = (self.store.names.outbox(), self.use_index(index));
         let (now, first_held) = (DB::DIALECT.now(), self.first_held());
         let sql = format!(
-            "SELECT id, lane, size, claimed_until_ms - {now}, {first_held} \
+            "SELECT id, lane, size, claimed_until_ms - {now}, {first_held} AS first_held \
              FROM {outbox} o {index} WHERE {condition}"
         );
         let candidate = |row| {
