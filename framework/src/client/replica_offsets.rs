@@ -29,11 +29,25 @@ const URGENT_PAUSES: [u64; 4] = [0, 200, 1000, 3000];
 /// By group and queue.
 type Batch = BTreeMap<(String, MessageQueue), u64>;
 
-/// By broker name, what its master has confirmed in each of the last periods, the oldest first.
-///
-/// Each entry has a task.
 #[derive(Default)]
-pub(super) struct ReplicaOffsets(BTreeMap<String, [Batch; PERIODS]>);
+pub(super) struct ReplicaOffsets {
+    /// By broker name, what its master has confirmed in each of the last periods, the oldest first.
+    /// Each entry has a task.
+    waiting: BTreeMap<String, [Batch; PERIODS]>,
+    /// By group, the queues that run here. One counts twice for a moment when it restarts.
+    owned: BTreeMap<String, BTreeMap<MessageQueue, usize>>,
+}
+
+impl ReplicaOffsets {
+    /// A member that joins reads every queue's offset, which must not arrive after the owner's.
+    fn is_own(&self, group: &str, queue: &MessageQueue) -> bool {
+        is_record(queue) || self.owned.get(group).is_some_and(|queues| queues.contains_key(queue))
+    }
+}
+
+fn is_record(queue: &MessageQueue) -> bool {
+    queue.id() as usize >= MAX_QUEUES
+}
 
 impl Client {
     /// Takes an offset that the queue's broker has just stored or reported.
@@ -41,11 +55,12 @@ impl Client {
         let (broker, mut state) = (queue.broker(), self.state());
         let has_replicas = |it: &Broker| it.master().is_some() && it.replicas().count() > 0;
         if !state.brokers.get(broker).is_some_and(has_replicas) || !state.groups.contains_key(group)
+            || !state.replica_offsets.is_own(group, queue)
         {
             return;
         }
-        let is_first = !state.replica_offsets.0.contains_key(broker);
-        let [.., batch] = state.replica_offsets.0.entry(broker.to_owned()).or_default();
+        let is_first = !state.replica_offsets.waiting.contains_key(broker);
+        let [.., batch] = state.replica_offsets.waiting.entry(broker.to_owned()).or_default();
         batch.insert((group.to_owned(), queue.clone()), offset);
         drop(state);
         if is_first {
@@ -53,10 +68,21 @@ impl Client {
         }
     }
 
+    /// The queue runs in this member, until [`forget_stored`](Self::forget_stored).
+    pub fn pass_on_stored(&self, group: &str, queue: &MessageQueue) {
+        let owned = &mut self.state().replica_offsets.owned;
+        *owned.entry(group.to_owned()).or_default().entry(queue.clone()).or_default() += 1;
+    }
+
     /// The queue has left this member, whose offset must not arrive after the next owner's.
     pub fn forget_stored(&self, group: &str, queue: &MessageQueue) {
         let mut state = self.state();
-        for batch in state.replica_offsets.0.get_mut(queue.broker()).into_iter().flatten() {
+        if let Some(queues) = state.replica_offsets.owned.get_mut(group)
+            && let Some(count @ 2..) = queues.remove(queue)
+        {
+            queues.insert(queue.clone(), count - 1);
+        }
+        for batch in state.replica_offsets.waiting.get_mut(queue.broker()).into_iter().flatten() {
             batch.remove(&(group.to_owned(), queue.clone()));
         }
     }
@@ -82,7 +108,7 @@ impl Client {
             // On a replica that has become the master, an older offset would look like a reset.
             let is_same = self.master_of(&broker) == master;
             let due = {
-                let batches = &mut self.state().replica_offsets.0;
+                let batches = &mut self.state().replica_offsets.waiting;
                 let mut waiting = batches.remove(&broker).unwrap_or_default();
                 if !is_same || waiting.iter().all(Batch::is_empty) {
                     return;
@@ -117,10 +143,8 @@ impl Client {
 
     /// Fingerprints and other records go first, so that no offset arrives without them.
     async fn copy_to(&self, replica: &str, batch: &Batch) -> Result<bool, RequestError> {
-        let is_record =
-            |((_, queue), _): &(&(String, MessageQueue), _)| queue.id() as usize >= MAX_QUEUES;
         let mut is_whole = true;
-        let (records, offsets): (Vec<_>, Vec<_>) = batch.iter().partition(is_record);
+        let (records, offsets): (Vec<_>, Vec<_>) = batch.iter().partition(|((_, queue), _)| is_record(queue));
         for entries in records.chunks(AT_ONCE).chain(offsets.chunks(AT_ONCE)) {
             let mut commits = Vec::new();
             for ((group, queue), number) in entries {

@@ -115,6 +115,7 @@ impl ProcessQueue {
         ready: impl Future<Output = ()> + 'static,
     ) -> Self {
         let (group, resets) = (&setup.group, setup.resets.clone());
+        group.client.pass_on_stored(group.name(), &queue);
         group.meters.queues.increment(1);
         group.meters.queues_gained.increment(1);
         let meters = QueueMeters::new(group.name(), &queue);
