@@ -114,3 +114,17 @@ async fn middleware_that_fails_after_the_commit_does_not_repeat_it() {
     stop(member).await;
     assert_eq!((calls.all(), books.booked().await), (vec![2], vec![1, 2]));
 }
+
+#[tokio::test]
+async fn a_panic_in_the_key_fails_only_its_own_message() {
+    let (fixture, books) = (Fixture::new(1).await, Books::<Sqlite>::create().await);
+    let calls = Journal::default();
+    let settings = "handlers.book = { batch = { size = 3, wait = '1h' }, retry.attempts = 1 }";
+    let app = app(&fixture, booking::<Sqlite>(&calls, |_, _| Outcome::Done), settings);
+    let app = app.inbox_key("book", |message| Some(6 / message.json::<i64>().ok()?));
+    fixture.publish([1, 0, 2]).await;
+    let member = start(books.database().await.attach(app)).await;
+    assert_eq!(fixture.dead_letters(1).await[0].body, "0");
+    stop(member).await;
+    assert_eq!(books.booked().await, [1, 2]);
+}

@@ -3,12 +3,14 @@
 use std::future::pending;
 use std::time::Duration;
 
+use futures::FutureExt;
 use harness::{BROKER_A, Draft, Fixture, Gate, Journal, start, stop};
 use rocketmq_actors::{BoxError, Handler, Json, Message, Outcome, Outgoing, Permanent, Position};
 use rocketmq_actors_sqlx::{Database, Tx};
-use sqlx::{Connection, MySql, Postgres};
+use sqlx::pool::PoolOptions;
+use sqlx::{Connection, MySql, Postgres, Sqlite};
 
-use crate::books::{Books, Kind, app, book};
+use crate::books::{Books, Kind, app, book, pool};
 
 on_each_database!(
     only_a_success_commits,
@@ -20,6 +22,7 @@ on_each_database!(
     a_replayed_dead_letter_is_handled_once,
     a_transaction_that_outlives_its_handler_does_not_commit,
     a_savepoint_rolls_back_only_its_part,
+    cancelled_statements_leave_no_false_commit_and_a_clean_connection,
     old_rows_are_removed_and_others_stay,
 );
 
@@ -306,4 +309,46 @@ async fn nothing_commits_after_an_ignored_deadlock() {
     let (first, second) = tokio::join!(transfer(1, 2), transfer(2, 1));
     assert!(first.is_ok() != second.is_ok(), "{first:?} {second:?}");
     assert_eq!(books.booked().await, [1, 1, 9]);
+}
+
+#[tokio::test]
+async fn a_transaction_that_sqlite_has_rolled_back_is_no_success() {
+    let books = Books::<Sqlite>::create().await;
+    let one = pool::<Sqlite>(&books.url, PoolOptions::new().max_connections(1));
+    let database = Database::new(one).await.unwrap();
+    let twice = "INSERT OR ROLLBACK INTO booked VALUES (1, 1), (1, 1)";
+    for in_savepoint in [false, true] {
+        let ignoring = database.transaction(async |mut tx| {
+            match in_savepoint {
+                true => drop(Sqlite::query(&mut *tx.begin().await?, twice.into()).await),
+                false => drop(Sqlite::query(&mut tx, twice.into()).await),
+            }
+            Ok::<_, sqlx::Error>(())
+        });
+        assert!(ignoring.await.unwrap_err().to_string().contains("already failed or ended"));
+        database.transaction(async |mut tx| book::<Sqlite>(&mut tx, 2).await).await.unwrap();
+    }
+    assert_eq!(books.booked().await, [2, 2]);
+}
+
+/// The savepoint's begin is cancelled, and later a statement that then fails.
+async fn cancelled_statements_leave_no_false_commit_and_a_clean_connection<DB: Kind>() {
+    let books = Books::<DB>::create().await;
+    let one = pool::<DB>(&books.url, PoolOptions::new().max_connections(1));
+    let database = Database::new(one).await.unwrap();
+    let cancelling = database.transaction(async |mut tx| {
+        book::<DB>(&mut tx, 1).await?;
+        drop(tx.begin().now_or_never());
+        Ok::<_, sqlx::Error>(())
+    });
+    let committed = cancelling.await.is_ok();
+    assert_eq!(books.count("booked").await, i64::from(committed));
+
+    let cancelling = database.transaction(async |mut tx| {
+        drop(DB::query(&mut tx, "SELECT * FROM missing".into()).now_or_never());
+        Err::<(), _>(sqlx::Error::RowNotFound)
+    });
+    cancelling.await.unwrap_err();
+    book::<DB>(&mut database.pool().acquire().await.unwrap(), 2).await.unwrap();
+    assert_eq!(books.count("booked WHERE number = 2").await, 1);
 }

@@ -282,3 +282,44 @@ async fn rows_of_version_1_are_sent_in_the_apps_namespace() {
     let properties = ["UNIQ_KEY", "TAGS", "RMQA_OUTBOX"].map(|name| stored[0].property(name));
     assert_eq!((properties, &*stored[0].body), (["A1", "paid", "1 A1"], &b"7"[..]));
 }
+
+#[tokio::test]
+async fn keys_on_a_silent_broker_do_not_hold_up_the_others() {
+    let (silent, books) = (Fixture::new(1).await, Books::<Sqlite>::create().await);
+    let (healthy, database) = (silent.other_topic(&[BROKER_B], 1).await, books.database().await);
+    let (relayed, network) = silent.relayed().await;
+    network.intercept(async |call: Call| match is_send(&call) && call.server == BROKER_A {
+        true => pending().await,
+        false => call.forward().await,
+    });
+    publish(&database, (0..600).map(|key| keyed(&silent, &key.to_string(), 0))).await;
+    publish(&database, [keyed(&healthy, "a", 0)]).await;
+    let patient = Config::from_toml("client.request_timeout = '1h'").unwrap();
+    let app =
+        start(database.attach(App::new(patient.with_name_servers([&relayed.name_server])))).await;
+    healthy.until_stored(1).await;
+    stop(app).await;
+    assert_eq!(books.count("rmqa_outbox").await, 600);
+}
+
+#[tokio::test]
+async fn a_failure_is_recorded_although_another_process_has_taken_the_row_over() {
+    let (fixture, books) = (Fixture::new(1).await, Books::<Sqlite>::create().await);
+    let ((relayed, network), database) = (fixture.relayed().await, books.database().await);
+    let may_fail = Gate::default();
+    let gate = may_fail.clone();
+    network.intercept(async move |call: Call| {
+        if !is_send(&call) {
+            return call.forward().await;
+        }
+        gate.pass().await;
+        call.answer(13, "too late")
+    });
+    publish(&database, [keyed(&fixture, "a", 0)]).await;
+    let app = relay(&database, &relayed).await;
+    network.requests.find("the send", |it| it.frame.code == code::SEND).await;
+    books.query("UPDATE rmqa_outbox SET claimed_by = 1, claimed_until_ms = 1 << 60").await;
+    may_fail.open();
+    until_outbox(&app, |it| it.set_aside == 1).await;
+    stop(app).await;
+}

@@ -40,7 +40,8 @@ async fn a_small_pool_slows_the_group_and_fails_nothing<DB: Kind>() {
         };
         let handler = Handler::from_fn("book", handler).timeout(Duration::from_secs(3));
         fixture.publish(0..40).await;
-        let database = Database::new(pool::<DB>(&books.url, PoolOptions::new().max_connections(size)));
+        let database =
+            Database::new(pool::<DB>(&books.url, PoolOptions::new().max_connections(size)));
         let app = app(&fixture, handler, "group.concurrency = 64");
         let member = start(database.await.unwrap().attach(app)).await;
         events.until_stored(40).await;

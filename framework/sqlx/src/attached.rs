@@ -45,7 +45,7 @@ impl<DB: Backend> Inbox for Attached<DB> {
     type Transaction = Lent<DB>;
 
     fn permits(&self) -> Arc<Semaphore> {
-        self.store.permits.clone()
+        self.store.connections.calls.clone()
     }
 
     async fn begin(

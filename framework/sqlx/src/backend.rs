@@ -110,7 +110,7 @@ impl Cause {
             (Sqlite, _) if says("column") => Self::WrongColumns,
             (Sqlite, _) if says("readonly") => Self::Denied,
             (Sqlite, _) if says("database is locked") => Self::Busy,
-            (Sqlite, _) if says("no transaction is active") => Self::RolledBack,
+            (Sqlite, _) if says("no such savepoint") => Self::RolledBack,
             _ => return None,
         })
     }

@@ -7,20 +7,28 @@ use std::time::Duration;
 
 use sqlx::{ConnectOptions, Connection, Error, Pool};
 use tokio::runtime::Handle;
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::backend::{Backend, Cause, Dialect, Rows, Statement};
 
 /// After waiting this long for the pool, it is time to ask whether the database is there.
 const DOUBT_AFTER: Duration = Duration::from_millis(500);
+/// PostgreSQL's SQLSTATE.
+const STARTING_OR_STOPPING: &str = "57P03";
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
 const STATEMENT_PATIENCE: Duration = Duration::from_secs(30);
 /// Before SQLite's write lock is asked for again, in case the pool sets no busy timeout.
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
+/// One for each savepoint that was dropped, and one for a statement.
+const MOST_PENDING_ERRORS: usize = 100;
 
 pub struct Connections<DB: Backend> {
     pub pool: Pool<DB>,
+    /// A permit for each call of a handler, in all apps.
+    pub calls: Arc<Semaphore>,
+    /// As many, for their connections. That of a cancelled call can outlast the call.
+    handlers_share: Arc<Semaphore>,
     /// SQLite has one writer, and its own lock is not fair: busy handlers would starve the outbox.
     writer: Option<Arc<Mutex<()>>>,
     /// When a connection was last tried beside the pool, and why that failed.
@@ -30,14 +38,11 @@ pub struct Connections<DB: Backend> {
 impl<DB: Backend> Connections<DB> {
     pub fn new(pool: Pool<DB>) -> Self {
         let writer = (DB::DIALECT == Dialect::Sqlite).then(Arc::default);
-        Self { pool, writer, probed: Mutex::default() }
-    }
-
-    /// How many handlers may hold a transaction. One connection stays for the outbox, and for
-    /// handlers that use the pool beside their transaction.
-    pub fn spare(&self) -> usize {
-        let spare = self.pool.options().get_max_connections().saturating_sub(1).max(1);
-        if self.writer.is_some() { 1 } else { spare as usize }
+        // One connection stays for the outbox, and for handlers that use the pool beside their `Tx`.
+        let spare = pool.options().get_max_connections().saturating_sub(1).max(1);
+        let spare = if writer.is_some() { 1 } else { spare as usize };
+        let [calls, handlers_share] = [spare; 2].map(|count| Arc::new(Semaphore::new(count)));
+        Self { pool, calls, handlers_share, writer, probed: Mutex::default() }
     }
 
     /// Runs a statement by itself, so that a process that freezes holds no lock.
@@ -52,30 +57,35 @@ impl<DB: Backend> Connections<DB> {
         })
     }
 
-    /// Like [`begin`](Self::begin), but it waits for as long as the database is only busy.
+    /// Begins a handler's transaction, and waits for as long as the database is only busy.
     pub async fn begin_patiently(&self) -> sqlx::Result<Transaction<DB>> {
+        let share = self.handlers_share.clone().acquire_owned().await.ok();
         loop {
             match self.begin().await {
+                Ok(mut transaction) => {
+                    transaction.guards.0 = share;
+                    return Ok(transaction);
+                }
                 Err(Error::PoolTimedOut) if self.probe().await.is_none() => {}
                 Err(error) if Cause::of::<DB>(&error) == Some(Cause::Busy) => {
                     sleep(BUSY_PAUSE).await
                 }
-                result => return result,
+                Err(error) => return Err(error),
             }
         }
     }
 
     pub async fn begin(&self) -> sqlx::Result<Transaction<DB>> {
-        let (pool, _writer) = (self.pool.clone(), self.writer().await);
+        let (pool, writer) = (self.pool.clone(), self.writer().await);
         let beginning = async move {
             let begun = pool.begin_with(match DB::DIALECT {
-                // A deadlock ends the transaction there. The savepoint shows that at the commit,
-                // and statements after the deadlock must not commit by themselves.
+                // Some errors end the transaction, which the savepoint shows at the commit. On MySQL
+                // a deadlock does, and the statements after it must not commit by themselves.
                 Dialect::MySql => "BEGIN; SAVEPOINT rmqa_begun; SET autocommit = 0",
                 Dialect::Postgres => "BEGIN",
-                Dialect::Sqlite => "BEGIN IMMEDIATE",
+                Dialect::Sqlite => "BEGIN IMMEDIATE; SAVEPOINT rmqa_begun",
             });
-            Ok(Transaction { inner: Some(begun.await?), _writer })
+            Ok(Transaction { inner: Some(begun.await?), guards: (None, writer) })
         };
         if DB::DIALECT != Dialect::MySql {
             return self.unless_down(beginning).await;
@@ -125,6 +135,11 @@ impl<DB: Backend> Connections<DB> {
             Err(_) => {
                 Some(format!("no connection within {CONNECT_PATIENCE:?}; check that it runs"))
             }
+            Ok(Err(Error::Database(error)))
+                if error.code().as_deref() == Some(STARTING_OR_STOPPING) =>
+            {
+                Some(error.to_string())
+            }
             // A server that refuses one more connection still serves those of the pool.
             Ok(_) => None,
         };
@@ -137,23 +152,25 @@ impl<DB: Backend> Connections<DB> {
 pub struct Transaction<DB: Backend> {
     /// `None` only once it has ended.
     inner: Option<sqlx::Transaction<'static, DB>>,
-    _writer: Option<OwnedMutexGuard<()>>,
+    /// They are kept until the connection is free, which after a cancelled statement can take long.
+    guards: (Option<OwnedSemaphorePermit>, Option<OwnedMutexGuard<()>>),
 }
 
 impl<DB: Backend> Transaction<DB> {
+    /// sqlx's own commit reports success for a transaction that has failed or ended before.
     pub async fn commit(mut self) -> sqlx::Result<()> {
         let committing = async {
-            // After a failed statement, a plain COMMIT would roll back and report success.
-            let check = match DB::DIALECT {
-                Dialect::MySql => Some("RELEASE SAVEPOINT rmqa_begun; COMMIT; SET autocommit = 1"),
-                Dialect::Postgres => Some("SELECT"),
-                Dialect::Sqlite => None,
+            let checked = match DB::DIALECT {
+                Dialect::MySql => "RELEASE SAVEPOINT rmqa_begun; COMMIT; SET autocommit = 1",
+                Dialect::Postgres => "SELECT; COMMIT AND CHAIN",
+                Dialect::Sqlite => "RELEASE SAVEPOINT rmqa_begun",
             };
-            if let Some(check) = check {
-                DB::run_script(&mut self, check.to_owned()).await?;
+            DB::run_script(&mut self, checked.to_owned()).await?;
+            match self.inner.take() {
+                // Dropping it ends the chained transaction, which is empty, without a round trip.
+                Some(inner) if DB::DIALECT != Dialect::Postgres => inner.commit().await,
+                _ => Ok(()),
             }
-            let Some(inner) = self.inner.take() else { return Ok(()) };
-            inner.commit().await
         };
         committing.await.map_err(|error| match Cause::of::<DB>(&error) {
             Some(Cause::RolledBack) => Error::InvalidArgument(format!(
@@ -181,12 +198,22 @@ impl<DB: Backend> DerefMut for Transaction<DB> {
 
 impl<DB: Backend> Drop for Transaction<DB> {
     fn drop(&mut self) {
-        if DB::DIALECT == Dialect::MySql
-            && let (Some(mut inner), Ok(runtime)) = (self.inner.take(), Handle::try_current())
-        {
-            // If this fails the connection is broken, and the pool closes it.
-            let reset = "ROLLBACK; SET autocommit = 1".to_owned();
-            runtime.spawn(async move { DB::run_script(&mut inner, reset).await });
-        }
+        let (Some(mut inner), Ok(runtime)) = (self.inner.take(), Handle::try_current()) else {
+            return;
+        };
+        let guards = std::mem::take(&mut self.guards);
+        runtime.spawn(async move {
+            // The error of a statement that was cancelled comes first, in place of sending this.
+            // Any other kind of error means a broken connection, which the pool closes.
+            for _ in 0..MOST_PENDING_ERRORS {
+                let reset = "ROLLBACK; SET autocommit = 1".to_owned();
+                if DB::DIALECT != Dialect::MySql
+                    || !matches!(DB::run_script(&mut inner, reset).await, Err(Error::Database(_)))
+                {
+                    break;
+                }
+            }
+            drop((inner.rollback().await, guards));
+        });
     }
 }

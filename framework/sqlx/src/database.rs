@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use rocketmq_actors::{App, OutboxStatus, Outgoing};
 use sqlx::Pool;
-use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use crate::attached::Attached;
@@ -174,11 +173,9 @@ impl<DB: Backend> DatabaseBuilder<DB> {
                  brokers' `fileReservedTime`"
             )));
         }
-        let connections = Connections::new(pool);
         let store = Store {
             names: schema::names(&table_prefix, DB::DIALECT)?,
-            permits: Arc::new(Semaphore::new(connections.spare())),
-            connections,
+            connections: Connections::new(pool),
             retention,
             max_message_size,
             limits: Default::default(),

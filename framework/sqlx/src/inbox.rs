@@ -45,22 +45,26 @@ async fn insert<DB: Backend>(
         return insert_ignoring(store, connection, handler, keys).await;
     }
     let (inbox, now, retention) = (store.names.inbox(), DB::DIALECT.now(), millis(store.retention));
-    let statement = |rows: String| {
-        Statement::new(format!(
-            "INSERT INTO {inbox} (handler, expires_ms, message_key) {rows} \
-             ON CONFLICT (message_key) DO NOTHING{}",
-            if keys.len() > 1 { " RETURNING message_key" } else { "" }
-        ))
-    };
-    let statement = if DB::DIALECT == Dialect::Postgres && keys.len() > 1 {
-        let statement = statement(format!("SELECT ?, {now} + ?, unnest(?)")).kept(true);
-        statement.bind(handler).bind(retention).bind(Value::ByteArrays(keys.to_vec()))
-    } else {
-        let rows = repeated(&format!("(?, {now} + ?, ?)"), keys.len());
-        let statement = statement(format!("VALUES {rows}")).kept(keys.len() == 1);
-        keys.iter()
-            .fold(statement, |it, key| it.bind(handler.clone()).bind(retention).bind(key.clone()))
-    };
+    let insert = format!("INSERT INTO {inbox} (handler, expires_ms, message_key)");
+    let skip_known = "ON CONFLICT (message_key) DO NOTHING";
+    if DB::DIALECT == Dialect::Postgres && keys.len() > 1 {
+        // It gives only the repeats, since reading a row for each message is slow.
+        let statement = Statement::new(format!(
+            "WITH new AS ({insert} SELECT ?, {now} + ?, unnest(?) {skip_known} RETURNING message_key) \
+             SELECT known FROM unnest($3) known WHERE (SELECT count(*) FROM new) < cardinality($3) \
+             AND known NOT IN (SELECT message_key FROM new)"
+        ));
+        let statement =
+            statement.bind(handler).bind(retention).bind(Value::ByteArrays(keys.to_vec()));
+        let known = DB::run(connection, statement.kept(true)).await?.rows;
+        return known.iter().map(|row| DB::bytes(row, 0)).collect();
+    }
+    let rows = repeated(&format!("(?, {now} + ?, ?)"), keys.len());
+    let returning = if keys.len() > 1 { "RETURNING message_key" } else { "" };
+    let statement = Statement::new(format!("{insert} VALUES {rows} {skip_known} {returning}"));
+    let statement = keys.iter().fold(statement.kept(keys.len() == 1), |it, key| {
+        it.bind(handler.clone()).bind(retention).bind(key.clone())
+    });
     let written = DB::run(connection, statement).await?;
     if written.affected == keys.len() as u64 {
         return Ok(Vec::new());

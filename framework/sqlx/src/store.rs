@@ -1,12 +1,11 @@
 //! What the inbox and the outbox of one database share.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::RwLock;
 use rocketmq_actors::exactly_once::SendLimits;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::backend::{Backend, Dialect};
@@ -17,8 +16,6 @@ pub struct Store<DB: Backend> {
     pub names: Names,
     pub retention: Duration,
     pub max_message_size: usize,
-    /// One for each handler's transaction, in all apps.
-    pub permits: Arc<Semaphore>,
     /// Those of the app that it was last attached to.
     pub limits: RwLock<SendLimits>,
     /// It changes when this process has published. The value is when it last did so in a

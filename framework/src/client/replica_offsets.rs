@@ -54,7 +54,8 @@ impl Client {
     pub(super) fn note_stored(&self, group: &str, queue: &MessageQueue, offset: u64) {
         let (broker, mut state) = (queue.broker(), self.state());
         let has_replicas = |it: &Broker| it.master().is_some() && it.replicas().count() > 0;
-        if !state.brokers.get(broker).is_some_and(has_replicas) || !state.groups.contains_key(group)
+        if !state.brokers.get(broker).is_some_and(has_replicas)
+            || !state.groups.contains_key(group)
             || !state.replica_offsets.is_own(group, queue)
         {
             return;
@@ -144,7 +145,8 @@ impl Client {
     /// Fingerprints and other records go first, so that no offset arrives without them.
     async fn copy_to(&self, replica: &str, batch: &Batch) -> Result<bool, RequestError> {
         let mut is_whole = true;
-        let (records, offsets): (Vec<_>, Vec<_>) = batch.iter().partition(|((_, queue), _)| is_record(queue));
+        let (records, offsets): (Vec<_>, Vec<_>) =
+            batch.iter().partition(|((_, queue), _)| is_record(queue));
         for entries in records.chunks(AT_ONCE).chain(offsets.chunks(AT_ONCE)) {
             let mut commits = Vec::new();
             for ((group, queue), number) in entries {

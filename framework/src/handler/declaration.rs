@@ -137,7 +137,7 @@ where
             if let Some(transaction) = input.states.shared::<CallTransaction>()
                 && !batch.is_empty()
             {
-                let verdicts = transaction.begin(input.messages, &rejections.accepted()).await;
+                let verdicts = transaction.begin(&input, &rejections.accepted()).await;
                 rejections.leave_out(&mut batch, verdicts);
             }
             let answer = match input.messages.first().filter(|_| !batch.is_empty()) {

@@ -2,6 +2,7 @@
 
 use std::any::{Any, type_name};
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use futures::FutureExt;
@@ -113,16 +114,34 @@ struct Noted {
 
 impl CallTransaction {
     /// Notes the messages at `places`. Gives a verdict for each that the function must not see.
-    pub async fn begin(&self, messages: &[Message], places: &[usize]) -> Vec<Option<Verdict>> {
+    pub async fn begin(&self, input: &Input<'_>, places: &[usize]) -> Vec<Option<Verdict>> {
         let HandlerInbox { inbox, group, handler, business_key, .. } = &*self.inbox;
+        let mut verdicts = vec![Some(Verdict::Interrupted); places.len()];
         let (mut distinct, mut numbers) = (Vec::new(), HashMap::with_capacity(places.len()));
-        let mut firsts = Vec::with_capacity(places.len());
-        for &place in places {
-            let identity = Identity::of(&messages[place], business_key.as_ref());
-            firsts.push(*numbers.entry(identity).or_insert_with_key(|identity| {
-                distinct.push(identity.clone());
-                (distinct.len() - 1, place)
-            }));
+        // For each message: its index, the number of its identity, and whether it is the first of that.
+        let mut known = Vec::with_capacity(places.len());
+        for (index, &place) in places.iter().enumerate() {
+            let identify = || Identity::of(&input.messages[place], business_key.as_ref());
+            // A message that makes the key's function panic must not use up its neighbours' attempts.
+            match catch_unwind(AssertUnwindSafe(identify)) {
+                Ok(identity) => {
+                    let count = distinct.len();
+                    let number = *numbers.entry(identity).or_insert_with_key(|identity| {
+                        distinct.push(identity.clone());
+                        count
+                    });
+                    known.push((index, number, number == count));
+                }
+                Err(panic) => {
+                    verdicts[index] = Some(Verdict::from_panic(&*panic));
+                    if input.is_ordered {
+                        break;
+                    }
+                }
+            }
+        }
+        if known.is_empty() {
+            return verdicts;
         }
         let (argument, commit, is_repeat) = match inbox.begin((group, handler), &distinct).await {
             Ok(begun) => begun,
@@ -131,16 +150,17 @@ impl CallTransaction {
             }
         };
         let mut noted = Noted { commit, new: Vec::new(), copies: Vec::new() };
-        let verdicts =
-            Vec::from_iter(places.iter().zip(firsts).map(|(&place, (number, first))| {
-                if is_repeat.get(number) == Some(&true) {
-                    return Some(DONE);
-                }
-                if place == first { &mut noted.new } else { &mut noted.copies }.push(place);
-                (place != first).then_some(Verdict::Interrupted)
-            }));
-        let count = places.len() - noted.new.len() - noted.copies.len();
-        self.count_repeats(count);
+        for &(index, number, is_first) in &known {
+            if is_repeat.get(number) == Some(&true) {
+                verdicts[index] = Some(DONE);
+            } else if is_first {
+                verdicts[index] = None;
+                noted.new.push(places[index]);
+            } else {
+                noted.copies.push(places[index]);
+            }
+        }
+        self.count_repeats(known.len() - noted.new.len() - noted.copies.len());
         (*self.argument.lock(), *self.begun.lock()) = (Some(argument), Some(noted));
         verdicts
     }
@@ -206,7 +226,7 @@ impl Transactional {
         let transaction = states.shared::<CallTransaction>().expect("it was just added");
         // A batch begins the transaction itself, once it knows which messages it can decode.
         if !self.takes_batch
-            && let Some(Some(verdict)) = transaction.begin(input.messages, &[0]).await.pop()
+            && let Some(Some(verdict)) = transaction.begin(&input, &[0]).await.pop()
         {
             return (verdict.into(), Vec::new());
         }

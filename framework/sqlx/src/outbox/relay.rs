@@ -11,12 +11,14 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::choice::{Room, Run, choose};
-use super::rows::{Claimed, Failure, Table};
+use super::rows::{Claimed, Failure, MOST_RETRIES, RowName, Table};
 use super::status::Report;
 use crate::backend::Backend;
 use crate::store::{Store, random_token};
 
 const ROOM: Room = Room { rows: 400, bytes: 16 << 20 };
+/// A send that takes this long waits for a silent broker, and gives its room to other lanes.
+const SLOW_SEND: Duration = Duration::from_secs(1);
 /// How often it looks for retries, and for rows that no commit of this process has announced.
 const POLL: Duration = Duration::from_millis(250);
 /// Busy handlers would otherwise have each of their rows claimed and deleted by itself.
@@ -29,6 +31,14 @@ const PAUSE: Duration = Duration::from_millis(500);
 /// At a stop it claims rows for this long. Other processes may keep adding more.
 const LAST_CLAIMS: Duration = Duration::from_millis(1500);
 
+/// A run of rows on its way.
+struct Sending {
+    rows: usize,
+    bytes: usize,
+    is_retry: bool,
+    since: Instant,
+}
+
 /// A run of rows whose send has ended.
 struct Attempt {
     run: Run,
@@ -39,8 +49,8 @@ struct Attempt {
 /// What the table has yet to learn. It is kept until the database has taken it.
 #[derive(Default)]
 struct Changes {
-    sent: Vec<(i64, String)>,
-    failed: HashMap<Failure, Vec<i64>>,
+    sent: Vec<RowName>,
+    failed: HashMap<Failure, Vec<RowName>>,
     unsent: Vec<i64>,
     lanes_to_release: Vec<i64>,
 }
@@ -50,8 +60,8 @@ pub struct Relay<'a, DB: Backend> {
     sender: OutboxSender,
     report: &'a Report,
     sends: JoinSet<Attempt>,
-    /// The rows and bytes of each lane that is being sent.
-    sending: HashMap<i64, (usize, usize)>,
+    /// By lane.
+    sending: HashMap<i64, Sending>,
     changes: Changes,
     next_retries: Instant,
 }
@@ -104,9 +114,10 @@ impl<'a, DB: Backend> Relay<'a, DB> {
         }
         let mut scan = self.table.scan().await?;
         if self.next_retries <= Instant::now() {
-            // They come first, but leave half of the room to the rows that have not failed.
+            // They come first, but leave most of the room to the rows that have not failed.
             let mut retries = self.table.scan_retries().await?;
-            retries.truncate(room.rows / 2);
+            let running = self.sending.values().filter(|it| it.is_retry).count();
+            retries.truncate(MOST_RETRIES.saturating_sub(running));
             // Two scans are two moments, so a lane is judged by only one of them.
             let retried = HashSet::<i64>::from_iter(retries.iter().map(|row| row.lane));
             scan.retain(|row| !retried.contains(&row.lane));
@@ -129,8 +140,8 @@ impl<'a, DB: Backend> Relay<'a, DB> {
     }
 
     fn room(&self) -> Room {
-        self.sending.values().fold(ROOM, |room, (rows, bytes)| Room {
-            rows: room.rows.saturating_sub(*rows),
+        self.sending.values().fold(ROOM, |room, Sending { rows, bytes, since, .. }| Room {
+            rows: room.rows.saturating_sub(if since.elapsed() < SLOW_SEND { *rows } else { 0 }),
             bytes: room.bytes.saturating_sub(*bytes),
         })
     }
@@ -138,7 +149,9 @@ impl<'a, DB: Backend> Relay<'a, DB> {
     fn send(&mut self, run: Run, rows: Vec<Claimed>) {
         let messages = Vec::from_iter(rows.iter().map(|row| row.message.clone()));
         let bytes = messages.iter().map(|it| it.body.len() + it.headers.len()).sum();
-        self.sending.insert(run.lane, (rows.len(), bytes));
+        let is_retry = rows.iter().any(|row| row.failures > 0);
+        let sending = Sending { rows: rows.len(), bytes, is_retry, since: Instant::now() };
+        self.sending.insert(run.lane, sending);
         let sender = self.sender.clone();
         self.sends
             .spawn(async move { Attempt { result: sender.send(&messages).await, run, rows } });
@@ -159,7 +172,7 @@ impl<'a, DB: Backend> Relay<'a, DB> {
                 if let Some(row) = unsent.next() {
                     let failure = failure(&error, row.failures);
                     self.report.failed(&row, &failure);
-                    self.changes.failed.entry(failure).or_default().push(row.id);
+                    self.changes.failed.entry(failure).or_default().push((row.id, row.message.id));
                 }
                 self.changes.unsent.extend(unsent.map(|row| row.id));
             }
@@ -175,8 +188,8 @@ impl<'a, DB: Backend> Relay<'a, DB> {
     async fn store_changes(&mut self) -> sqlx::Result<()> {
         let Changes { sent, failed, unsent, lanes_to_release } = &self.changes;
         self.table.delete(sent).await?;
-        for (failure, ids) in failed {
-            self.table.fail(ids, failure).await?;
+        for (failure, rows) in failed {
+            self.table.fail(rows, failure).await?;
         }
         self.table.unclaim(unsent).await?;
         self.table.release(lanes_to_release).await?;

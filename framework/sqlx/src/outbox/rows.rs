@@ -13,8 +13,11 @@ use crate::store::{Store, millis};
 const CLAIM: Duration = Duration::from_secs(5);
 /// More than several relays hold at once, so that each finds rows of its own.
 const ROWS_A_SCAN: usize = 1500;
-const RETRIES_A_SCAN: usize = 200;
+pub const MOST_RETRIES: usize = 100;
 const LANES_A_SWEEP: usize = 500;
+
+/// A row's id and its message's. A database that has failed over can use a row's id again.
+pub type RowName = (i64, String);
 
 /// A row that this relay has claimed.
 pub struct Claimed {
@@ -49,7 +52,7 @@ impl<DB: Backend> Table<'_, DB> {
         let (now, first_held) = (DB::DIALECT.now(), self.first_held());
         let condition = format!(
             "retry_ms <= {now} AND claimed_until_ms <= {now} AND id = {first_held} \
-             ORDER BY retry_ms LIMIT {RETRIES_A_SCAN}"
+             ORDER BY retry_ms LIMIT {MOST_RETRIES}"
         );
         self.candidates("outbox_retry", &condition).await
     }
@@ -121,25 +124,27 @@ impl<DB: Backend> Table<'_, DB> {
         self.run_on(update.bind(self.token), ids).await.map(drop)
     }
 
-    /// It names the messages' ids too: a database that has failed over can use a row's id again.
-    pub async fn delete(&self, sent: &[(i64, String)]) -> sqlx::Result<()> {
-        let (ids, message_ids): (Vec<_>, Vec<_>) = sent.iter().cloned().unzip();
+    pub async fn delete(&self, rows: &[RowName]) -> sqlx::Result<()> {
+        let (ids, message_ids): (Vec<_>, Vec<_>) = rows.iter().cloned().unzip();
         let list = repeated("?", ids.len());
         let delete = DB::DIALECT.delete_by_key(&self.store.names.outbox());
         let sql = format!("{delete} WHERE message_id IN ({list}) AND id IN ({list})");
         self.run_on(Statement::new(sql).bind_all(message_ids), &ids).await.map(drop)
     }
 
-    pub async fn fail(&self, ids: &[i64], failure: &Failure) -> sqlx::Result<()> {
+    /// It needs no claim: a send to a silent broker fails only after another relay has taken over.
+    pub async fn fail(&self, rows: &[RowName], failure: &Failure) -> sqlx::Result<()> {
+        let (ids, message_ids): (Vec<_>, Vec<_>) = rows.iter().cloned().unzip();
         let change = format!(
             "is_held = 1, failures = failures + 1, claimed_by = NULL, claimed_until_ms = 0, \
              last_error = ?, is_set_aside = ?, retry_ms = {} + ?",
             DB::DIALECT.now()
         );
         let Failure { error, is_set_aside, retry_after } = failure;
-        let values = [i64::from(*is_set_aside), millis(*retry_after), self.token];
-        let update = self.update(&change, "claimed_by = ? AND", ids).bind(error.clone());
-        self.run_on(update.bind_all(values), ids).await.map(drop)
+        let condition = format!("message_id IN ({}) AND", repeated("?", ids.len()));
+        let update = self.update(&change, &condition, &ids).bind(error.clone());
+        let update = update.bind_all([i64::from(*is_set_aside), millis(*retry_after)]);
+        self.run_on(update.bind_all(message_ids), &ids).await.map(drop)
     }
 
     pub async fn hold(&self, ids: &[i64]) -> sqlx::Result<()> {
