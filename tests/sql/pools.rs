@@ -1,10 +1,12 @@
 //! A pool that is too small, and a database that is down.
 
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use harness::{BROKER_A, DatabaseServer, Fixture, Gate, Journal, start, stop, until_status};
-use rocketmq_actors::{BoxError, Handler, Json, Outgoing, State};
+use rocketmq_actors::{BoxError, Handler, Json, Outcome, Outgoing, State};
 use rocketmq_actors_sqlx::{Database, Tx};
 use sqlx::pool::PoolOptions;
 use sqlx::{MySql, Postgres};
@@ -16,6 +18,7 @@ use crate::inbox::booking;
 on_each_database!(
     a_small_pool_slows_the_group_and_fails_nothing,
     a_pool_that_others_have_emptied_fails_nothing,
+    a_transaction_that_is_cancelled_at_any_step_gives_its_connection_back,
     a_drain_does_not_wait_for_calls_that_have_no_connection,
 );
 
@@ -125,4 +128,54 @@ async fn a_postgres_that_is_down_opens_the_breaker() {
 #[ignore = "needs MariaDB: run tests/real-databases"]
 async fn a_mariadb_that_is_down_opens_the_breaker() {
     a_database_that_is_down_opens_the_breaker::<MySql>(DatabaseServer::mariadb(&[])).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run tests/real-databases"]
+async fn a_connection_that_serves_call_after_call_keeps_them_apart_and_then_goes_back() {
+    let (fixture, books) = (Fixture::new(1).await, Books::<Postgres>::create().await);
+    let handler =
+        Handler::from_fn("book", async |Json(number): Json<i64>, mut tx: Tx<Postgres>| {
+            book::<Postgres>(&mut tx, number).await.unwrap();
+            Postgres::query(&mut tx, "SET TRANSACTION READ ONLY".into()).await.unwrap();
+            if number % 5 == 0 { Outcome::dead_letter("no") } else { Outcome::Done }
+        });
+    fixture.publish(0..100).await;
+    let database = books.database().await;
+    let member = start(database.attach(app(&fixture, handler, "group.concurrency = 1"))).await;
+    fixture.until_committed(100).await;
+    let open =
+        "pg_stat_activity WHERE datname = current_database() AND state = 'idle in transaction'";
+    books.until_count(open, 0).await;
+    stop(member).await;
+    harness::within("the pool to close", database.pool().close()).await;
+    assert_eq!(books.sorted().await, Vec::from_iter((0..100).filter(|number| number % 5 != 0)));
+    assert_eq!(fixture.metric("handler_failures_total", &[]).unwrap_or(0.0), 0.0);
+}
+
+/// Each round is cancelled one step later, with a statement that the connection has not yet prepared.
+async fn a_transaction_that_is_cancelled_at_any_step_gives_its_connection_back<DB: Kind>() {
+    let books = Books::<DB>::create().await;
+    let one = pool::<DB>(&books.url, PoolOptions::new().max_connections(1));
+    let database = Database::new(one).await.unwrap();
+    for steps in 1.. {
+        let messages = vec![Outgoing::new("orders", "x"); 100];
+        let work = database.transaction(async |mut tx| tx.publish_all(messages).await);
+        let (mut work, mut polls) = (Box::pin(work), 0);
+        let is_done = poll_fn(|cx| {
+            polls += 1;
+            match work.as_mut().poll(cx) {
+                Poll::Pending if polls < steps => Poll::Pending,
+                polled => Poll::Ready(polled.is_ready()),
+            }
+        });
+        let is_done = harness::within("the transaction", is_done).await;
+        drop(work);
+        book::<DB>(&mut database.pool().acquire().await.unwrap(), steps).await.unwrap();
+        assert_eq!(books.count("booked").await, steps);
+        assert_eq!(books.count("rmqa_outbox").await % 100, 0);
+        if is_done {
+            break;
+        }
+    }
 }

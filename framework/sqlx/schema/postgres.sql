@@ -5,7 +5,6 @@ CREATE TABLE IF NOT EXISTS "rmqa_inbox" (
     handler text NOT NULL,
     expires_ms bigint NOT NULL
 );
-CREATE INDEX IF NOT EXISTS "rmqa_inbox_expiry" ON "rmqa_inbox" (expires_ms);
 
 CREATE TABLE IF NOT EXISTS "rmqa_outbox" (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,

@@ -78,6 +78,9 @@ impl<DB: Backend> Outbox for Attached<DB> {
                 () = Relay::new(&store, sender, &report).run(stop) => {}
                 _ = join(keep_watch(&store, &report), inbox::keep_removing_old_rows(&store)) => {}
             }
+            if let OutboxStatus { name, reason: Some(reason), .. } = report.status() {
+                tracing::warn!(table = name, reason, "the outbox stops, and may leave messages");
+            }
         })
     }
 

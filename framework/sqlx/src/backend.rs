@@ -1,6 +1,6 @@
 //! What differs among the databases, and one way to run a statement on any of them.
 
-// Without a database's feature, nothing here is made.
+// Each database uses only a part of this.
 #![cfg_attr(not(all(feature = "mysql", feature = "postgres", feature = "sqlite")), allow(unused))]
 
 use futures::future::BoxFuture;
@@ -25,7 +25,7 @@ pub trait Driver: sqlx::Database {
     fn run_script(
         connection: &mut Self::Connection,
         sql: String,
-    ) -> BoxFuture<'_, sqlx::Result<()>>;
+    ) -> BoxFuture<'_, sqlx::Result<Vec<Self::Row>>>;
 
     fn integer(row: &Self::Row, column: usize) -> sqlx::Result<Option<i64>>;
 
@@ -220,9 +220,8 @@ macro_rules! driver {
             fn run_script(
                 connection: &mut Self::Connection,
                 sql: String,
-            ) -> BoxFuture<'_, sqlx::Result<()>> {
-                let running = sqlx::Executor::execute(connection, sqlx::AssertSqlSafe(sql));
-                Box::pin(async move { running.await.map(drop) })
+            ) -> BoxFuture<'_, sqlx::Result<Vec<Self::Row>>> {
+                sqlx::Executor::fetch_all(connection, sqlx::AssertSqlSafe(sql))
             }
 
             fn integer(row: &Self::Row, column: usize) -> sqlx::Result<Option<i64>> {

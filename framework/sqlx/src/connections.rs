@@ -1,15 +1,19 @@
 //! Transactions and single statements on the user's pool.
 
+mod kept;
+mod transaction;
+
 use std::io;
-use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
 
+use sqlx::pool::PoolConnection;
 use sqlx::{ConnectOptions, Connection, Error, Pool};
-use tokio::runtime::Handle;
-use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 
+use self::kept::Kept;
+pub use self::transaction::Transaction;
 use crate::backend::{Backend, Cause, Dialect, Rows, Statement};
 
 /// After waiting this long for the pool, it is time to ask whether the database is there.
@@ -20,8 +24,8 @@ const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
 const STATEMENT_PATIENCE: Duration = Duration::from_secs(30);
 /// Before SQLite's write lock is asked for again, in case the pool sets no busy timeout.
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
-/// One for each savepoint that was dropped, and one for a statement.
-const MOST_PENDING_ERRORS: usize = 100;
+/// A connection goes back to the pool at least this often, for its checks and its lifetime.
+const LONGEST_REUSE: Duration = Duration::from_secs(1);
 
 pub struct Connections<DB: Backend> {
     pub pool: Pool<DB>,
@@ -29,6 +33,7 @@ pub struct Connections<DB: Backend> {
     pub calls: Arc<Semaphore>,
     /// As many, for their connections. That of a cancelled call can outlast the call.
     handlers_share: Arc<Semaphore>,
+    kept: Kept<DB>,
     /// SQLite has one writer, and its own lock is not fair: busy handlers would starve the outbox.
     writer: Option<Arc<Mutex<()>>>,
     /// When a connection was last tried beside the pool, and why that failed.
@@ -42,14 +47,28 @@ impl<DB: Backend> Connections<DB> {
         let spare = pool.options().get_max_connections().saturating_sub(1).max(1);
         let spare = if writer.is_some() { 1 } else { spare as usize };
         let [calls, handlers_share] = [spare; 2].map(|count| Arc::new(Semaphore::new(count)));
-        Self { pool, calls, handlers_share, writer, probed: Mutex::default() }
+        Self {
+            pool,
+            calls,
+            handlers_share,
+            kept: Kept::default(),
+            writer,
+            probed: Mutex::default(),
+        }
     }
 
     /// Runs a statement by itself, so that a process that freezes holds no lock.
     pub async fn run(&self, statement: Statement) -> sqlx::Result<Rows<DB>> {
         let running = async {
             let _writer = self.writer().await;
-            DB::run(&mut *self.unless_down(self.pool.acquire()).await?, statement).await
+            let mut connection = self.unless_down(self.pool.acquire()).await?;
+            if DB::DIALECT != Dialect::MySql {
+                return DB::run(&mut connection, statement).await;
+            }
+            let mut connection = InUse::new(connection);
+            let result = DB::run(&mut connection.inner, statement).await;
+            connection.release();
+            result
         };
         timeout(STATEMENT_PATIENCE, running).await.unwrap_or_else(|_| {
             let text = format!("a statement has not ended within {STATEMENT_PATIENCE:?}");
@@ -59,11 +78,14 @@ impl<DB: Backend> Connections<DB> {
 
     /// Begins a handler's transaction, and waits for as long as the database is only busy.
     pub async fn begin_patiently(&self) -> sqlx::Result<Transaction<DB>> {
+        if let Some(transaction) = self.kept.take() {
+            return Ok(transaction);
+        }
         let share = self.handlers_share.clone().acquire_owned().await.ok();
         loop {
             match self.begin().await {
                 Ok(mut transaction) => {
-                    transaction.guards.0 = share;
+                    transaction.share = share;
                     return Ok(transaction);
                 }
                 Err(Error::PoolTimedOut) if self.probe().await.is_none() => {}
@@ -76,23 +98,26 @@ impl<DB: Backend> Connections<DB> {
     }
 
     pub async fn begin(&self) -> sqlx::Result<Transaction<DB>> {
-        let (pool, writer) = (self.pool.clone(), self.writer().await);
-        let beginning = async move {
-            let begun = pool.begin_with(match DB::DIALECT {
-                // Some errors end the transaction, which the savepoint shows at the commit. On MySQL
-                // a deadlock does, and the statements after it must not commit by themselves.
-                Dialect::MySql => "BEGIN; SAVEPOINT rmqa_begun; SET autocommit = 0",
-                Dialect::Postgres => "BEGIN",
-                Dialect::Sqlite => "BEGIN IMMEDIATE; SAVEPOINT rmqa_begun",
-            });
-            Ok(Transaction { inner: Some(begun.await?), guards: (None, writer) })
-        };
-        if DB::DIALECT != Dialect::MySql {
-            return self.unless_down(beginning).await;
+        let writer = self.writer().await;
+        Transaction::begin(self.unless_down(self.pool.acquire()).await?, writer).await
+    }
+
+    /// A handler's connection on PostgreSQL then serves the next call, unless others need the pool.
+    ///
+    /// That saves four round trips, which is more than the inbox costs.
+    pub async fn commit(&self, mut transaction: Transaction<DB>) -> sqlx::Result<()> {
+        let pool = &self.pool;
+        let is_kept = DB::DIALECT == Dialect::Postgres
+            && transaction.share.is_some()
+            && transaction.acquired.elapsed() < LONGEST_REUSE
+            && (pool.num_idle() > 0 || pool.size() < pool.options().get_max_connections())
+            && !pool.is_closed();
+        if !is_kept {
+            return transaction.commit().await;
         }
-        // If this were cancelled midway, sqlx would give the pool a connection in a transaction.
-        let beginning = tokio::spawn(beginning);
-        self.unless_down(async { beginning.await.map_err(io::Error::other)? }).await
+        transaction.commit_and_begin().await?;
+        self.kept.keep(transaction);
+        Ok(())
     }
 
     async fn writer(&self) -> Option<OwnedMutexGuard<()>> {
@@ -148,72 +173,26 @@ impl<DB: Backend> Connections<DB> {
     }
 }
 
-/// Dropping it rolls back.
-pub struct Transaction<DB: Backend> {
-    /// `None` only once it has ended.
-    inner: Option<sqlx::Transaction<'static, DB>>,
-    /// They are kept until the connection is free, which after a cancelled statement can take long.
-    guards: (Option<OwnedSemaphorePermit>, Option<OwnedMutexGuard<()>>),
+/// A connection that is closed unless it is released, since its state is then unknown.
+struct InUse<DB: Backend> {
+    inner: PoolConnection<DB>,
+    is_released: bool,
 }
 
-impl<DB: Backend> Transaction<DB> {
-    /// sqlx's own commit reports success for a transaction that has failed or ended before.
-    pub async fn commit(mut self) -> sqlx::Result<()> {
-        let committing = async {
-            let checked = match DB::DIALECT {
-                Dialect::MySql => "RELEASE SAVEPOINT rmqa_begun; COMMIT; SET autocommit = 1",
-                Dialect::Postgres => "SELECT; COMMIT AND CHAIN",
-                Dialect::Sqlite => "RELEASE SAVEPOINT rmqa_begun",
-            };
-            DB::run_script(&mut self, checked.to_owned()).await?;
-            match self.inner.take() {
-                // Dropping it ends the chained transaction, which is empty, without a round trip.
-                Some(inner) if DB::DIALECT != Dialect::Postgres => inner.commit().await,
-                _ => Ok(()),
-            }
-        };
-        committing.await.map_err(|error| match Cause::of::<DB>(&error) {
-            Some(Cause::RolledBack) => Error::InvalidArgument(format!(
-                "the transaction had already failed or ended; return the error of each statement, \
-                 or run one that may fail inside `tx.begin()`: {error}"
-            )),
-            _ => error,
-        })
+impl<DB: Backend> InUse<DB> {
+    fn new(inner: PoolConnection<DB>) -> Self {
+        Self { inner, is_released: false }
+    }
+
+    fn release(mut self) {
+        self.is_released = true;
     }
 }
 
-impl<DB: Backend> Deref for Transaction<DB> {
-    type Target = DB::Connection;
-
-    fn deref(&self) -> &DB::Connection {
-        self.inner.as_ref().expect("only its end takes it")
-    }
-}
-
-impl<DB: Backend> DerefMut for Transaction<DB> {
-    fn deref_mut(&mut self) -> &mut DB::Connection {
-        self.inner.as_mut().expect("only its end takes it")
-    }
-}
-
-impl<DB: Backend> Drop for Transaction<DB> {
+impl<DB: Backend> Drop for InUse<DB> {
     fn drop(&mut self) {
-        let (Some(mut inner), Ok(runtime)) = (self.inner.take(), Handle::try_current()) else {
-            return;
-        };
-        let guards = std::mem::take(&mut self.guards);
-        runtime.spawn(async move {
-            // The error of a statement that was cancelled comes first, in place of sending this.
-            // Any other kind of error means a broken connection, which the pool closes.
-            for _ in 0..MOST_PENDING_ERRORS {
-                let reset = "ROLLBACK; SET autocommit = 1".to_owned();
-                if DB::DIALECT != Dialect::MySql
-                    || !matches!(DB::run_script(&mut inner, reset).await, Err(Error::Database(_)))
-                {
-                    break;
-                }
-            }
-            drop((inner.rollback().await, guards));
-        });
+        if !self.is_released {
+            self.inner.close_on_drop();
+        }
     }
 }

@@ -71,6 +71,16 @@ pub enum PublishError {
     Database(#[from] sqlx::Error),
 }
 
+/// For a handler that returns `sqlx::Result`.
+impl From<PublishError> for sqlx::Error {
+    fn from(error: PublishError) -> Self {
+        match error {
+            PublishError::Database(error) => error,
+            invalid => Self::InvalidArgument(invalid.to_string()),
+        }
+    }
+}
+
 // `main` prints a returned error with `Debug`.
 impl fmt::Debug for SetupError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

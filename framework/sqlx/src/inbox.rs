@@ -1,20 +1,18 @@
 //! Notes handled messages, and forgets them after their retention.
 
 mod key;
+mod removal;
 
 use std::collections::HashSet;
-use std::time::Duration;
 
 use rocketmq_actors::exactly_once::Identity;
-use tokio::time::{Instant, sleep};
 
+pub use self::removal::keep_removing_old_rows;
 use crate::backend::{Backend, Dialect, Statement, Value, repeated};
 use crate::store::{Store, millis, random_token};
 
 /// SQLite binds at most 32,766 values to a statement.
 const ROWS_A_WRITE: usize = 8000;
-const ROWS_A_REMOVAL: usize = 1000;
-const REMOVAL_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Writes a row for each message that has none, and gives for each whether it had one.
 pub async fn note<DB: Backend>(
@@ -104,44 +102,4 @@ async fn insert_ignoring<DB: Backend>(
         return Err(sqlx::Error::InvalidArgument(text));
     }
     known.iter().map(|row| DB::bytes(row, 0)).collect()
-}
-
-/// Never returns.
-pub async fn keep_removing_old_rows<DB: Backend>(store: &Store<DB>) {
-    let table = store.names.plain("inbox");
-    let removed = metrics::counter!("rocketmq_inbox_rows_removed_total", "table" => table.clone());
-    loop {
-        let started = Instant::now();
-        let (found, deleted) = remove_old_rows(store).await.unwrap_or_else(|error| {
-            tracing::warn!(table, reason = error.to_string(), "cannot remove the inbox's old rows");
-            (0, 0)
-        });
-        removed.increment(deleted);
-        let pause = match found {
-            // The handlers get the database for at least half of the time.
-            ROWS_A_REMOVAL => started.elapsed(),
-            _ => store.retention.min(REMOVAL_INTERVAL),
-        };
-        sleep(pause).await;
-    }
-}
-
-/// Gives how many it has found, and how many of those it has deleted.
-///
-/// It deletes by key, since a range would make MySQL lock the place of new rows.
-async fn remove_old_rows<DB: Backend>(store: &Store<DB>) -> sqlx::Result<(usize, u64)> {
-    let (inbox, now) = (store.names.inbox(), DB::DIALECT.now());
-    let old = Statement::new(format!(
-        "SELECT message_key FROM {inbox} WHERE expires_ms < {now} \
-         ORDER BY expires_ms LIMIT {ROWS_A_REMOVAL}"
-    ));
-    let old = store.connections.run(old).await?.rows;
-    let keys: Vec<_> = old.iter().map(|row| DB::bytes(row, 0)).collect::<Result<_, _>>()?;
-    if keys.is_empty() {
-        return Ok((0, 0));
-    }
-    let (delete, list) = (DB::DIALECT.delete_by_key(&inbox), repeated("?", keys.len()));
-    // Another process may have removed one meanwhile, and a handler noted it anew.
-    let sql = format!("{delete} WHERE message_key IN ({list}) AND expires_ms + 0 < {now}");
-    Ok((old.len(), store.connections.run(Statement::new(sql).bind_all(keys)).await?.affected))
 }

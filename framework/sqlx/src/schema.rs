@@ -60,7 +60,9 @@ async fn create<DB: Backend>(store: &Store<DB>) -> sqlx::Result<()> {
     let sql = match (DB::DIALECT, sql(&store.names)) {
         // There each CREATE commits. The version comes last, so a crash midway is made up for.
         (Dialect::MySql, sql) => {
-            return DB::run_script(&mut *store.connections.pool.acquire().await?, sql).await;
+            return DB::run_script(&mut *store.connections.pool.acquire().await?, sql)
+                .await
+                .map(drop);
         }
         // Of two processes that create a table at once, one would fail.
         (Dialect::Postgres, sql) => format!("SELECT pg_advisory_xact_lock({CREATION_LOCK}); {sql}"),

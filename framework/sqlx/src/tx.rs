@@ -105,7 +105,7 @@ impl<DB: Backend> Lent<DB> {
                         before returning";
             sqlx::Error::InvalidArgument(text.to_owned())
         })?;
-        transaction.commit().await?;
+        self.store.connections.commit(transaction).await?;
         if has_published {
             self.store.published.send_modify(|_| ());
         }

@@ -32,7 +32,10 @@ impl App {
         let mut kinds = Vec::from_iter(self.outboxes.iter().map(|(kind, _)| kind));
         kinds.sort();
         let text = "two databases of one kind are attached; attach one, or give each its own app";
-        kinds.windows(2).any(|pair| pair[0] == pair[1]).then(|| Problem::new("App::outbox", text))
+        kinds
+            .windows(2)
+            .any(|pair| pair[0] == pair[1])
+            .then(|| Problem::new("Database::attach", text))
     }
 }
 

@@ -12,8 +12,8 @@ use crate::backend::{Backend, Statement};
 use crate::store::Store;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-/// Counting a deep outbox takes long, so the pause is at least this many times as long.
-const REST: u32 = 20;
+/// Counting a deep outbox takes long, so each of these many rows adds an interval to the pause.
+const ROWS_AN_INTERVAL: u64 = 100_000;
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
 /// That of the outbox in one app.
@@ -81,7 +81,7 @@ impl Report {
         let (table, id, topic, reason) =
             (&self.table, &row.message.id, &row.message.topic, &failure.error);
         if failure.is_set_aside {
-            let what = "a message of the outbox is refused, and set aside; its key waits for it";
+            let what = "a message of the outbox is refused, and set aside";
             tracing::error!(table, id, topic, reason, "{what}");
         } else {
             tracing::warn!(table, id, topic, reason, "a message of the outbox is not sent yet");
@@ -121,7 +121,6 @@ pub async fn keep_watch<DB: Backend>(store: &Store<DB>, report: &Report) {
     describe();
     let table = Table { store, token: 0 };
     loop {
-        let started = Instant::now();
         let watched = async {
             let measured = measure(store).await?;
             let is_empty = measured.depth == 0;
@@ -131,8 +130,8 @@ pub async fn keep_watch<DB: Backend>(store: &Store<DB>, report: &Report) {
         let error = watched.await.err();
         report.used_database(1, error.as_ref());
         report.set_gauges();
-        let rest = if error.is_some() { Duration::ZERO } else { started.elapsed() * REST };
-        sleep(rest.clamp(WATCH_INTERVAL, 15 * WATCH_INTERVAL)).await;
+        let intervals = 1 + (report.state.lock().measured.depth / ROWS_AN_INTERVAL).min(14);
+        sleep(WATCH_INTERVAL * intervals as u32).await;
     }
 }
 
@@ -156,6 +155,7 @@ pub async fn measure<DB: Backend>(store: &Store<DB>) -> sqlx::Result<OutboxStatu
         )));
         if let Some(row) = first.await?.rows.pop() {
             let (id, topic, error) = (DB::text(&row, 0)?, DB::text(&row, 1)?, DB::text(&row, 2)?);
+            let error = error.replace(char::is_control, " ");
             let (state, count) = match status.set_aside {
                 0 => ("is not sent yet", failed),
                 count => ("is refused and set aside", count),
@@ -163,7 +163,7 @@ pub async fn measure<DB: Backend>(store: &Store<DB>) -> sqlx::Result<OutboxStatu
             let others =
                 if count > 1 { format!(", like {} more", count - 1) } else { String::new() };
             status.reason = Some(format!(
-                "message {id:?} for topic {topic:?} {state}{others}, and its key waits: {error:?}"
+                "message {id:?} for topic {topic:?} {state}{others}, and holds up any later ones of its key: {error}"
             ));
         }
     }

@@ -206,7 +206,7 @@ impl Queues {
         let template = self.client.fetch_route(DEFAULT_TOPIC).await?.ok_or_else(|| {
             SendError::NoQueue(format!(
                 "topic {topic:?} does not exist, and no broker has `autoCreateTopicEnable` on; \
-                 {CREATE_IT}"
+                 {CREATE_IT}. If it should exist, check that its brokers are running"
             ))
         })?;
         let mut queues = template.writable_queues(topic);
