@@ -80,7 +80,7 @@ async fn run_checked<DB: Backend>(connection: &mut DB::Connection, sql: &str) ->
     let sql = if echoes { format!("{sql}; SELECT {ECHO}") } else { sql.to_owned() };
     match DB::run_script(connection, sql).await {
         Ok(rows)
-            if echoes && !rows.last().is_some_and(|row| DB::number(row, 0).ok() == Some(ECHO)) =>
+            if echoes && rows.last().is_none_or(|row| DB::number(row, 0).ok() != Some(ECHO)) =>
         {
             Err(Error::Protocol("a cancelled statement has left its reply unread".to_owned()))
         }
