@@ -4,9 +4,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use harness::{Fixture, eventually, start, unique};
-use rocketmq_actors::{App, AppHandle, Handler, OutboxStatus};
-use rocketmq_actors_sqlx::{Backend, Database};
+use harness::{Fixture, Gate, Journal, eventually, start, unique};
+use rocketmq_actors::{App, AppHandle, Handler, Json, OutboxStatus};
+use rocketmq_actors_sqlx::{Backend, Database, Tx};
 use sqlx::pool::PoolOptions;
 use sqlx::{AssertSqlSafe, Connection, MySql, Pool, Postgres, Sqlite};
 use tempfile::TempDir;
@@ -50,6 +50,22 @@ kind!(Sqlite, None, "integer PRIMARY KEY");
 /// It is not idempotent.
 pub async fn book<DB: Kind>(connection: &mut DB::Connection, number: i64) -> sqlx::Result<()> {
     DB::query(connection, format!("INSERT INTO booked (number) VALUES ({number})")).await.map(drop)
+}
+
+/// A handler that books each message's number.
+pub fn booking<DB: Kind>() -> Handler {
+    Handler::from_fn("book", async |Json(number): Json<i64>, mut tx: Tx<DB>| {
+        book::<DB>(&mut tx, number).await
+    })
+}
+
+/// Like [`booking`], but each call first notes its number and waits at the gate.
+pub fn gated_booking<DB: Kind>(calls: Journal<i64>, gate: Gate) -> Handler {
+    Handler::from_fn("book", async move |Json(number): Json<i64>, mut tx: Tx<DB>| {
+        calls.push(number);
+        gate.pass().await;
+        book::<DB>(&mut tx, number).await
+    })
 }
 
 pub struct Books<DB: Kind> {

@@ -10,7 +10,7 @@ use rocketmq_actors_sqlx::{Database, Tx};
 use sqlx::pool::PoolOptions;
 use sqlx::{Connection, MySql, Postgres, Sqlite};
 
-use crate::books::{Books, Kind, app, book, pool};
+use crate::books::{Books, Kind, app, book, booking, gated_booking, pool};
 
 on_each_database!(
     only_a_success_commits,
@@ -25,12 +25,6 @@ on_each_database!(
     cancelled_statements_leave_no_false_commit_and_a_clean_connection,
     old_rows_are_removed_and_others_stay,
 );
-
-pub fn booking<DB: Kind>() -> Handler {
-    Handler::from_fn("book", async |Json(number): Json<i64>, mut tx: Tx<DB>| {
-        book::<DB>(&mut tx, number).await
-    })
-}
 
 const QUICK_RETRIES: &str = "group.order = 'queue'
     handlers.book = { retry.backoff = '10ms', breaker = false }";
@@ -165,12 +159,7 @@ async fn a_business_key_drops_a_producers_resend<DB: Kind>() {
 async fn a_repeat_waits_for_the_call_of_another_process<DB: Kind>() {
     let (fixture, books) = (Fixture::new(1).await, Books::<DB>::create().await);
     let (calls, may_end) = (Journal::default(), Gate::default());
-    let (seen, gate) = (calls.clone(), may_end.clone());
-    let handler = Handler::from_fn("book", async move |Json(number): Json<i64>, mut tx: Tx<DB>| {
-        seen.push(number);
-        gate.pass().await;
-        book::<DB>(&mut tx, number).await
-    });
+    let handler = gated_booking::<DB>(calls.clone(), may_end.clone());
     // Each member of a broadcasting group is given every message.
     let (folder, mut members) = (tempfile::tempdir().unwrap(), Vec::new());
     for name in ["first", "second"] {

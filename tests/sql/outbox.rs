@@ -9,8 +9,7 @@ use rocketmq_actors::{App, AppHandle, BoxError, Config, Handler, Message, Outgoi
 use rocketmq_actors_sqlx::{Database, PublishError, Tx};
 use sqlx::Sqlite;
 
-use crate::books::{Books, Kind, book, until_outbox};
-use crate::inbox::booking;
+use crate::books::{Books, Kind, book, booking, until_outbox};
 
 on_each_database!(
     a_message_arrives_whole_and_only_after_its_commit,

@@ -12,8 +12,7 @@ use sqlx::pool::PoolOptions;
 use sqlx::{MySql, Postgres};
 use tokio::task::spawn_blocking;
 
-use crate::books::{Books, Kind, app, book, pool, until_outbox};
-use crate::inbox::booking;
+use crate::books::{Books, Kind, app, book, booking, gated_booking, pool, until_outbox};
 
 on_each_database!(
     a_small_pool_slows_the_group_and_fails_nothing,
@@ -76,12 +75,7 @@ async fn a_pool_that_others_have_emptied_fails_nothing<DB: Kind>() {
 async fn a_drain_does_not_wait_for_calls_that_have_no_connection<DB: Kind>() {
     let (fixture, books) = (Fixture::new(1).await, Books::<DB>::create().await);
     let (calls, may_end) = (Journal::default(), Gate::default());
-    let (seen, gate) = (calls.clone(), may_end.clone());
-    let handler = Handler::from_fn("book", async move |Json(number): Json<i64>, mut tx: Tx<DB>| {
-        seen.push(number);
-        gate.pass().await;
-        book::<DB>(&mut tx, number).await
-    });
+    let handler = gated_booking::<DB>(calls.clone(), may_end.clone());
     fixture.publish(0..10).await;
     let database = Database::new(pool::<DB>(&books.url, PoolOptions::new().max_connections(2)));
     let member = start(database.await.unwrap().attach(app(&fixture, handler, ""))).await;

@@ -8,8 +8,7 @@ use rocketmq_actors_sqlx::{Database, SetupError, Tx};
 use sqlx::pool::PoolOptions;
 use sqlx::{MySql, Postgres, Sqlite};
 
-use crate::books::{Books, Kind, app, pool};
-use crate::inbox::booking;
+use crate::books::{Books, Kind, app, booking, pool};
 
 on_each_database!(the_printed_schema_serves_and_other_tables_are_refused);
 

@@ -61,7 +61,7 @@ impl<DB: Backend> Connections<DB> {
     pub async fn run(&self, statement: Statement) -> sqlx::Result<Rows<DB>> {
         let running = async {
             let _writer = self.writer().await;
-            let mut connection = self.unless_down(self.pool.acquire()).await?;
+            let mut connection = self.acquire().await?;
             if DB::DIALECT != Dialect::MySql {
                 return DB::run(&mut connection, statement).await;
             }
@@ -99,7 +99,7 @@ impl<DB: Backend> Connections<DB> {
 
     pub async fn begin(&self) -> sqlx::Result<Transaction<DB>> {
         let writer = self.writer().await;
-        Transaction::begin(self.unless_down(self.pool.acquire()).await?, writer).await
+        Transaction::begin(self.acquire().await?, writer).await
     }
 
     /// A handler's connection on PostgreSQL then serves the next call, unless others need the pool.
@@ -126,7 +126,7 @@ impl<DB: Backend> Connections<DB> {
 
     /// A pool tries a refused connection again until its timeout, and then does not name the cause.
     /// A breaker would open minutes late.
-    async fn unless_down<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result<T> {
+    async fn acquire(&self) -> sqlx::Result<PoolConnection<DB>> {
         let is_down = async {
             loop {
                 sleep(DOUBT_AFTER).await;
@@ -137,7 +137,7 @@ impl<DB: Backend> Connections<DB> {
         };
         tokio::select! {
             biased;
-            result = work => result,
+            result = self.pool.acquire() => result,
             cause = is_down => Err(io::Error::new(io::ErrorKind::NotConnected, cause).into()),
         }
     }

@@ -71,9 +71,13 @@ impl States {
 
     /// Adds `value`, in place of any other of its type.
     pub(crate) fn insert<T: Send + Sync + 'static>(&mut self, value: T) {
+        self.insert_shared(Arc::new(value));
+    }
+
+    pub(crate) fn insert_shared<T: Send + Sync + 'static>(&mut self, value: Arc<T>) {
         let added = StateType::of::<T>();
         self.0.retain(|(held, _)| held.id != added.id);
-        self.0.push((added, Arc::new(value)));
+        self.0.push((added, value));
     }
 
     /// Another handle to the value of type `T`.

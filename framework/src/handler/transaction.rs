@@ -11,13 +11,13 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::erased::{Function, Input};
-use super::returns::Answer;
+use super::returns::{Answer, KeptError};
 use super::{Rejection, States};
 use crate::error_text::shortened;
 use crate::exactly_once::{Begun, Identity, Inbox, InboxArgument};
 use crate::message::KeyFunction;
 use crate::outcome::{Verdict, Verdicts};
-use crate::{BoxError, Message, Outcome, telemetry};
+use crate::{BoxError, Message, Outcome, Reply, telemetry};
 
 const DONE: Verdict = Verdict::Returned(Outcome::Done);
 
@@ -216,74 +216,89 @@ pub(super) struct Transactional {
     pub takes_batch: bool,
 }
 
-impl Transactional {
-    async fn call_once(&self, input: Input<'_>) -> (Answer, Vec<usize>) {
-        let Some(inbox) = input.states.shared::<HandlerInbox>() else {
-            return (Verdict::Failed("the app has no inbox".into()).into(), Vec::new());
+/// What the function and the end of its transaction have made of some messages.
+#[derive(Default)]
+struct Run {
+    verdicts: Vec<Verdict>,
+    error: Option<KeptError>,
+    reply: Option<Reply>,
+    /// The places of the messages that were done, but are rolled back for another's sake.
+    undone: Vec<usize>,
+}
+
+impl Run {
+    /// In an ordered group, what follows a retried message must not commit before it.
+    fn keep_order(&mut self) {
+        let Self { verdicts, undone, .. } = self;
+        let is_retried = |place: &usize| {
+            verdicts[*place].may_come_again() && undone.binary_search(place).is_err()
         };
+        if let Some(retried) = (0..verdicts.len()).find(is_retried) {
+            undone.retain(|&place| place < retried);
+        }
+    }
+
+    /// Takes in a run of the messages that were undone.
+    fn merge(&mut self, again: Self) {
+        for (&place, verdict) in self.undone.iter().zip(again.verdicts) {
+            self.verdicts[place] = verdict;
+        }
+        self.error = again.error.or(self.error.take());
+        self.undone = again.undone.into_iter().map(|index| self.undone[index]).collect();
+    }
+
+    fn into_answer(self) -> Answer {
+        match (&self.verdicts[..], self.reply) {
+            ([Verdict::Returned(Outcome::Done)], Some(reply)) => Answer::replying(reply),
+            ([verdict], _) => Answer::new(Verdicts::All(verdict.clone()), self.error),
+            _ => Answer::new(Verdicts::Each(self.verdicts), self.error),
+        }
+    }
+}
+
+impl Transactional {
+    async fn run(&self, inbox: Arc<HandlerInbox>, input: Input<'_>) -> Run {
         let (argument, begun) = Default::default();
-        let states = input.states.clone().with(CallTransaction { inbox, argument, begun });
-        let transaction = states.shared::<CallTransaction>().expect("it was just added");
+        let transaction = Arc::new(CallTransaction { inbox, argument, begun });
         // A batch begins the transaction itself, once it knows which messages it can decode.
         if !self.takes_batch
             && let Some(Some(verdict)) = transaction.begin(&input, &[0]).await.pop()
         {
-            return (verdict.into(), Vec::new());
+            return Run { verdicts: vec![verdict], ..Run::default() };
         }
+        let mut states = input.states.clone();
+        states.insert_shared(transaction.clone());
         let mut answer = self.function.call(&Input { states: &states, ..input }).await;
         let reply = answer.take_reply();
         let (verdicts, error) = answer.into_parts();
         let mut verdicts = Vec::from_iter((0..input.messages.len()).map(|it| verdicts.of(it)));
         let undone = transaction.end(&mut verdicts).await;
-        let answer = match (&verdicts[..], reply) {
-            ([Verdict::Returned(Outcome::Done)], Some(reply)) => Answer::replying(reply),
-            ([verdict], _) => Answer::new(Verdicts::All(verdict.clone()), error),
-            _ => Answer::new(Verdicts::Each(verdicts), error),
-        };
-        (answer, undone)
-    }
-
-    /// Calls the function again for the messages at `undone`, until a transaction commits.
-    ///
-    /// In a later batch they would meet new messages that fail, and might never finish.
-    async fn call_again(&self, input: Input<'_>, first: Answer, mut undone: Vec<usize>) -> Answer {
-        let (verdicts, mut error) = first.into_parts();
-        let mut verdicts = Vec::from_iter((0..input.messages.len()).map(|it| verdicts.of(it)));
-        loop {
-            let comes_later = |place: &usize| {
-                verdicts[*place].may_come_again() && undone.binary_search(place).is_err()
-            };
-            if input.is_ordered
-                && let Some(later) = (0..verdicts.len()).find(comes_later)
-            {
-                // What follows it may be of its key, and must not commit before it.
-                undone.retain(|&place| place < later);
-            }
-            if undone.is_empty() {
-                return Answer::new(Verdicts::Each(verdicts), error);
-            }
-            let messages = Vec::from_iter(undone.iter().map(|&it| input.messages[it].clone()));
-            let own_states = undone.iter().map(|&it| input.own_states.get(it).cloned().flatten());
-            let own_states = &Vec::from_iter(own_states);
-            let (answer, again) =
-                self.call_once(Input { messages: &messages, own_states, ..input }).await;
-            let (latest, latest_error) = answer.into_parts();
-            undone
-                .iter()
-                .enumerate()
-                .for_each(|(index, &place)| verdicts[place] = latest.of(index));
-            error = latest_error.or(error);
-            undone = again.into_iter().map(|index| undone[index]).collect();
-        }
+        Run { verdicts, error, reply, undone }
     }
 }
 
 impl Function for Transactional {
+    /// Undone messages run again at once. In a later batch they would meet new messages that fail,
+    /// and might never finish.
     fn call<'a>(&'a self, &input: &Input<'a>) -> BoxFuture<'a, Answer> {
         Box::pin(async move {
-            match self.call_once(input).await {
-                (answer, undone) if undone.is_empty() => answer,
-                (answer, undone) => self.call_again(input, answer, undone).await,
+            let Some(inbox) = input.states.shared::<HandlerInbox>() else {
+                return Verdict::Failed("the app has no inbox".into()).into();
+            };
+            let mut run = self.run(inbox.clone(), input).await;
+            loop {
+                if input.is_ordered {
+                    run.keep_order();
+                }
+                if run.undone.is_empty() {
+                    return run.into_answer();
+                }
+                let (messages, own_states): &(Vec<_>, Vec<_>) = &(run.undone.iter())
+                    .map(|&it| {
+                        (input.messages[it].clone(), input.own_states.get(it).cloned().flatten())
+                    })
+                    .unzip();
+                run.merge(self.run(inbox.clone(), Input { messages, own_states, ..input }).await);
             }
         })
     }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::poll_immediate;
+use tokio::sync::Semaphore;
 use tokio::task::{coop, yield_now};
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use tracing::{Instrument, Span};
@@ -73,17 +74,13 @@ impl Worker {
             match self.exchange(finished.take(), now) {
                 Next::Call { started, quick } => {
                     self.slice.call_starts(started);
-                    // Two are boxed, so that other calls do not pay for the size of their futures.
-                    let (verdicts, time) =
-                        if self.pool.handlers[self.call.handler].permits.is_some() {
-                            Box::pin(self.call_with_permit(started, quick)).await
-                        } else if self.call.messages.iter().any(Message::is_compressed) {
-                            Box::pin(self.inflate_and_call(started, quick)).await
-                        } else {
-                            let (verdicts, ended) = self.make_call(started, quick).await;
-                            self.pool.record(&self.call, &verdicts, ended - started);
-                            (verdicts, started..ended)
-                        };
+                    let (verdicts, time) = match &self.pool.handlers[self.call.handler].permits {
+                        // It is boxed, so that other calls do not pay for the size of its future.
+                        Some(permits) => {
+                            Box::pin(self.call_with_permit(permits.clone(), started, quick)).await
+                        }
+                        None => self.call_and_record(started, quick).await,
+                    };
                     now = time.end;
                     finished = Some((verdicts, time));
                     // With no budget left this would yield before the call is reported.
@@ -145,12 +142,12 @@ impl Worker {
     /// Makes a call that needs a database connection. Waiting for one is no part of its time.
     async fn call_with_permit(
         &mut self,
+        permits: Arc<Semaphore>,
         mut started: Instant,
         quick: bool,
     ) -> (Verdicts, Range<Instant>) {
-        let permits = self.pool.handlers[self.call.handler].permits.clone();
-        let mut permit = permits.as_ref().and_then(|it| it.try_acquire().ok());
-        if let (None, Some(permits)) = (&permit, &permits) {
+        let mut permit = permits.try_acquire().ok();
+        if permit.is_none() {
             before_waiting(&self.pool, &mut self.slice, quick);
             let reason = "other calls hold all the connections that the database's pool can spare";
             permit =
@@ -161,6 +158,14 @@ impl Worker {
             }
             self.slice.call_starts(started);
         }
+        self.call_and_record(started, quick).await
+    }
+
+    async fn call_and_record(
+        &mut self,
+        started: Instant,
+        quick: bool,
+    ) -> (Verdicts, Range<Instant>) {
         if self.call.messages.iter().any(Message::is_compressed) {
             return Box::pin(self.inflate_and_call(started, quick)).await;
         }
