@@ -90,6 +90,26 @@ async fn each_right_that_postgres_denies_is_named() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL: run tests/real-databases"]
+async fn the_inboxs_function_is_checked_at_start_and_made_again() {
+    let (books, user) = (Books::<Postgres>::create().await, unique("user"));
+    books.database().await;
+    books.query("DROP FUNCTION rmqa_inbox_note").await;
+    let error = Database::builder(books.pool()).create_tables(false).build().await.unwrap_err();
+    assert!(error.to_string().contains("its function \"rmqa_inbox_note\", is missing"), "{error}");
+
+    books.database().await;
+    books.query(&format!("CREATE USER {user}")).await;
+    books.query(&format!("GRANT ALL ON ALL TABLES IN SCHEMA public TO {user}")).await;
+    books.query("REVOKE EXECUTE ON FUNCTION rmqa_inbox_note FROM PUBLIC").await;
+    let url = books.url.replace("test@", &format!("{user}@"));
+    let open = || Database::new(pool::<Postgres>(&url, PoolOptions::new()));
+    let error = open().await.unwrap_err().to_string();
+    books.query(&error.split('`').nth(1).unwrap().replace("<account>", &user)).await;
+    open().await.unwrap();
+}
+
+#[tokio::test]
 #[ignore = "needs MariaDB: run tests/real-databases"]
 async fn each_right_that_mariadb_denies_is_named() {
     each_missing_right_is_named::<MySql>(|user| format!("'{user}'@'%'")).await;

@@ -6,6 +6,19 @@ CREATE TABLE IF NOT EXISTS "rmqa_inbox" (
     expires_ms bigint NOT NULL
 );
 
+-- Notes a batch's keys, and gives those that were there already. Most batches have none of those,
+-- and a plain INSERT takes half as long as one with ON CONFLICT.
+CREATE OR REPLACE FUNCTION "rmqa_inbox_note"(text, bigint, bytea[]) RETURNS SETOF bytea AS $$
+BEGIN
+    INSERT INTO "rmqa_inbox" (handler, expires_ms, message_key) SELECT $1, $2, unnest($3);
+EXCEPTION WHEN unique_violation THEN
+    RETURN QUERY WITH noted AS (
+        INSERT INTO "rmqa_inbox" (handler, expires_ms, message_key) SELECT $1, $2, unnest($3)
+        ON CONFLICT (message_key) DO NOTHING RETURNING message_key
+    ) SELECT unnest($3) EXCEPT SELECT message_key FROM noted;
+END
+$$ LANGUAGE plpgsql;
+
 CREATE TABLE IF NOT EXISTS "rmqa_outbox" (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     message_id text NOT NULL,

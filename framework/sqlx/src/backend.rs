@@ -86,6 +86,7 @@ impl Dialect {
 /// The errors that call for something other than another try.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cause {
+    /// Or its function.
     MissingTable,
     WrongColumns,
     Denied,
@@ -101,7 +102,7 @@ impl Cause {
         let error = error.as_database_error()?;
         let says = |words| error.message().contains(words);
         Some(match (DB::DIALECT, &*DB::code(error)?) {
-            (Postgres, "42P01") | (MySql, "1146") => Self::MissingTable,
+            (Postgres, "42P01" | "42883") | (MySql, "1146") => Self::MissingTable,
             (Postgres, "42703" | "42P10") | (MySql, "1054" | "1176") => Self::WrongColumns,
             (Postgres, "42501" | "25006" | "3F000") => Self::Denied,
             (MySql, "1044" | "1142" | "1143" | "1290" | "1792") => Self::Denied,

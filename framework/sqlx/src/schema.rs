@@ -1,8 +1,8 @@
 //! Creates the tables, and checks at start that they can be used.
 
-use crate::SetupError;
 use crate::backend::{Backend, Cause, Dialect, Statement};
 use crate::store::{Names, Store};
+use crate::{SetupError, inbox};
 
 pub const DEFAULT_PREFIX: &str = "rmqa";
 const VERSION: i64 = 1;
@@ -109,7 +109,22 @@ async fn check<DB: Backend>(store: &Store<DB>) -> Result<(), SetupError> {
             }
         }
     }
-    Ok(())
+    if DB::DIALECT == Dialect::Postgres { check_function(store).await } else { Ok(()) }
+}
+
+async fn check_function<DB: Backend>(store: &Store<DB>) -> Result<(), SetupError> {
+    let (inbox, function) = (store.names.inbox(), store.names.inbox_function());
+    let called = store.connections.run(inbox::function_call(store, String::new(), &[])).await;
+    called.map(drop).map_err(|source| match Cause::of::<DB>(&source) {
+        Some(Cause::MissingTable) => {
+            SetupError::MissingTable { table: format!("{inbox}, or its function {function},") }
+        }
+        Some(Cause::Denied) => {
+            let grant = format!("GRANT EXECUTE ON FUNCTION {function} TO <account>");
+            SetupError::Denied { fix: format!("cannot write the inbox; run `{grant}`"), source }
+        }
+        _ => source.into(),
+    })
 }
 
 fn explain<DB: Backend>(source: sqlx::Error, table: &str, rights: &str) -> SetupError {

@@ -43,6 +43,11 @@ impl Names {
         self.quoted("inbox")
     }
 
+    /// Only PostgreSQL has it.
+    pub fn inbox_function(&self) -> String {
+        self.quoted("inbox_note")
+    }
+
     pub fn outbox(&self) -> String {
         self.quoted("outbox")
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::keys_of;
 use crate::backend::{Backend, Dialect, Statement, repeated};
 use crate::store::{Store, random_token};
 
@@ -65,7 +66,7 @@ async fn by_index<DB: Backend>(store: &Store<DB>) -> sqlx::Result<(u64, Duration
          ORDER BY expires_ms LIMIT {ROWS_A_STEP}"
     ));
     let old = store.connections.run(old).await?.rows;
-    let keys: Vec<_> = old.iter().map(|row| DB::bytes(row, 0)).collect::<Result<_, _>>()?;
+    let keys = keys_of::<DB>(&old)?;
     let is_behind = keys.len() == ROWS_A_STEP;
     let pause = if is_behind { Duration::ZERO } else { store.retention / PASSES_A_RETENTION };
     if keys.is_empty() {
