@@ -29,4 +29,5 @@ mod books;
 mod inbox;
 mod outbox;
 mod pools;
+mod sessions;
 mod tables;

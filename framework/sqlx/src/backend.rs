@@ -90,6 +90,8 @@ pub enum Cause {
     MissingTable,
     WrongColumns,
     Denied,
+    /// PostgreSQL does not know a setting, or does not take its value.
+    RefusedSetting,
     /// Another connection holds SQLite's write lock.
     Busy,
     /// The transaction has ended or failed before its commit.
@@ -106,6 +108,7 @@ impl Cause {
             (Postgres, "42703" | "42P10") | (MySql, "1054" | "1176") => Self::WrongColumns,
             (Postgres, "42501" | "25006" | "3F000") => Self::Denied,
             (MySql, "1044" | "1142" | "1143" | "1290" | "1792") => Self::Denied,
+            (Postgres, "42704" | "22023") => Self::RefusedSetting,
             (Postgres, "25P02" | "25P01") | (MySql, "1305") => Self::RolledBack,
             (Sqlite, _) if says("no such table") => Self::MissingTable,
             (Sqlite, _) if says("column") => Self::WrongColumns,

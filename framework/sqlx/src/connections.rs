@@ -1,5 +1,6 @@
 //! Transactions and single statements on the user's pool.
 
+mod begin;
 mod kept;
 mod transaction;
 
@@ -31,9 +32,9 @@ pub struct Connections<DB: Backend> {
     pub pool: Pool<DB>,
     /// A permit for each call of a handler, in all apps.
     pub calls: Arc<Semaphore>,
-    /// As many, for their connections. That of a cancelled call can outlast the call.
-    handlers_share: Arc<Semaphore>,
     kept: Kept<DB>,
+    /// Begins a transaction for the user's code.
+    begin: &'static str,
     /// SQLite has one writer, and its own lock is not fair: busy handlers would starve the outbox.
     writer: Option<Arc<Mutex<()>>>,
     /// When a connection was last tried beside the pool, and why that failed.
@@ -41,34 +42,45 @@ pub struct Connections<DB: Backend> {
 }
 
 impl<DB: Backend> Connections<DB> {
-    pub fn new(pool: Pool<DB>) -> Self {
+    pub async fn new(pool: Pool<DB>) -> sqlx::Result<Self> {
         let writer = (DB::DIALECT == Dialect::Sqlite).then(Arc::default);
         // One connection stays for the outbox, and for handlers that use the pool beside their `Tx`.
         let spare = pool.options().get_max_connections().saturating_sub(1).max(1);
-        let spare = if writer.is_some() { 1 } else { spare as usize };
-        let [calls, handlers_share] = [spare; 2].map(|count| Arc::new(Semaphore::new(count)));
-        Self {
-            pool,
-            calls,
-            handlers_share,
-            kept: Kept::default(),
-            writer,
-            probed: Mutex::default(),
+        let calls = Arc::new(Semaphore::new(if writer.is_some() { 1 } else { spare as usize }));
+        let (kept, probed) = Default::default();
+        let mut this = Self { pool, calls, kept, begin: begin::plain(DB::DIALECT), writer, probed };
+        if DB::DIALECT == Dialect::Postgres {
+            match this.run(Statement::new(begin::CAN_WATCH.to_owned())).await {
+                Ok(_) => this.begin = begin::WATCHED,
+                Err(error) if Cause::of::<DB>(&error) == Some(Cause::RefusedSetting) => {}
+                Err(error) => return Err(error),
+            }
         }
+        Ok(this)
     }
 
-    /// Runs a statement by itself, so that a process that freezes holds no lock.
+    /// Runs a statement by itself, so that a process that freezes holds no lock for long.
     pub async fn run(&self, statement: Statement) -> sqlx::Result<Rows<DB>> {
         let running = async {
-            let _writer = self.writer().await;
-            let mut connection = self.acquire().await?;
-            if DB::DIALECT != Dialect::MySql {
-                return DB::run(&mut connection, statement).await;
+            match DB::DIALECT {
+                Dialect::MySql => {
+                    let mut connection = InUse::new(self.acquire().await?);
+                    let result = DB::run(&mut connection.inner, statement).await;
+                    connection.release();
+                    result
+                }
+                // sqlx prepares and runs it in two round trips. Outside a transaction, a pooler such
+                // as PgBouncer could give the session to another client between them.
+                Dialect::Postgres => {
+                    let mut transaction = self.begin_with(begin::OWN).await?;
+                    let rows = DB::run(&mut transaction, statement).await?;
+                    transaction.commit_unchecked().await.map(|()| rows)
+                }
+                Dialect::Sqlite => {
+                    let _writer = self.writer().await;
+                    DB::run(&mut *self.acquire().await?, statement).await
+                }
             }
-            let mut connection = InUse::new(connection);
-            let result = DB::run(&mut connection.inner, statement).await;
-            connection.release();
-            result
         };
         timeout(STATEMENT_PATIENCE, running).await.unwrap_or_else(|_| {
             let text = format!("a statement has not ended within {STATEMENT_PATIENCE:?}");
@@ -81,11 +93,10 @@ impl<DB: Backend> Connections<DB> {
         if let Some(transaction) = self.kept.take() {
             return Ok(transaction);
         }
-        let share = self.handlers_share.clone().acquire_owned().await.ok();
         loop {
             match self.begin().await {
                 Ok(mut transaction) => {
-                    transaction.share = share;
+                    transaction.is_of_handler = true;
                     return Ok(transaction);
                 }
                 Err(Error::PoolTimedOut) if self.probe().await.is_none() => {}
@@ -98,8 +109,12 @@ impl<DB: Backend> Connections<DB> {
     }
 
     pub async fn begin(&self) -> sqlx::Result<Transaction<DB>> {
+        self.begin_with(self.begin).await
+    }
+
+    async fn begin_with(&self, sql: &'static str) -> sqlx::Result<Transaction<DB>> {
         let writer = self.writer().await;
-        Transaction::begin(self.acquire().await?, writer).await
+        Transaction::begin(self.acquire().await?, sql, writer).await
     }
 
     /// A handler's connection on PostgreSQL then serves the next call, unless others need the pool.
@@ -108,14 +123,14 @@ impl<DB: Backend> Connections<DB> {
     pub async fn commit(&self, mut transaction: Transaction<DB>) -> sqlx::Result<()> {
         let pool = &self.pool;
         let is_kept = DB::DIALECT == Dialect::Postgres
-            && transaction.share.is_some()
+            && transaction.is_of_handler
             && transaction.acquired.elapsed() < LONGEST_REUSE
             && (pool.num_idle() > 0 || pool.size() < pool.options().get_max_connections())
             && !pool.is_closed();
         if !is_kept {
             return transaction.commit().await;
         }
-        transaction.commit_and_begin().await?;
+        transaction.commit_and_begin(self.begin).await?;
         self.kept.keep(transaction);
         Ok(())
     }

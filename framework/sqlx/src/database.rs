@@ -175,7 +175,7 @@ impl<DB: Backend> DatabaseBuilder<DB> {
         }
         let store = Store {
             names: schema::names(&table_prefix, DB::DIALECT)?,
-            connections: Connections::new(pool),
+            connections: Connections::new(pool).await?,
             retention,
             max_message_size,
             limits: Default::default(),

@@ -64,8 +64,11 @@ async fn create<DB: Backend>(store: &Store<DB>) -> sqlx::Result<()> {
                 .await
                 .map(drop);
         }
-        // Of two processes that create a table at once, one would fail.
-        (Dialect::Postgres, sql) => format!("SELECT pg_advisory_xact_lock({CREATION_LOCK}); {sql}"),
+        // Of two processes that create a table at once, one would fail. The second must then see it.
+        (Dialect::Postgres, sql) => format!(
+            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; \
+             SELECT pg_advisory_xact_lock({CREATION_LOCK}); {sql}"
+        ),
         (Dialect::Sqlite, sql) => sql,
     };
     let mut transaction = store.connections.begin_patiently().await?;

@@ -6,16 +6,17 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use sqlx::pool::PoolConnection;
-use sqlx::{Error, SqlSafeStr};
+use sqlx::{Connection, Error, SqlSafeStr};
 use sqlx_core::transaction::TransactionManager;
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit};
+use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, timeout};
 
 use super::InUse;
 use crate::backend::{Backend, Cause, Dialect};
 
-/// After this long, closing a MySQL connection ends its transaction instead.
+/// After this long, closing the connection ends the transaction instead. A cancelled statement may
+/// wait for a lock, or for a server that has vanished.
 const ROLLBACK_PATIENCE: Duration = Duration::from_secs(1);
 /// Any number that a stale reply is unlikely to hold.
 const ECHO: i64 = 0x726D_7161;
@@ -26,26 +27,18 @@ pub struct Transaction<DB: Backend> {
     connection: Option<InUse<DB>>,
     /// When its connection was taken from the pool.
     pub(super) acquired: Instant,
-    /// Of a handler's transaction. It is kept until the connection is free, which after a
-    /// cancelled statement can take long.
-    pub(super) share: Option<OwnedSemaphorePermit>,
+    pub(super) is_of_handler: bool,
     writer: Option<OwnedMutexGuard<()>>,
 }
 
 impl<DB: Backend> Transaction<DB> {
     pub(super) async fn begin(
         connection: PoolConnection<DB>,
+        sql: &'static str,
         writer: Option<OwnedMutexGuard<()>>,
     ) -> sqlx::Result<Self> {
-        let sql = match DB::DIALECT {
-            // Some errors end the transaction, which the savepoint shows at the commit. On MySQL a
-            // deadlock does, and the statements after it must not commit by themselves.
-            Dialect::MySql => "BEGIN; SAVEPOINT rmqa_begun; SET autocommit = 0",
-            Dialect::Postgres => "BEGIN",
-            Dialect::Sqlite => "BEGIN IMMEDIATE; SAVEPOINT rmqa_begun",
-        };
         let connection = Some(InUse::new(connection));
-        let mut this = Self { connection, acquired: Instant::now(), share: None, writer };
+        let mut this = Self { connection, acquired: Instant::now(), is_of_handler: false, writer };
         DB::TransactionManager::begin(&mut this, Some(sql.into_sql_str())).await?;
         Ok(this)
     }
@@ -62,8 +55,8 @@ impl<DB: Backend> Transaction<DB> {
     }
 
     /// On PostgreSQL, checks, commits and begins the next transaction in one round trip.
-    pub(super) async fn commit_and_begin(&mut self) -> sqlx::Result<()> {
-        run_checked::<DB>(self, "SAVEPOINT rmqa_check; COMMIT; BEGIN").await
+    pub(super) async fn commit_and_begin(&mut self, begin: &str) -> sqlx::Result<()> {
+        run_checked::<DB>(self, &format!("SAVEPOINT rmqa_check; COMMIT; {begin}")).await
     }
 
     pub(super) async fn commit_unchecked(mut self) -> sqlx::Result<()> {
@@ -96,18 +89,22 @@ async fn run_checked<DB: Backend>(connection: &mut DB::Connection, sql: &str) ->
 
 /// A connection that does not confirm the rollback is closed.
 async fn roll_back<DB: Backend>(mut connection: InUse<DB>) {
-    if DB::DIALECT == Dialect::MySql {
-        let reset = run_checked::<DB>(&mut connection.inner, "ROLLBACK; SET autocommit = 1");
-        if !matches!(timeout(ROLLBACK_PATIENCE, reset).await, Ok(Ok(()))) {
-            return;
-        }
-    }
-    let is_done = DB::TransactionManager::rollback(&mut connection.inner).await.is_ok();
-    // SQLite refuses where it has rolled back by itself, and a database in memory must stay open.
-    if is_done
-        || (DB::DIALECT == Dialect::Sqlite
-            && !sqlx::Connection::is_in_transaction(&*connection.inner))
-    {
+    let inner = &mut *connection.inner;
+    let is_clean = if DB::DIALECT == Dialect::Sqlite {
+        // It refuses where it has rolled back by itself, and a database in memory must stay open.
+        DB::TransactionManager::rollback(inner).await.is_ok() || !inner.is_in_transaction()
+    } else {
+        let rollback = async {
+            if DB::DIALECT == Dialect::MySql {
+                run_checked::<DB>(inner, "ROLLBACK; SET autocommit = 1").await?;
+            }
+            DB::TransactionManager::rollback(inner).await?;
+            // After a cancelled `BEGIN`, sqlx has only queued the rollback.
+            inner.ping().await
+        };
+        matches!(timeout(ROLLBACK_PATIENCE, rollback).await, Ok(Ok(())))
+    };
+    if is_clean {
         connection.release();
     }
 }
@@ -129,10 +126,10 @@ impl<DB: Backend> DerefMut for Transaction<DB> {
 impl<DB: Backend> Drop for Transaction<DB> {
     fn drop(&mut self) {
         if let (Some(connection), Ok(runtime)) = (self.connection.take(), Handle::try_current()) {
-            let guards = (self.share.take(), self.writer.take());
+            let writer = self.writer.take();
             runtime.spawn(async move {
                 roll_back(connection).await;
-                drop(guards);
+                drop(writer);
             });
         }
     }
