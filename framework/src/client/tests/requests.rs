@@ -4,7 +4,8 @@ use futures::future::join_all;
 use tokio::time::{Instant, timeout};
 
 use super::peers::{A, Peers, TIMEOUT, queue, refusal};
-use super::{assert_says, pull};
+use super::{assert_says, consumer, pull};
+use crate::MessageQueue;
 use crate::client::PullStatus;
 use crate::protocol::{Frame, request, response};
 
@@ -72,6 +73,28 @@ async fn a_replica_serves_pulls_and_commits_but_no_locks() {
     assert!(!pull(&client, "g", &queue(), 0, None).await.unwrap().from_master);
     client.commit_offset("g", &queue(), 3).await.unwrap();
     assert_says(client.lock("g", "a", &[queue()]).await.unwrap_err(), &["has no master"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_is_given_only_the_offsets_of_queues_that_run_here() {
+    let (peers, client) = Peers::start().await;
+    peers.set_broker("a", &[(0, A), (1, "replica:1")]);
+    peers.answer(A, request::QUERY_OFFSET, Frame::response(0).with("offset", 5));
+    client.fetch_route("t").await.unwrap();
+    client.register(consumer("g", "t")).unwrap();
+    let [foreign, left, restarted] = [0, 1, 2].map(|id| MessageQueue::new("t", "a", id));
+    for queue in [&left, &restarted, &restarted] {
+        client.pass_on_stored("g", queue);
+    }
+    client.forget_stored("g", &restarted);
+    for queue in [&foreign, &left, &restarted] {
+        client.query_offset("g", queue).await.unwrap();
+    }
+    client.forget_stored("g", &left);
+
+    // They go in the order of their queues, so the others would come first.
+    let first = peers.nth(1, "replica:1", request::UPDATE_OFFSET).await.frame;
+    assert_eq!((first.field("queueId"), first.field("commitOffset")), (Some("2"), Some("5")));
 }
 
 #[tokio::test(start_paused = true)]

@@ -32,7 +32,7 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', default_value = "empty,full,random")]
     inboxes: Vec<Inbox>,
     /// Rounds after the one that warms the servers, of which the median is reported
-    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 41, value_parser = value_parser!(u32).range(1..))]
     rounds: u32,
     /// Messages in each turn, in place of the workload's number. For a true rate, batches need
     /// at least 1,000 times the concurrency
@@ -190,14 +190,27 @@ fn table(rounds: &[Vec<Line>], options: &Options) -> String {
     let Options { concurrency, inbox_rows, .. } = options;
     let mut text = format!(
         "\n## sql, median of {}, {concurrency} calls at once, {inbox_rows} rows in a full inbox\n\n\
-         | Case | Figure | Median (range) | Of the bare rate, % | Target |\n|---|---|---|---|---|\n",
+         | Case | Figure | Median (range) | Of the bare rate, % (95% interval) | Target |\n|---|---|---|---|---|\n",
         rounds.len()
     );
     for (index, Line { name, unit, decimals, share, target, .. }) in rounds[0].iter().enumerate() {
         let lines = || rounds.iter().map(|round| &round[index]);
         let value = cell(lines().map(|line| line.value), *decimals);
-        let share = share.map_or(String::new(), |_| cell(lines().filter_map(|it| it.share), 0));
+        let share = share.map_or(String::new(), |_| {
+            cell(around_median(lines().filter_map(|it| it.share).collect()), 1)
+        });
         text += &format!("| {name} | {unit} | {value} | {share} | {target} |\n");
     }
     text
+}
+
+/// The values within the median's confidence interval of 95%.
+///
+/// A shared machine changes its speed from turn to turn, so their range would say little.
+fn around_median(mut values: Vec<f64>) -> impl Iterator<Item = f64> {
+    values.sort_by(f64::total_cmp);
+    let count = values.len();
+    let lowest_rank = (count as f64 / 2.0 - 0.98 * (count as f64).sqrt()) as usize;
+    let outside = lowest_rank.saturating_sub(1);
+    values.into_iter().take(count - outside).skip(outside)
 }
