@@ -28,8 +28,9 @@ const SPARE_CONNECTIONS: u32 = 4;
 pub struct Options {
     /// The default is all of them
     workloads: Vec<Workload>,
-    /// The inboxes to compare with the bare transaction
-    #[arg(long, value_delimiter = ',', default_value = "empty,full,random")]
+    /// The inboxes to compare with the bare transaction. `random` leaves many pages to be written,
+    /// which slows the turns after it
+    #[arg(long, value_delimiter = ',', default_value = "empty,full")]
     inboxes: Vec<Inbox>,
     /// Rounds after the one that warms the servers, of which the median is reported
     #[arg(long, default_value_t = 41, value_parser = value_parser!(u32).range(1..))]
@@ -50,7 +51,7 @@ pub struct Options {
 enum Workload {
     /// Drain 8,000 messages, with one UPDATE in each transaction
     Single,
-    /// Drain 32,000 messages in batches of 100, with one UPDATE for each message
+    /// Drain 96,000 messages in batches of 100, with one UPDATE for each message
     Batch,
     /// Drain 64,000 messages in batches of 100, with one UPDATE for each batch
     Unnest,
@@ -119,7 +120,7 @@ async fn round(label: &str, servers: &Servers, options: &Options) -> Result<Vec<
     for workload in if named.is_empty() { Workload::value_variants() } else { named } {
         let lines = match workload {
             Workload::Single => compare(servers, options, Shape::Single, count(8_000)).await,
-            Workload::Batch => compare(servers, options, Shape::Batch, count(32_000)).await,
+            Workload::Batch => compare(servers, options, Shape::Batch, count(96_000)).await,
             Workload::Unnest => compare(servers, options, Shape::Unnest, count(64_000)).await,
             Workload::Latency => latencies(servers, count(400)).await,
             Workload::Outbox => outbox_rates(servers, count(20_000)).await,
