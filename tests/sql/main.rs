@@ -28,6 +28,7 @@ mod batches;
 mod books;
 mod inbox;
 mod outbox;
+mod pooler;
 mod pools;
 mod sessions;
 mod tables;

@@ -92,6 +92,8 @@ pub enum Cause {
     Denied,
     /// PostgreSQL does not know a setting, or does not take its value.
     RefusedSetting,
+    /// PostgreSQL's session has a prepared statement of that name.
+    StatementExists,
     /// Another connection holds SQLite's write lock.
     Busy,
     /// The transaction has ended or failed before its commit.
@@ -109,6 +111,7 @@ impl Cause {
             (Postgres, "42501" | "25006" | "3F000") => Self::Denied,
             (MySql, "1044" | "1142" | "1143" | "1290" | "1792") => Self::Denied,
             (Postgres, "42704" | "22023") => Self::RefusedSetting,
+            (Postgres, "42P05") => Self::StatementExists,
             (Postgres, "25P02" | "25P01") | (MySql, "1305") => Self::RolledBack,
             (Sqlite, _) if says("no such table") => Self::MissingTable,
             (Sqlite, _) if says("column") => Self::WrongColumns,

@@ -2,6 +2,7 @@
 
 mod begin;
 mod kept;
+mod pooler;
 mod transaction;
 
 use std::io;
@@ -15,6 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use self::kept::Kept;
 pub use self::transaction::Transaction;
+use crate::SetupError;
 use crate::backend::{Backend, Cause, Dialect, Rows, Statement};
 
 /// After waiting this long for the pool, it is time to ask whether the database is there.
@@ -42,7 +44,7 @@ pub struct Connections<DB: Backend> {
 }
 
 impl<DB: Backend> Connections<DB> {
-    pub async fn new(pool: Pool<DB>) -> sqlx::Result<Self> {
+    pub async fn new(pool: Pool<DB>) -> Result<Self, SetupError> {
         let writer = (DB::DIALECT == Dialect::Sqlite).then(Arc::default);
         // One connection stays for the outbox, and for handlers that use the pool beside their `Tx`.
         let spare = pool.options().get_max_connections().saturating_sub(1).max(1);
@@ -53,8 +55,9 @@ impl<DB: Backend> Connections<DB> {
             match this.run(Statement::new(begin::CAN_WATCH.to_owned())).await {
                 Ok(_) => this.begin = begin::WATCHED,
                 Err(error) if Cause::of::<DB>(&error) == Some(Cause::RefusedSetting) => {}
-                Err(error) => return Err(error),
+                Err(error) => return Err(error.into()),
             }
+            pooler::check(&this.pool).await?;
         }
         Ok(this)
     }

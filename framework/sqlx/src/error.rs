@@ -6,7 +6,7 @@ use std::fmt;
 #[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum SetupError {
-    /// A setting of the builder is wrong.
+    /// A setting of the builder or of the connections is wrong.
     #[error("{0}")]
     Invalid(String),
     /// A table does not exist.
