@@ -134,8 +134,9 @@ async fn resumes_from_java((order, options): Mode) {
     let mut java = fixture.java("consume", options);
     let all_done = |events: &[Value]| events.iter().filter(|e| is_delivery(e)).count() >= 40;
     java.events.until("Java's deliveries", all_done).await;
-    assert!(java.stop(Signal::SIGTERM).await.success());
+    // A broker can lose one of a group's first commits, and only a running Java client repeats it.
     fixture.until_committed(40).await;
+    assert!(java.stop(Signal::SIGTERM).await.success());
     fixture.publish(40..80).await;
 
     // `start_from` is "last", which would skip these if Java's offsets did not count.
