@@ -29,7 +29,7 @@ pub struct Options {
     /// The default is all of them
     workloads: Vec<Workload>,
     /// The inboxes to compare with the bare transaction. `random` leaves many pages to be written,
-    /// which slows the turns after it
+    /// which may slow the turns after it
     #[arg(long, value_delimiter = ',', default_value = "empty,full")]
     inboxes: Vec<Inbox>,
     /// Rounds after the one that warms the servers, of which the median is reported
