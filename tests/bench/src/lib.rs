@@ -8,6 +8,7 @@
 //! With `--echo` it prints an [`echo`] line for each message instead, and keys may follow any rule.
 //! The driver takes times, CPU and memory from outside, so all languages are measured alike.
 
+pub mod timer;
 pub mod wire;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -47,6 +48,9 @@ pub struct Options {
     /// Puts middleware that does nothing around the handler.
     #[arg(long)]
     pub middleware: bool,
+    /// Reads bodies as JSON, has a handler for each of three tags, and records metrics.
+    #[arg(long)]
+    pub typed: bool,
     /// Receives by POP.
     #[arg(long)]
     pub pop: bool,
@@ -122,9 +126,9 @@ impl Tally {
         self.busy_ns.fetch_add(time.as_nanos() as u64, Relaxed);
     }
 
-    /// Counts a delivery, and prints the totals if it reaches one of the [`milestones`].
-    pub fn record(&self, body: &[u8]) {
-        if let Some(progress) = self.count(body) {
+    /// Counts a delivery of message `n`, and prints the totals if it reaches one of the [`milestones`].
+    pub fn record(&self, n: usize) {
+        if let Some(progress) = self.count(n) {
             println!("{}", serde_json::json!(progress));
         }
     }
@@ -136,8 +140,7 @@ impl Tally {
         }
     }
 
-    fn count(&self, body: &[u8]) -> Option<Progress> {
-        let n = number(body);
+    fn count(&self, n: usize) -> Option<Progress> {
         if self.seen[n].fetch_add(1, Relaxed) >= self.copies {
             self.duplicates.fetch_add(1, Relaxed);
             return None;
@@ -172,8 +175,8 @@ mod tests {
         Tally::new(&clap::Parser::parse_from(line.split_whitespace()))
     }
 
-    fn reports(tally: &Tally, numbers: &[u64]) -> Vec<Progress> {
-        numbers.iter().filter_map(|n| tally.count(format!(r#"{{"n":{n},"#).as_bytes())).collect()
+    fn reports(tally: &Tally, numbers: &[usize]) -> Vec<Progress> {
+        numbers.iter().filter_map(|n| tally.count(*n)).collect()
     }
 
     #[test]

@@ -34,10 +34,14 @@ var (
 	topicMiB    = flag.Int("topic-mib", 0, "MiB buffered for the topic; 0 is the client's default")
 	orderly     = flag.Bool("orderly", false, "keep each queue's order")
 	echo        = flag.Bool("echo", false, "print each message instead of the progress")
+	typed       = flag.Bool("typed", false, "read bodies as JSON, choose a handler by tag, and record metrics")
 
 	seen, lastOfKey                             []atomic.Int64
 	distinct, duplicates, outOfOrder, busyNanos atomic.Int64
+	leadNanos                                   atomic.Int64
 )
+
+type listener = func(context.Context, ...*primitive.MessageExt) (consumer.ConsumeResult, error)
 
 func main() {
 	flag.Parse()
@@ -59,7 +63,11 @@ func main() {
 		consumer.WithPullThresholdSizeForTopic(*topicMiB),
 	)
 	must(err)
-	must(member.Subscribe(*topic, consumer.MessageSelector{}, listen))
+	if *typed {
+		must(subscribeTyped(member.Subscribe))
+	} else {
+		must(member.Subscribe(*topic, consumer.MessageSelector{}, listen))
+	}
 	running, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	must(member.Start())
 	go func() {
@@ -90,9 +98,7 @@ func listen(_ context.Context, batch ...*primitive.MessageExt) (consumer.Consume
 			wait = *slowMs
 		}
 		if wait > 0 {
-			began := time.Now()
-			time.Sleep(time.Duration(wait) * time.Millisecond)
-			busyNanos.Add(int64(time.Since(began)))
+			busyNanos.Add(waitFor(wait * int64(time.Millisecond)))
 		}
 		if *echo {
 			fmt.Printf("%d %s\n", time.Now().UnixMicro(), bytes.TrimSpace(message.Body))
@@ -101,6 +107,15 @@ func listen(_ context.Context, batch ...*primitive.MessageExt) (consumer.Consume
 		}
 	}
 	return consumer.ConsumeSuccess, nil
+}
+
+// waitFor makes up for the timer's lateness as tests/bench/src/timer.rs does. It returns the true time.
+func waitFor(nanos int64) int64 {
+	began := time.Now()
+	time.Sleep(time.Duration(nanos - leadNanos.Load()))
+	took := int64(time.Since(began))
+	leadNanos.Store(max(0, min(leadNanos.Load()+(took-nanos)/256, 2_000_000)))
+	return took
 }
 
 func number(body []byte) (n int64) {

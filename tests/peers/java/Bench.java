@@ -8,14 +8,21 @@ final class Bench {
     private final String topic;
     private final boolean pops;
     private final Tally tally;
+    private final Listener listener;
 
-    Bench(Options options) throws ReflectiveOperationException {
+    static Bench counting(Options options) throws ReflectiveOperationException {
+        Tally tally = new Tally(options);
+        return new Bench(options, tally, message -> tally.handle(message.getBody(), message.getKeys()));
+    }
+
+    Bench(Options options, Tally tally, Listener listener) throws ReflectiveOperationException {
         String nameServer = options.nameServer();
         consumer = new DefaultMQPushConsumer(options.required("--group"));
         consumer.setNamesrvAddr(nameServer);
         consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
         topic = options.required("--topic");
-        tally = new Tally(options);
+        this.tally = tally;
+        this.listener = listener;
         consumer.setConsumeMessageBatchMaxSize(options.number("--batch", 1));
         consumer.setPullThresholdForQueue(options.number("--queue-messages", consumer.getPullThresholdForQueue()));
         consumer.setConsumeConcurrentlyMaxSpan(
@@ -34,8 +41,8 @@ final class Bench {
         options.refuseUnread();
     }
 
-    void run() throws Exception {
-        consumer.subscribe(topic, "*");
+    void run(String tags) throws Exception {
+        consumer.subscribe(topic, tags);
         Peer.atExit(consumer::shutdown);
         consumer.start();
         tally.answerUntilEndOfInput();
@@ -45,6 +52,6 @@ final class Bench {
         if (pops) {
             PopMode.insistOnLease(message);
         }
-        return tally.handle(message.getBody(), message.getKeys());
+        return listener.handle(message);
     }
 }

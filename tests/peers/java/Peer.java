@@ -21,7 +21,7 @@ public final class Peer {
                 case "answer" -> Answer.run(options);
                 case "members" -> Members.run(arguments);
                 case "allocate" -> new Allocate(options).run();
-                case "bench" -> new Bench(options).run();
+                case "bench" -> Bench.counting(options).run("*");
                 default -> throw new Options.Mistake("the command must be produce, consume, ask, answer, members, allocate or bench");
             }
         });

@@ -5,6 +5,7 @@ import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Random;
+import java.util.StringJoiner;
 import java.util.concurrent.locks.LockSupport;
 import org.apache.rocketmq.client.exception.MQBrokerException;
 import org.apache.rocketmq.client.exception.MQClientException;
@@ -20,6 +21,9 @@ final class Produce {
     private record Numbered(int n, Message message) {}
 
     private static final int SYSTEM_BUSY = 2;
+    private static final String ITEMS = "{items}";
+    private static final String[] WORDS =
+            "green black steel cotton small large folding wireless kettle lamp jacket cable chair filter bottle case".split(" ");
 
     private final DefaultMQProducer producer;
     private final String topic;
@@ -118,12 +122,35 @@ final class Produce {
     }
 
     private Message message(int n, String key) {
-        byte[] text = fill(body, n, key).getBytes(StandardCharsets.UTF_8);
+        String filled = fill(body, n, key);
+        if (filled.contains(ITEMS)) {
+            filled = filled.replace(ITEMS, items(size - filled.length() + ITEMS.length()));
+        }
+        byte[] text = filled.getBytes(StandardCharsets.UTF_8);
         byte[] padded = Arrays.copyOf(text, Math.max(size, text.length));
         Arrays.fill(padded, text.length, padded.length, (byte) ' ');
         Message message = new Message(topic, tags[n % tags.length], key, padded);
         properties.forEach((name, value) -> MessageAccessor.putProperty(message, name, fill(value, n, key)));
         return message;
+    }
+
+    /** As many items of an order as fit, in JSON. They are random, so they compress as real ones do. */
+    private String items(int length) {
+        StringJoiner items = new StringJoiner(",");
+        while (true) {
+            String item = "{\"sku\":\"SKU-" + random.nextInt(10_000_000, 100_000_000)
+                    + "\",\"name\":\"" + word() + " " + word() + " " + word()
+                    + "\",\"quantity\":" + random.nextInt(1, 10)
+                    + ",\"cents\":" + random.nextInt(100, 100_000) + "}";
+            if (items.length() + 1 + item.length() > length) {
+                return items.toString();
+            }
+            items.add(item);
+        }
+    }
+
+    private String word() {
+        return WORDS[random.nextInt(WORDS.length)];
     }
 
     private static String fill(String template, int n, String key) {

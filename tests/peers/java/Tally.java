@@ -5,7 +5,9 @@ import java.io.PrintStream;
 import java.nio.charset.StandardCharsets;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.atomic.AtomicIntegerArray;
+import java.util.concurrent.atomic.AtomicLong;
 import java.util.concurrent.atomic.LongAdder;
+import java.util.concurrent.locks.LockSupport;
 
 /** The benchmark's handler. It does the same work for each message as the Rust one in tests/bench. */
 final class Tally {
@@ -24,6 +26,7 @@ final class Tally {
     private final LongAdder duplicates = new LongAdder();
     private final LongAdder outOfOrder = new LongAdder();
     private final LongAdder busyNanos = new LongAdder();
+    private final AtomicLong leadNanos = new AtomicLong();
 
     Tally(Options options) {
         messages = options.number("--messages", 1);
@@ -43,19 +46,33 @@ final class Tally {
         }
         int wait = slowMs > 0 && number(body) % 100 == 0 ? slowMs : waitMs;
         if (wait > 0) {
-            long began = System.nanoTime();
-            Thread.sleep(wait);
-            busyNanos.add(System.nanoTime() - began);
+            busyNanos.add(waitFor(wait * 1_000_000L));
         }
         if (echo) {
             OUTPUT.print(Peer.nowInMicros() + " " + new String(body, StandardCharsets.UTF_8).trim() + "\n");
-            return true;
+        } else {
+            record(number(body));
         }
-        int n = number(body);
+        return true;
+    }
+
+    /** Makes up for the timer's lateness as tests/bench/src/timer.rs does. Returns the true time. */
+    private long waitFor(long nanos) throws InterruptedException {
+        long began = System.nanoTime();
+        LockSupport.parkNanos(nanos - leadNanos.get());
+        if (Thread.interrupted()) {
+            throw new InterruptedException();
+        }
+        long took = System.nanoTime() - began;
+        leadNanos.updateAndGet(lead -> Math.max(0, Math.min(lead + (took - nanos) / 256, 2_000_000)));
+        return took;
+    }
+
+    void record(int n) {
         int bit = 1 << n % Integer.SIZE;
         if ((seen.getAndAccumulate(n / Integer.SIZE, bit, (word, set) -> word | set) & bit) != 0) {
             duplicates.increment();
-            return true;
+            return;
         }
         if (orderly && lastOfKey.getAndSet(n % lastOfKey.length(), n) > n) {
             outOfOrder.increment();
@@ -64,7 +81,6 @@ final class Tally {
         if (count == 1 || count == messages / 2 || count == messages) {
             print(count);
         }
-        return true;
     }
 
     /** Prints the totals for each line of standard input, until that ends. */

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use bytes::BufMut;
 use clap::Parser;
 use rocketmq_actors_bench::wire::{Socket, bodies};
-use rocketmq_actors_bench::{Options, Tally, echo};
+use rocketmq_actors_bench::{Options, Tally, echo, number};
 
 const PULL: u16 = 11;
 const FOUND: u16 = 0;
@@ -97,7 +97,7 @@ fn main() -> Result<()> {
             if options.echo {
                 echo(body)
             } else {
-                tally.record(body)
+                tally.record(number(body))
             }
             offsets.start += 1;
         }

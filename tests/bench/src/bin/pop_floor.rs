@@ -5,7 +5,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use clap::Parser;
 use rocketmq_actors_bench::wire::{Fields, Socket, bodies};
-use rocketmq_actors_bench::{Options, Tally};
+use rocketmq_actors_bench::{Options, Tally, number};
 use serde_json::{Value, json};
 
 const POP: u32 = 200_050;
@@ -74,7 +74,7 @@ fn main() -> Result<()> {
             (BATCH_ACK, SUCCESS) => continue,
             (POP, EMPTY) => {}
             (POP, SUCCESS) => {
-                bodies(messages).for_each(|body| tally.record(body));
+                bodies(messages).for_each(|body| tally.record(number(body)));
                 let acks = acks(&options, &serde_json::from_slice(header)?)?;
                 socket.send(BATCH_ACK, BATCH_ACK, &[], &acks.to_string())?;
             }

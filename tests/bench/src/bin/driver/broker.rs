@@ -115,7 +115,12 @@ impl Broker {
             eprintln!("Sending {messages} messages to {queues} queues");
             self.create_topic(&topic, queues).await?;
             let batch = ((2 << 20) / body_bytes).min(512).to_string();
-            output(self.producer(&topic, case).args(["--batch", &batch])).await?;
+            // Apache's producer does not compress batches.
+            let packing = match case.workload {
+                Workload::Compressed => ["--compression", "zlib"],
+                _ => ["--batch", &batch],
+            };
+            output(self.producer(&topic, case).args(packing)).await?;
         }
         Ok(topic)
     }
@@ -161,11 +166,14 @@ impl Broker {
         produce.args(["produce", "--name-server", &self.name_server, "--topic", topic]);
         produce.args(["--count", &(case.messages / u64::from(case.groups)).to_string()]);
         produce.args(["--keys", &case.keys.to_string(), "--size", &case.body_bytes.to_string()]);
-        produce.args(match case.skewed {
-            true => &["--body", r#"{"n":{n},"at":{micros},"key":"{key}"}"#, "--skewed"][..],
-            false => &["--body", r#"{"n":{n},"at":{micros}}"#],
-        });
-        produce.args(["--tag", "created", "--quiet"]);
+        let body = match case.workload {
+            Workload::Typed | Workload::Compressed => r#"{"n":{n},"at":{micros},"items":[{items}]}"#,
+            _ if case.skewed => r#"{"n":{n},"at":{micros},"key":"{key}"}"#,
+            _ => r#"{"n":{n},"at":{micros}}"#,
+        };
+        let tags = if case.workload == Workload::Typed { "created,paid,shipped" } else { "created" };
+        produce.args(["--body", body, "--tag", tags, "--quiet"]);
+        produce.args(case.skewed.then_some("--skewed"));
         produce
     }
 

@@ -55,6 +55,7 @@ impl Contender {
         let go = std::env::var_os("GO_PEER").context("run this through tests/benchmark")?;
         let (tunings, floor_depths): (&[Tuning], &[&str]) = match case.workload {
             Workload::Backlog => (&[DEFAULTS, BATCHES, BOTH], &["8", "32"]),
+            Workload::Typed | Workload::Compressed => (&[DEFAULTS, BATCHES, BOTH], &[]),
             Workload::BacklogLeases => return Self::of_leases(),
             Workload::Proxy => (&[DEFAULTS, BATCHES, BOTH], &[]),
             Workload::Distant => (&[DEFAULTS, BATCHES, BOTH], &["16", "32"]),
@@ -77,7 +78,9 @@ impl Contender {
             add(name, Role::Variant, beside("consumer")?, vec!["--middleware"]);
         }
         for &(label, options) in tunings {
-            let java = [&["bench"], options].concat();
+            let command: &[_] =
+                if case.workload == Workload::Typed { &["typed", "bench"] } else { &["bench"] };
+            let java = [command, options].concat();
             add(format!("Java{label}"), Role::Peer, script("java-peer"), java);
             if case.workload == Workload::Proxy {
                 continue;
@@ -173,6 +176,9 @@ impl Contender {
             Receive::Pull => {}
             Receive::Pop | Receive::Grpc => option("--lease-ms", &LEASE.as_millis()),
         }
+        // Java's is a program of its own.
+        let is_typed = case.workload == Workload::Typed && !self.arguments.contains(&"typed");
+        command.args(is_typed.then_some("--typed"));
         command.args(case.ordered.then_some("--orderly"));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
         command

@@ -1,6 +1,5 @@
 //! The runs of `backlog-leases`. Its consumers differ a hundredfold in rate, so a run has a set time.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -11,7 +10,7 @@ use tokio::time::{interval, sleep, sleep_until, timeout};
 
 use crate::broker::Broker;
 use crate::contender::{Contender, Receive, Role};
-use crate::measure::{cpu_time, peak_kib};
+use crate::measure::{cpu_time, peak_kib, threads_cpu_time};
 use crate::report::Figure;
 use crate::workload::Case;
 
@@ -34,28 +33,9 @@ struct Sample {
 }
 
 /// Reads a process's CPU time without that of a JVM's compilers, which rest in a long life.
-struct Meter {
-    pid: u32,
-    /// Their folders under /proc.
-    compilers: Vec<String>,
-}
-
-impl Meter {
-    fn new(pid: u32) -> Result<Self> {
-        let mut compilers = Vec::new();
-        for thread in fs::read_dir(format!("/proc/{pid}/task"))?.flatten() {
-            let name = fs::read_to_string(thread.path().join("comm")).unwrap_or_default();
-            if name.contains(" CompilerThre") {
-                compilers.push(format!("{pid}/task/{}", thread.file_name().display()));
-            }
-        }
-        Ok(Self { pid, compilers })
-    }
-
-    fn read(&self) -> Result<Duration> {
-        let compiling = self.compilers.iter().map(cpu_time).sum::<Result<Duration>>()?;
-        Ok(cpu_time(self.pid)?.saturating_sub(compiling))
-    }
+fn warm_cpu_time(pid: u32) -> Result<Duration> {
+    let compiling = threads_cpu_time(pid, " CompilerThre")?;
+    Ok(cpu_time(pid)?.saturating_sub(compiling))
 }
 
 /// Has the servers compile each way to consume, so that whoever goes first does not pay for that.
@@ -130,7 +110,7 @@ async fn watch(
     let input = child.stdin.as_mut().context("no input")?;
     let mut lines = BufReader::new(child.stdout.take().context("no output")?).lines();
     let (mut samples, mut ticks) = (Vec::<Sample>::new(), interval(SAMPLING));
-    let mut meters = Vec::new();
+    let mut processes = Vec::new();
     loop {
         let line = tokio::select! {
             line = lines.next_line() => line?.context("the consumer ended")?,
@@ -143,9 +123,9 @@ async fn watch(
         let progress: Progress =
             serde_json::from_str(&line).with_context(|| format!("unexpected output {line:?}"))?;
         if samples.is_empty() {
-            meters = pids.into_iter().map(Meter::new).collect::<Result<_>>()?;
+            processes = Vec::from_iter(pids);
         }
-        let cpu = meters.iter().map(Meter::read).collect::<Result<_>>()?;
+        let cpu = processes.iter().copied().map(warm_cpu_time).collect::<Result<_>>()?;
         samples.push(Sample { progress, at, cpu });
         if progress.distinct == messages || at - samples[0].at >= limit {
             return Ok(samples);
@@ -156,12 +136,12 @@ async fn watch(
 /// Otherwise a consumer would pay for the end of the last one's leases.
 async fn until_quiet(broker: &Broker) -> Result<()> {
     sleep_until(broker.leases_end.into()).await;
-    let meter = Meter::new(broker.pid("broker-a")?)?;
+    let pid = broker.pid("broker-a")?;
     let (began, step) = (Instant::now(), Duration::from_secs(1));
     while began.elapsed() < LONGEST_BACKLOG {
-        let before = meter.read()?;
+        let before = warm_cpu_time(pid)?;
         sleep(step).await;
-        if meter.read()?.saturating_sub(before).div_duration_f64(step) < QUIET {
+        if warm_cpu_time(pid)?.saturating_sub(before).div_duration_f64(step) < QUIET {
             return Ok(());
         }
     }

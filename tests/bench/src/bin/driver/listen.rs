@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::broker::{Broker, THIN_LINK, output};
 use crate::contender::{Contender, Role};
-use crate::measure::{PATIENCE, stop, terminate};
+use crate::measure::{PATIENCE, cpu_time, stop, terminate};
 use crate::report::Figure;
 use crate::workload::Case;
 
@@ -124,7 +124,14 @@ pub async fn latency(
     let consumer = log.follow(contender.command(broker, case, &name, &name))?;
     let mut producer = broker.producer(&name, case);
     let count = log.deliveries.len();
-    tokio::try_join!(output(producer.args(["--rate", "1000"])), log.reach(count))?;
+    let pid = consumer.id().context("the consumer ended at once")?;
+    let second_halfs_cpu = async {
+        log.reach(count / 2).await?;
+        let before = cpu_time(pid)?;
+        log.reach(count).await?;
+        Ok(cpu_time(pid)? - before)
+    };
+    let (_, cpu) = tokio::try_join!(output(producer.args(["--rate", "1000"])), second_halfs_cpu)?;
     stop(consumer).await?;
 
     let second_half = log.deliveries[count / 2..].iter().flatten();
@@ -134,6 +141,7 @@ pub async fn latency(
     Ok(vec![
         Figure::cost("Median, ms", 2, millis(50)),
         Figure::cost("99th percentile, ms", 2, millis(99)),
+        Figure::cost("CPU µs each", 1, cpu.as_secs_f64() * 1e6 / delays.len() as f64),
     ])
 }
 

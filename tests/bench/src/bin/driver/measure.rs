@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
+use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use rocketmq_actors_bench::{Progress, milestones};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
@@ -21,10 +22,14 @@ pub const PATIENCE: Duration = Duration::from_secs(300);
 
 const LAST_COMMITS: Duration = Duration::from_secs(2);
 
+/// The name of the thread on which our actors run.
+const ACTORS: &str = "rocketmq-actors";
+
 struct Mark {
     progress: Progress,
     at: Instant,
     cpu: Duration,
+    actors_cpu: Duration,
 }
 
 /// Rate, CPU and busy calls cover the second half of the run, when a JVM is warm.
@@ -45,15 +50,18 @@ pub async fn drain(broker: &mut Broker, contender: &Contender, case: &Case) -> R
     ensure!(out_of_order == 0, "{out_of_order} messages came out of their key's order");
     let counted = (all.progress.distinct - half.progress.distinct) as f64;
     let seconds = (all.at - half.at).as_secs_f64();
+    let micros_each = |time: Duration| time.as_secs_f64() * 1e6 / counted;
     let mut figures = vec![
         Figure { better: Some(f64::max), ..Figure::plain("A second", 0, counted / seconds) },
-        Figure::cost("CPU µs each", 2, (all.cpu - half.cpu).as_secs_f64() * 1e6 / counted),
+        Figure::cost("CPU µs each", 2, micros_each(all.cpu - half.cpu)),
+        Figure::plain("Of that, the actors' thread", 2, micros_each(all.actors_cpu - half.actors_cpu)),
         Figure::cost("Peak MiB", 0, peak_kib(pid)? / 1024.0),
         Figure::plain("First after, s", 2, (first.at - began).as_secs_f64()),
         Figure::plain("Duplicates", 0, duplicates as f64),
     ];
     if let Some(calls) = case.concurrency {
         let busy = all.progress.busy_ns.saturating_sub(half.progress.busy_ns) as f64 / 1e9;
+        figures.push(Figure::plain("True wait, ms", 2, 1e3 * busy / counted));
         figures.push(Figure::plain("Calls busy, %", 1, 100.0 * busy / seconds / f64::from(calls)));
     }
     if let Some(idle) = case.idle {
@@ -98,17 +106,25 @@ async fn reach(count: u64, lines: &mut Lines<BufReader<ChildStdout>>, pid: u32) 
     let progress: Progress =
         serde_json::from_str(&line).with_context(|| format!("unexpected output {line:?}"))?;
     ensure!(progress.distinct == count, "milestones came out of turn: use more --messages");
-    Ok(Mark { progress, at, cpu: cpu_time(pid)? })
+    Ok(Mark { progress, at, cpu: cpu_time(pid)?, actors_cpu: threads_cpu_time(pid, ACTORS)? })
 }
 
-/// Of a process, or as `PID/task/ID` of one thread.
-pub fn cpu_time(pid: impl std::fmt::Display) -> Result<Duration> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
-    // The second field is the program's name, which may hold spaces.
-    let (_, fields) = stat.rsplit_once(") ").context("no name in /proc/PID/stat")?;
-    let user_and_system = fields.split(' ').skip(11).take(2);
-    let ticks: u64 = user_and_system.map(str::parse::<u64>).sum::<Result<_, _>>()?;
-    Ok(Duration::from_millis(ticks * 10))
+pub fn cpu_time(pid: u32) -> Result<Duration> {
+    Ok(clock_getcpuclockid(Pid::from_raw(pid.try_into()?))?.now()?.into())
+}
+
+/// The CPU time of the process's living threads whose names contain `name`.
+pub fn threads_cpu_time(pid: u32, name: &str) -> Result<Duration> {
+    let mut nanos = 0;
+    for thread in fs::read_dir(format!("/proc/{pid}/task"))? {
+        let thread = thread?.path();
+        // A thread may end while the others are read.
+        if fs::read_to_string(thread.join("comm")).is_ok_and(|own| own.contains(name)) {
+            let times = fs::read_to_string(thread.join("schedstat"))?;
+            nanos += times.split(' ').next().unwrap_or_default().parse::<u64>()?;
+        }
+    }
+    Ok(Duration::from_nanos(nanos))
 }
 
 pub fn peak_kib(pid: u32) -> Result<f64> {

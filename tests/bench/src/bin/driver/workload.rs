@@ -6,6 +6,10 @@ use std::time::Duration;
 pub enum Workload {
     /// Drain 2,097,152 messages from 16 queues; the handler only counts
     Backlog,
+    /// 1,048,576 orders of 1 KiB, read as JSON by three handlers, with Prometheus metrics
+    Typed,
+    /// 262,144 orders of 16 KiB, compressed with zlib; the handler only counts
+    Compressed,
     /// A backlog by pull, POP and gRPC, with the CPU of the broker and the proxy
     BacklogLeases,
     /// The first backlog through the remoting port of the proxy, beside Java alone
@@ -86,6 +90,10 @@ impl Workload {
             |calls, case| Case { skewed: true, slow_ms: Some(1000), ..slow(20, calls, case) };
         match self {
             Self::Backlog => vec![case("backlog", 2_097_152, 16)],
+            Self::Typed => vec![Case { body_bytes: 1024, ..case("typed", 1_048_576, 16) }],
+            Self::Compressed => {
+                vec![Case { body_bytes: 16 << 10, ..case("compressed", 262_144, 16) }]
+            }
             Self::BacklogLeases => vec![case("backlog by pull, POP and gRPC", 12_582_912, 16)],
             Self::Proxy => vec![case("backlog through the proxy", 2_097_152, 16)],
             Self::Distant => vec![case("distant", 524_288, 4)],
