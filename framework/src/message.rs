@@ -26,7 +26,7 @@ pub(crate) use self::decode::{
 pub(crate) use self::history::{LastError, Origin, Wait};
 pub(crate) use self::key::{KeyFunction, OrderKey};
 use crate::MessageQueue;
-use crate::protocol::{Part, Record, offset_id, properties};
+use crate::protocol::{Part, Record, properties};
 
 /// One message. Cloning it copies no data.
 ///
@@ -115,6 +115,7 @@ impl Message {
     }
 
     /// The body, as the producer gave it. A compressed one is decompressed.
+    #[inline]
     pub fn body(&self) -> &[u8] {
         self.inflated_body().map_or_else(|| self.stored_bytes(), Bytes::as_ref)
     }
@@ -175,6 +176,7 @@ impl Message {
     }
 
     /// Its position in [`queue`](Self::queue).
+    #[inline]
     pub fn offset(&self) -> u64 {
         self.record().offset
     }
@@ -227,9 +229,19 @@ impl Message {
 
     /// Why no handler may see it. Its body is then the bytes as stored, to be dead-lettered.
     ///
-    /// A body that will not inflate shows here, in every clone, once one of them has tried.
+    /// It checks the body against its checksum each time. A body that will not inflate shows here,
+    /// in every clone, once one of them has tried.
+    #[inline]
     pub(crate) fn defect(&self) -> Option<&str> {
-        self.record().defect.get().map(Box::as_ref)
+        let record = self.record();
+        let is_damaged = || !decode::matches_checksum(record, &self.reply.frame);
+        record.defect().or_else(|| is_damaged().then(|| record.note_defect(decode::BAD_CHECKSUM)))
+    }
+
+    /// Like [`defect`](Self::defect), but it does not read the body.
+    #[inline]
+    pub(crate) fn known_defect(&self) -> Option<&str> {
+        self.record().defect()
     }
 
     /// A topic's or a group's name, without the namespace of the client that has read this message.
@@ -246,10 +258,7 @@ impl Message {
 
     /// The broker's id of this copy.
     pub(crate) fn offset_id(&self) -> &str {
-        let record = self.record();
-        record
-            .offset_id
-            .get_or_init(|| offset_id(record.store_host, record.commit_log_offset).into())
+        self.record().offset_id()
     }
 
     /// The place of this copy in its broker's commit log.
@@ -260,12 +269,12 @@ impl Message {
 
     /// Whether its properties and times are its own, which those of a damaged batch are not.
     pub(crate) fn is_readable(&self) -> bool {
-        !self.is_inner() || self.defect().is_none()
+        !self.is_inner() || self.known_defect().is_none()
     }
 
     /// The address of the broker that stored this copy.
     pub(crate) fn store_host(&self) -> std::net::SocketAddr {
-        self.record().store_host
+        self.record().store_host.into()
     }
 
     /// The broker's count of retries, as stored.
@@ -302,6 +311,31 @@ impl Message {
         str::from_utf8(self.property_bytes()).unwrap_or_default()
     }
 
+    /// Whether it comes `distance` places after `first` in the same reply, and is no retry. Then
+    /// [`after`](Self::after) can make it again.
+    #[inline]
+    pub(crate) fn follows(&self, first: &Self, distance: u32) -> bool {
+        Arc::ptr_eq(&self.reply, &first.reply)
+            && (self.index, self.redeliveries) == (first.index + distance, first.redeliveries)
+            && !self.reply.is_retry
+            && self.reply.popping_group.is_none()
+    }
+
+    /// The message that [`follows`](Self::follows) it at this `distance`.
+    #[inline]
+    #[must_use]
+    pub(crate) fn after(&self, distance: u32) -> Self {
+        let first = Self::new(self.reply.clone(), self.index + distance);
+        Self { redeliveries: self.redeliveries, ..first }
+    }
+
+    /// Becomes the message that [`after`](Self::after) would give.
+    #[inline]
+    pub(crate) fn advance(&mut self, distance: u32) {
+        self.index += distance;
+        self.deflate();
+    }
+
     /// The same message at its next attempt.
     #[must_use]
     pub(crate) fn redelivered(&self) -> Self {
@@ -332,7 +366,8 @@ impl Message {
     /// must not be sent to a broker.
     #[must_use]
     pub(crate) fn without_body(&self) -> Self {
-        self.copy_with(&[], Record { codec: None, has_body: false, ..self.record().clone() })
+        let record = Record { checksum: 0, codec: None, has_body: false, ..self.record().clone() };
+        self.copy_with(&[], record)
     }
 
     /// A copy that shows the topic and the origin that it carries, as one in the retry topic does.
@@ -351,9 +386,8 @@ impl Message {
     fn copy_with(&self, body: &[u8], record: Record) -> Self {
         let frame = Bytes::from([body, self.property_bytes()].concat());
         let record = Record {
-            body: Part::InFrame(0..body.len()),
-            properties: Part::InFrame(body.len()..frame.len()),
-            offset_id: OnceLock::new(),
+            body: Part::in_frame(0..body.len()),
+            properties: Part::in_frame(body.len()..frame.len()),
             ..record
         };
         let Reply { queue, namespace, .. } = &*self.reply;
@@ -364,16 +398,17 @@ impl Message {
 
     /// The bytes that a [`detached`](Self::detached) copy takes on the heap.
     pub(crate) fn footprint(&self) -> usize {
-        let texts = [self.reply.namespace.as_deref(), self.defect()].into_iter().flatten();
         let arc_counts = 2 * size_of::<usize>();
         arc_counts
             + size_of::<Reply>()
             + size_of::<Record>()
             + self.stored_len()
             + self.property_bytes().len()
-            + texts.map(str::len).sum::<usize>()
+            + self.reply.namespace.as_deref().map_or(0, str::len)
+            + self.record().notes_size()
     }
 
+    #[inline]
     fn record(&self) -> &Record {
         &self.reply.records[self.index as usize]
     }

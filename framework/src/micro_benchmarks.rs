@@ -84,12 +84,12 @@ pub fn dispatch(order: &str) -> impl FnMut() + use<> {
             while scheduler.start(&mut call, now) {
                 scheduler.finish(
                     &mut call,
-                    Verdicts::All(Verdict::Returned(Outcome::Done)),
+                    &Verdicts::All(Verdict::Returned(Outcome::Done)),
                     now..now,
                 );
             }
             for completion in backlog.dispatch.collect(&mut scheduler, now) {
-                backlog.dispatch.complete(completion, now, |_, _, _| ());
+                backlog.dispatch.complete(completion, now, |_, _, _, _| ());
             }
         }
     }

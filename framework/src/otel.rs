@@ -3,10 +3,21 @@
 #[cfg(feature = "otel")]
 mod spans;
 
+use tracing::Level;
+use tracing::level_filters::LevelFilter;
+
 #[cfg(feature = "otel")]
 pub(crate) use spans::{carry_on, finish, finish_send, process, send};
 #[cfg(not(feature = "otel"))]
 pub(crate) use without::{carry_on, finish, finish_send, process, send};
+
+/// Whether [`process`] can give a span at all. One that is disabled is not free either, since
+/// `tracing` evaluates its fields as soon as any crate turns on its feature `log`.
+#[inline(always)]
+pub(crate) fn may_trace_calls() -> bool {
+    let level = if cfg!(feature = "otel") { Level::INFO } else { Level::DEBUG };
+    level <= LevelFilter::current()
+}
 
 #[cfg(not(feature = "otel"))]
 mod without {

@@ -114,6 +114,11 @@ enum SentOutcome {
 }
 
 impl Verdict {
+    #[inline(always)]
+    pub(crate) fn is_done(&self) -> bool {
+        matches!(self, Self::Returned(Outcome::Done))
+    }
+
     /// The verdict without a delay that middleware has added.
     pub(crate) fn cause(&self) -> &Self {
         if let Self::Delayed(cause, _) = self { cause } else { self }

@@ -30,8 +30,8 @@ impl Blockade<'_> {
         let Self { group, plan, dispatch, epoch, still } = *self;
         let is_failing = |head: &Entry| head.last_error().is_some() && head.stage != Stage::Leaving;
         let is_notable =
-            |head: &&Entry| still >= STILL_AFTER || is_failing(head) || head.stage == Stage::Held;
-        let head = dispatch.window().get(ticket).filter(is_notable)?;
+            |head: &Entry| still >= STILL_AFTER || is_failing(head) || head.stage == Stage::Held;
+        let head = &*dispatch.window().get(ticket).filter(|head| is_notable(head))?;
         let is_in_line = |handler| group.pool.with(|it| it.is_in_line(epoch, handler, ticket));
         let message = &head.message;
         let named = |name, text: Option<&str>| {
@@ -108,9 +108,9 @@ pub fn full_buffer(key: &str) -> String {
 
 /// The first ids of the messages beside `head` that wait for a retry.
 fn other_retries(dispatch: &Dispatch, head: &Entry) -> String {
-    let waits = |entry: &&Entry| matches!(entry.stage, Stage::Delayed(_));
-    let count = dispatch.delayed().saturating_sub(usize::from(waits(&head)));
-    let others = dispatch.window().iter().skip(1).map(|(_, entry)| entry).filter(waits);
+    let waits = |entry: &Entry| matches!(entry.stage, Stage::Delayed(_));
+    let count = dispatch.delayed().saturating_sub(usize::from(waits(head)));
+    let others = dispatch.window().iter().skip(1).map(|(_, entry)| entry).filter(|it| waits(it));
     let ids = Vec::from_iter(others.take(count.min(MOST_NAMED)).map(|it| quoted(it.message.id())));
     match count {
         0 => String::new(),

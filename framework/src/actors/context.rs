@@ -15,6 +15,7 @@ use crate::client::{Client, LivenessFile, RequestError, epoch_millis};
 use crate::config::{GroupPlan, Model, Order, Reader, StartFrom};
 use crate::filter::{FilterHooks, Interest, Router};
 use crate::flow::failure_log::FailureLog;
+use crate::flow::grid::Grid;
 use crate::flow::handover::Locking;
 use crate::flow::memory::GroupBudget;
 use crate::flow::request_failures::RequestFailures;
@@ -60,6 +61,10 @@ pub(crate) struct GroupContext {
 }
 
 impl GroupContext {
+    pub(super) fn grid(&self) -> Grid {
+        Grid(self.client.started())
+    }
+
     /// Finds the routes of the group's topics.
     pub(super) async fn new(
         parts: GroupParts,

@@ -77,10 +77,10 @@ impl GroupContext {
         &self,
         handler: usize,
         message: &Message,
-        decision: &Decision,
+        (decision, count): (&Decision, u32),
         shed: &mut ShedCount,
     ) {
-        self.pool.meters(handler).of(message).count_decision(decision);
+        self.pool.meters(handler).of(message).count_decision(decision, count);
         match decision {
             Decision::Shed => shed.skipped += 1,
             Decision::Retry { delay, reason } => {

@@ -27,7 +27,7 @@ pub fn carry_out(
     now: Instant,
 ) -> Option<String> {
     let Order { queue, offset, id, action, .. } = order;
-    let entry = dispatch.window().get(ticket).filter(|_| fate.allows(action))?;
+    let entry = dispatch.window().get(ticket).filter(|_| fate.allows(action))?.into_owned();
     match action {
         Action::Reset => None,
         Action::Retry => {
@@ -39,7 +39,7 @@ pub fn carry_out(
             // One that is with the scheduler is counted when it comes back.
             if let Some(handler) = entry.destination.handler.filter(|_| entry.stage != Stage::Out) {
                 let decision = Decision::GiveUp { reason: reason.clone() };
-                group.pool.meters(handler).of(&entry.message).count_decision(&decision);
+                group.pool.meters(handler).of(&entry.message).count_decision(&decision, 1);
             }
             Some(reason.clone())
         }

@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use futures::future::{BoxFuture, OptionFuture, join, join_all, try_join_all};
 use futures::{FutureExt, StreamExt};
+use tokio::runtime::LocalOptions;
 use tokio::runtime::{self, Handle};
 use tokio::sync::oneshot;
-use tokio::task::LocalSet;
 
 use super::handle::{self, Control};
 use super::outboxes::RunningOutbox;
@@ -67,9 +67,21 @@ impl AppSpec {
 
 impl Root {
     pub fn run_on_own_thread(self) -> io::Result<()> {
-        let actors = runtime::Builder::new_current_thread().enable_all().build()?;
-        let thread = std::thread::Builder::new().name("rocketmq-actors".into());
-        thread.spawn(move || LocalSet::new().block_on(&actors, self.run())).map(drop)
+        let (built, building) = std::sync::mpsc::channel();
+        // Under a `LocalSet`, each wake between the client and an actor would cost a system call.
+        let run = move || {
+            let mut builder = runtime::Builder::new_current_thread();
+            match builder.enable_all().build_local(LocalOptions::default()) {
+                Ok(actors) => {
+                    drop(built);
+                    // The task that `block_on` itself runs is woken at the same cost.
+                    let _ = actors.block_on(actors.spawn_local(self.run()));
+                }
+                Err(error) => drop(built.send(error)),
+            }
+        };
+        std::thread::Builder::new().name("rocketmq-actors".into()).spawn(run)?;
+        building.recv().map_or(Ok(()), Err)
     }
 
     pub async fn run(self) {

@@ -29,8 +29,8 @@ pub(super) const SILENCE: Duration = Duration::from_secs(15);
 const FIRST_OPAQUE: i32 = 1 << 30;
 const READ_BUFFER: usize = 64 * 1024;
 /// After this much the reader lets the receivers run, so that they can drop what does not fit
-/// their budget before more arrives.
-const YIELD_AFTER_BYTES: usize = 256 * 1024;
+/// their budget before more arrives. With less, a queue would be woken for each single reply.
+const YIELD_AFTER_BYTES: usize = 1 << 20;
 /// A larger write buffer is not kept for the next write.
 const KEPT_WRITE_BUFFER: usize = 64 * 1024;
 

@@ -61,6 +61,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use admin::{Admin, AdminError, TopicType};
@@ -131,6 +132,7 @@ struct Shared {
     secrets: secrets::Secrets,
     environment: Environment,
     runtime: Handle,
+    started: Instant,
     closed: CancellationToken,
     /// Has the routes of unsettled topics fetched without delay.
     unsettled: Notify,
@@ -148,7 +150,7 @@ struct State {
     connections: BTreeMap<Arc<str>, Arc<connection::Connection>>,
     name_servers: Arc<[String]>,
     /// Since when none of them answers.
-    name_servers_lost: Option<tokio::time::Instant>,
+    name_servers_lost: Option<Instant>,
     /// Those that did not answer their last request in time.
     failed_name_servers: std::collections::BTreeSet<String>,
     topics: BTreeMap<String, routes::Topic>,
@@ -185,6 +187,7 @@ impl Client {
                 plan,
                 environment,
                 runtime: Handle::current(),
+                started: Instant::now(),
                 closed,
                 unsettled: Notify::new(),
                 is_behind_proxy: OnceLock::new(),
@@ -237,6 +240,11 @@ impl Client {
 
     pub fn environment(&self) -> &Environment {
         &self.shared.environment
+    }
+
+    /// When it began to connect. All groups of an app have the same.
+    pub fn started(&self) -> Instant {
+        self.shared.started
     }
 
     /// Closes every connection and fails every request, for all handles.

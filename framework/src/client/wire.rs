@@ -6,8 +6,9 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::protocol::{Frame, frame_length};
 
-/// The most that is allocated on the peer's word alone. It covers an ordinary pull's reply.
-const FIRST_ALLOCATION: usize = 64 * 1024;
+/// The most that is allocated on the peer's word alone. It covers nearly every pull's reply,
+/// which would otherwise be copied as it grows.
+const FIRST_ALLOCATION: usize = 1 << 20;
 
 const GRPC_PORT: &str = "this port speaks gRPC; give the proxy's remoting port instead, which is \
                          its `remotingListenPort` and 8080 by default";

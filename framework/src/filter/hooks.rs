@@ -58,9 +58,6 @@ impl Gate {
 
     /// A filter that panics has not decided, so the message is kept.
     pub fn admits(&self, group: &str, message: &Message) -> bool {
-        if self.is_open() {
-            return true;
-        }
         // A filter that reads the body inflates it in this clone, and not in the buffer's.
         let message = &message.clone();
         let keeps = |hook: &Hook| {

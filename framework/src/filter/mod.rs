@@ -172,9 +172,9 @@ impl Router {
         message: &Message,
         others: &Coverage,
     ) -> Option<Destination> {
-        let defect = message.defect().map(Box::from);
         // The properties of its messages cannot be read, so no filter can tell whose they are.
         if !message.is_readable() {
+            let defect = message.known_defect().map(Box::from);
             return Some(Destination { handler: None, lane: !message.offset(), defect });
         }
         let handler = if source.is_retry() {
@@ -187,16 +187,28 @@ impl Router {
             self.claimant(source, message)
         };
         let defect = match handler.is_some() || others.keep(message) {
-            true => defect,
+            true if self.is_first_read_by_worker(source, handler) => {
+                message.known_defect().map(Box::from)
+            }
+            true => message.defect().map(Box::from),
             false if source.is_retry() => Some(no_handler(message).into()),
             false => return None,
         };
         Some(Destination { handler, lane: self.lane(message), defect })
     }
 
+    /// Whether the check of a body can be left to the worker, because nobody uses it earlier.
+    #[inline(always)]
+    fn is_first_read_by_worker(&self, source: &TopicFilter, handler: Option<usize>) -> bool {
+        handler.is_some_and(|handler| !self.has_filters(handler))
+            && !source.is_retry()
+            && !matches!(self.order_key, Some(OrderKey::Computed(_)))
+    }
+
     /// Whether the user's filters let the message through to its handler.
+    #[inline]
     pub fn admits(&self, handler: usize, message: &Message) -> bool {
-        self.gates[handler].admits(&self.group, message)
+        !self.has_filters(handler) || self.gates[handler].admits(&self.group, message)
     }
 
     pub fn has_filters(&self, handler: usize) -> bool {
@@ -220,6 +232,7 @@ impl Router {
         self.claimant(original, message)
     }
 
+    #[inline]
     fn claimant(&self, topic: &TopicFilter, message: &Message) -> Option<usize> {
         let takes = |claim: &&Claim| claim.takes(|| message.tag(), |sql| self.meets(sql, message));
         topic.claims.iter().find(takes).map(|claim| claim.handler)
@@ -246,8 +259,12 @@ impl Router {
         self.order_key.as_ref()?.of(message)
     }
 
+    #[inline]
     pub fn lane(&self, message: &Message) -> LaneId {
-        let Some(order_key) = &self.order_key else { return 0 };
+        self.order_key.as_ref().map_or(0, |order_key| self.lane_by(order_key, message))
+    }
+
+    fn lane_by(&self, order_key: &OrderKey, message: &Message) -> LaneId {
         let key = order_key.of(message);
         if key.is_none() && message.has_body() && !self.warned_of_missing_key.replace(true) {
             let fix = match order_key {

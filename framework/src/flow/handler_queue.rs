@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::batcher::Batcher;
 use super::breaker::Breaker;
 use super::pace::Pace;
+use super::run::FirstOfRun;
 use crate::config::{BatchPlan, HandlerPlan, ShedPlan};
 
 const SINGLE: BatchPlan = BatchPlan { size: 1, bytes: usize::MAX, wait: Duration::ZERO };
@@ -23,7 +24,7 @@ pub struct HandlerQueue<T> {
     pace: Pace,
 }
 
-impl<T> HandlerQueue<T> {
+impl<T: FirstOfRun> HandlerQueue<T> {
     pub fn new(plan: &HandlerPlan) -> Self {
         let (timeout, shed, running, breaker, passed_at, cap, pace) = Default::default();
         let mut queue = Self {

@@ -243,6 +243,18 @@ impl Account {
             .then(|| self.force(bytes))
     }
 
+    /// Sets `bytes` aside for a further reply, in the turn that [`Self::reserve`] has just granted.
+    ///
+    /// Where shares are small, few queues then move far, and not all of them a little. That saves
+    /// most of the commits, which cost more than the pulls.
+    pub fn reserve_in_turn(&self, bytes: usize) -> Option<Charge> {
+        let fits = self.books(|books, key| {
+            books.accounts[key].used + bytes
+                <= books.limit() / LEAST_REPLIES.max(books.groups.len())
+        });
+        fits.then(|| self.force(bytes))
+    }
+
     /// Charges `bytes` without asking, for a copy that frees more than it takes.
     pub fn force(&self, bytes: usize) -> Charge {
         self.books(|books, key| books.replace(key, 0, bytes));

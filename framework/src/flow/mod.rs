@@ -9,6 +9,9 @@
 //! workers to wake. A handler's [`breaker`] stops its calls when most fail, and the
 //! [`failure_log`] and [`request_failures`] keep the log short.
 //!
+//! On this way, messages that fare alike travel as one [`run`]. Ticks and commits fall on a
+//! common [`grid`].
+//!
 //! A group that receives by POP has [`leases`] in place of a backlog and a position.
 //!
 //! [`control`] and [`resets`] hold what the user has asked for, and [`health`] judges the status.
@@ -24,6 +27,7 @@ pub mod dispatch;
 pub mod failure_log;
 pub mod fate;
 pub mod gaps;
+pub mod grid;
 pub mod handler_queue;
 pub mod handover;
 pub mod health;
@@ -36,6 +40,7 @@ pub mod position;
 pub mod request_failures;
 pub mod resets;
 pub mod retry;
+pub mod run;
 pub mod scheduler;
 pub mod wakeups;
 

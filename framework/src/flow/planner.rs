@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// The most pulls in flight for one queue.
-const MAX_DEPTH: usize = 32;
+pub const MAX_DEPTH: usize = 32;
+/// Each reply allows so many more.
+const GROWTH: usize = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Pull {
@@ -100,7 +102,7 @@ impl<T> Planner<T> {
         if pull.count == self.batch_size && !pull.long_poll && until < self.end {
             self.stride = until - pull.offset;
         }
-        self.depth = (self.depth + 1).min(MAX_DEPTH);
+        self.depth = (self.depth + GROWTH).min(MAX_DEPTH);
         self.early.insert(pull.offset, (until, payload));
     }
 
@@ -130,9 +132,9 @@ impl<T> Planner<T> {
             .is_some()
     }
 
-    /// Takes back the pull that the last reply added, since more pulls would only wait.
+    /// Takes back the pulls that the last reply added, since more pulls would only wait.
     pub fn keep_depth(&mut self) {
-        self.depth = self.depth.saturating_sub(1).max(1);
+        self.depth = self.depth.saturating_sub(GROWTH).max(1);
     }
 
     /// Goes back to one pull at a time: a broker that is busy or failing gets fewer, not more.

@@ -7,7 +7,7 @@ mod breakers;
 mod direct;
 
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::task::Waker;
 use std::time::{Duration, SystemTime};
 
@@ -20,9 +20,10 @@ use super::batcher::BatchId;
 use super::breaker::CallNumber;
 use super::concurrency::{Governor, Sample};
 use super::handler_queue::HandlerQueue;
+use super::run::FirstOfRun;
 use super::wakeups::Wakeups;
 use crate::config::{GroupPlan, Order, Reader};
-use crate::outcome::{Outcome, Verdict, Verdicts};
+use crate::outcome::{Verdict, Verdicts};
 use crate::{Message, MessageQueue};
 
 /// Names a message within its epoch. For a queue it is the offset.
@@ -49,8 +50,37 @@ impl Permit {
 
 #[derive(Debug)]
 pub struct Completion {
-    pub ticket: Ticket,
+    pub first: Ticket,
+    /// Only successes come as several tickets in a row.
+    pub count: u32,
     pub verdict: Verdict,
+}
+
+impl Completion {
+    pub fn tickets(&self) -> RangeInclusive<Ticket> {
+        self.first..=self.first + u64::from(self.count - 1)
+    }
+}
+
+/// A message that waits for a call.
+struct Delivery {
+    epoch: EpochId,
+    ticket: Ticket,
+    message: Message,
+}
+
+impl FirstOfRun for Delivery {
+    #[inline(always)]
+    fn after(&self, distance: u32) -> Self {
+        let ticket = self.ticket + u64::from(distance);
+        Self { epoch: self.epoch, ticket, message: self.message.after(distance) }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, distance: u32) {
+        self.ticket += u64::from(distance);
+        self.message.advance(distance);
+    }
 }
 
 /// The messages of one handler call. A worker keeps one and has it refilled.
@@ -84,6 +114,8 @@ struct Epoch {
     /// What it has for a probe of each handler.
     offers: Vec<Option<Offer>>,
     completions: Vec<Completion>,
+    /// How many deliveries those stand for.
+    completed: usize,
     /// One of the completions is not a success.
     failed: bool,
     /// So many successes are worth a wake.
@@ -92,7 +124,7 @@ struct Epoch {
 }
 
 pub struct Scheduler {
-    queues: Vec<HandlerQueue<(EpochId, Ticket, Message)>>,
+    queues: Vec<HandlerQueue<Delivery>>,
     epochs: Slab<Epoch>,
     /// In an ordered group with handlers, replays wait here and not for a worker.
     pub replays: VecDeque<Replay>,
@@ -159,6 +191,7 @@ impl Scheduler {
             in_line: vec![0; self.queues.len()],
             offers: vec![None; self.queues.len()],
             completions: Vec::new(),
+            completed: 0,
             failed: false,
             enough: 1,
             waker: None,
@@ -185,12 +218,14 @@ impl Scheduler {
 
     fn withdraw_from(&mut self, handler: usize, is_chosen: impl Fn(EpochId) -> bool) {
         let batcher = &mut self.queues[handler].batcher;
-        for (of, ticket, _) in batcher.iter().filter(|(of, ..)| is_chosen(*of)) {
-            let epoch = &mut self.epochs[of.0];
-            epoch.in_line[handler] -= 1;
-            self.wakers.extend(epoch.complete(*ticket, Verdict::Interrupted));
+        for (first, count) in batcher.iter().filter(|(first, _)| is_chosen(first.epoch)) {
+            let epoch = &mut self.epochs[first.epoch.0];
+            epoch.in_line[handler] -= count as usize;
+            for ticket in (0..count).map(|distance| first.ticket + u64::from(distance)) {
+                self.wakers.extend(epoch.complete(ticket, Verdict::Interrupted));
+            }
         }
-        batcher.withdraw(|(of, ..)| is_chosen(*of));
+        batcher.withdraw(|delivery| is_chosen(delivery.epoch));
     }
 
     /// Tells where the epoch's queue ends and what time it is, which shedding goes by.
@@ -218,16 +253,22 @@ impl Scheduler {
     /// How many more deliveries the epoch should put in line for `handler`.
     ///
     /// Two rounds of calls keep the workers busy, and no queue waits long behind another. Each
-    /// epoch always gets its part of that. While calls return at once, `if_quick` may be in line.
+    /// epoch always gets its part of that. While calls are quick, up to `if_quick` may be in line.
     pub fn room_in_line(&self, epoch: EpochId, handler: usize, if_quick: usize) -> usize {
         let queue = &self.queues[handler];
         let mut wanted = queue.round(self.concurrency()).saturating_mul(2);
         let part = (wanted / self.epochs.len()).max(queue.batcher.size());
-        if self.wakeups.is_mostly_quick() && !queue.is_rate_limited() {
-            wanted = wanted.max(if_quick);
+        if self.takes_quick_calls(handler) {
+            wanted = wanted.max(if_quick.min(self.wakeups.quick_line()));
         }
         let own = self.in_line(epoch, handler);
         wanted.saturating_sub(queue.batcher.len()).max(part.saturating_sub(own))
+    }
+
+    /// Whether the calls of `handler` are quick, and may follow each other at once.
+    pub fn takes_quick_calls(&self, handler: usize) -> bool {
+        self.wakeups.is_mostly_quick()
+            && self.queues.get(handler).is_some_and(|it| !it.is_rate_limited())
     }
 
     /// How many messages that keep failing an epoch may have out. Together that is half the slots.
@@ -264,7 +305,22 @@ impl Scheduler {
         }
         let bytes = message.stored_len();
         self.epochs[epoch.0].in_line[handler] += 1;
-        self.queues[handler].batcher.push((epoch, ticket, message), bytes, now)
+        self.queues[handler].batcher.push(Delivery { epoch, ticket, message }, bytes, now)
+    }
+
+    /// Pushes the run of `count` messages that begins with this one. None of them is a replay.
+    pub fn push_run(
+        &mut self,
+        epoch: EpochId,
+        handler: usize,
+        (ticket, message): (Ticket, Message),
+        count: u32,
+        now: Instant,
+    ) {
+        self.epochs[epoch.0].in_line[handler] += count as usize;
+        let (first, batcher) =
+            (Delivery { epoch, ticket, message }, &mut self.queues[handler].batcher);
+        batcher.push_run(first, count, |delivery| delivery.message.stored_len(), now);
     }
 
     pub fn would_join(&self, handler: usize, batch: BatchId, message: &Message) -> bool {
@@ -281,15 +337,14 @@ impl Scheduler {
     pub fn collect(&mut self, epoch: EpochId, now: Instant) -> Vec<Completion> {
         self.conclude_probes(epoch, now);
         let state = &mut self.epochs[epoch.0];
-        let to_come = state.running + state.in_line.iter().sum::<usize>();
-        if state.completions.is_empty() {
-            state.completions.shrink_to(2 * to_come);
-            return Vec::new();
-        }
-        state.failed = false;
+        (state.failed, state.completed) = (false, 0);
         // The workers would otherwise grow it step by step, under the lock.
-        let room = Vec::with_capacity(state.completions.len().max(to_come));
-        std::mem::replace(&mut state.completions, room)
+        let to_come = state.running + state.in_line.iter().sum::<usize>();
+        let room = (2 * state.completions.len()).min(to_come);
+        match state.completions.is_empty() && to_come > 0 {
+            true => Vec::new(),
+            false => std::mem::replace(&mut state.completions, Vec::with_capacity(room)),
+        }
     }
 
     /// Has `waker` woken at the next failure, or at `enough` successes. True if they are here.
@@ -302,7 +357,10 @@ impl Scheduler {
 
     /// Whether the epoch's delivery still waits for a call of `handler`.
     pub fn is_in_line(&self, epoch: EpochId, handler: usize, ticket: Ticket) -> bool {
-        self.queues[handler].batcher.iter().any(|(of, it, _)| (*of, *it) == (epoch, ticket))
+        let mut runs = self.queues[handler].batcher.iter();
+        runs.any(|(first, count)| {
+            first.epoch == epoch && ticket.wrapping_sub(first.ticket) < count.into()
+        })
     }
 
     /// How many of the epoch's messages are inside a handler.
@@ -330,6 +388,7 @@ impl Scheduler {
     }
 
     /// How many calls of `handler` could start now.
+    #[inline(always)]
     fn startable_of(&self, handler: usize, now: Instant) -> usize {
         self.queues[handler].ready(now).min(self.room_for(handler))
     }
@@ -344,7 +403,7 @@ impl Scheduler {
     /// How many workers should look for a call now, beside those that have one.
     pub fn workers_wanted(&self, now: Instant) -> usize {
         let in_line = self.queues.iter().map(|queue| queue.batcher.ripe(now)).sum();
-        self.wakeups.wanted(self.startable(now), in_line, self.running, now)
+        self.startable(now).min(self.wakeups.wanted(in_line, self.running, now))
     }
 
     /// When time alone next makes a call startable.
@@ -355,12 +414,7 @@ impl Scheduler {
     /// Fills the empty `call` with the next to start. False if there is none.
     pub fn start(&mut self, call: &mut Call, now: Instant) -> bool {
         while call.messages.is_empty() {
-            let Some(handler) = (0..self.queues.len())
-                .filter(|handler| self.startable_of(*handler, now) > 0)
-                .min_by_key(|it| (self.queues[*it].running, *it <= self.last_served))
-            else {
-                return false;
-            };
+            let Some(handler) = self.next_handler(now) else { return false };
             (call.handler, self.last_served) = (handler, handler);
             self.fill(call, now);
         }
@@ -373,32 +427,51 @@ impl Scheduler {
         true
     }
 
-    /// Moves the handler's next batch into `call`, less the messages that may not or need not run.
-    fn fill(&mut self, call: &mut Call, now: Instant) {
-        let queue = &mut self.queues[call.handler];
-        let shed = queue.shed;
-        let oldest = shed.age.zip(self.clocks).and_then(|(age, (then, wall))| {
-            (wall + now.saturating_duration_since(then)).checked_sub(age)
-        });
-        for (id, ticket, message) in queue.batcher.take() {
-            let epoch = &mut self.epochs[id.0];
-            epoch.in_line[call.handler] -= 1;
-            if !epoch.permit.allows(now) {
-                self.wakers.extend(epoch.complete(ticket, Verdict::Interrupted));
-                continue;
-            }
-            let next = message.offset().saturating_add(1);
-            let is_stale = shed.lag.is_some_and(|lag| epoch.end.saturating_sub(next) > lag)
-                || oldest.is_some_and(|oldest| message.stored_at() < oldest);
-            // A lane's results must come in order, so none may overtake a message of this call.
-            if is_stale && call.tickets.iter().all(|(of, _)| *of != id) {
-                self.wakers.extend(epoch.complete(ticket, Verdict::Shed));
-            } else {
-                epoch.running += 1;
-                call.tickets.push((id, ticket));
-                call.messages.push(message);
+    /// Of those that can start a call, the one with the fewest running. Equals take turns.
+    #[inline(always)]
+    fn next_handler(&self, now: Instant) -> Option<usize> {
+        let mut next: Option<usize> = None;
+        for handler in (self.last_served + 1..self.queues.len()).chain(0..=self.last_served) {
+            let running = self.queues.get(handler)?.running;
+            if next.is_none_or(|next| running < self.queues[next].running)
+                && self.startable_of(handler, now) > 0
+            {
+                next = Some(handler);
             }
         }
+        next
+    }
+
+    /// Moves the handler's next batch into `call`, less the messages that may not or need not run.
+    #[inline(always)]
+    fn fill(&mut self, call: &mut Call, now: Instant) {
+        let queue = &mut self.queues[call.handler];
+        let shed = &queue.shed;
+        let oldest = shed.age.and_then(|age| {
+            let (then, wall) = self.clocks?;
+            (wall + now.saturating_duration_since(then)).checked_sub(age)
+        });
+        queue.batcher.take(
+            #[inline(always)]
+            |Delivery { epoch: id, ticket, message }| {
+                let epoch = &mut self.epochs[id.0];
+                epoch.in_line[call.handler] -= 1;
+                if !epoch.permit.allows(now) {
+                    return self.wakers.extend(epoch.complete(ticket, Verdict::Interrupted));
+                }
+                let lag = || epoch.end.saturating_sub(message.offset().saturating_add(1));
+                let is_stale = shed.lag.is_some_and(|most| lag() > most)
+                    || oldest.is_some_and(|oldest| message.stored_at() < oldest);
+                // A lane's results must come in order, so none may overtake a message of this call.
+                if is_stale && call.tickets.iter().all(|(of, _)| *of != id) {
+                    self.wakers.extend(epoch.complete(ticket, Verdict::Shed));
+                } else {
+                    epoch.running += 1;
+                    call.tickets.push((id, ticket));
+                    call.messages.push(message);
+                }
+            },
+        );
     }
 
     pub fn is_cancelled(&self, call: &Call) -> bool {
@@ -428,15 +501,15 @@ impl Scheduler {
         let items = tickets.into_iter().zip(call.left_out.drain(..));
         self.queues[call.handler]
             .batcher
-            .put_back(items.map(|((id, ticket), it)| (id, ticket, it)));
+            .put_back(items.map(|((epoch, ticket), message)| Delivery { epoch, ticket, message }));
     }
 
     /// Reports and empties `call`. True if that was the last call of an ended epoch.
-    pub fn finish(&mut self, call: &mut Call, verdicts: Verdicts, time: Range<Instant>) -> bool {
+    pub fn finish(&mut self, call: &mut Call, verdicts: &Verdicts, time: Range<Instant>) -> bool {
         let took = time.end - time.start;
         // The probes of an outage say nothing about the load that the handler can take.
         if !self.governor.is_fixed() && self.breaker(call.handler).opening().is_none() {
-            let (success, contended) = (success(&verdicts), self.room_for(call.handler) == 0);
+            let (success, contended) = (success(verdicts), self.room_for(call.handler) == 0);
             self.governor.observe(&Sample { started: time.start, took, success, contended });
         }
         self.running -= 1;
@@ -444,9 +517,9 @@ impl Scheduler {
         self.queues[call.handler].running -= 1;
 
         let called = call.messages.len();
-        let failures = (!Self::has_passed(&verdicts)).then(|| self.failures(call, &verdicts));
+        let failures = (!Self::has_passed(verdicts)).then(|| self.failures(call, verdicts));
         if !call.left_out.is_empty() {
-            self.put_back(call, &verdicts, time.end);
+            self.put_back(call, verdicts, time.end);
         }
         let mut quieted = false;
         call.messages.clear();
@@ -464,7 +537,7 @@ impl Scheduler {
         // This comes last, since an opening gives back what follows these messages in their lanes.
         match failures {
             None => self.note_pass(call, time.end),
-            Some(failures) => self.note_failure(call, &failures, &verdicts, time.end),
+            Some(failures) => self.note_failure(call, &failures, verdicts, time.end),
         }
         quieted
     }
@@ -480,12 +553,24 @@ fn success(verdicts: &Verdicts) -> f64 {
 impl Epoch {
     #[inline(always)]
     fn complete(&mut self, ticket: Ticket, verdict: Verdict) -> Option<Waker> {
-        self.failed |= !matches!(verdict, Verdict::Returned(Outcome::Done));
-        self.completions.push(Completion { ticket, verdict });
+        self.failed |= !verdict.is_done();
+        self.completed += 1;
+        match self.completions.last_mut() {
+            Some(last)
+                if verdict.is_done()
+                    && last.verdict.is_done()
+                    && ticket.checked_sub(last.first) == Some(last.count.into()) =>
+            {
+                last.count += 1;
+                // A success owns nothing, and its drop would be a call.
+                std::mem::forget(verdict);
+            }
+            _ => self.completions.push(Completion { first: ticket, count: 1, verdict }),
+        }
         if self.has_news() { self.waker.take() } else { None }
     }
 
     fn has_news(&self) -> bool {
-        self.failed || self.completions.len() >= self.enough
+        self.failed || self.completed >= self.enough
     }
 }

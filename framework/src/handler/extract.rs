@@ -184,9 +184,14 @@ impl Message {
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, Rejection> {
         // Windows tools and .NET writers put a byte order mark in front.
         let json = self.body().strip_prefix("\u{feff}".as_bytes()).unwrap_or(self.body());
-        serde_json::from_slice(json).map_err(|error| {
-            text(self.body()).err().unwrap_or_else(|| Rejection::undecodable(error))
-        })
+        // One check of the whole text is faster than the parser's check of each string.
+        match str::from_utf8(json) {
+            Ok(json) => serde_json::from_str(json).map_err(Rejection::undecodable),
+            // The bad bytes may be in a field that `T` does not read.
+            Err(_) => serde_json::from_slice(json).map_err(|error| {
+                text(self.body()).err().unwrap_or_else(|| Rejection::undecodable(error))
+            }),
+        }
     }
 }
 

@@ -12,11 +12,19 @@ use crate::protocol::compression::{self, Inflated};
 
 impl Message {
     /// Whether the body has to be inflated before it can be read.
+    #[inline]
     pub(crate) fn is_compressed(&self) -> bool {
         self.record().codec.is_some()
     }
 
+    /// Whether a handler can have the body as it is stored. This checks it against its checksum.
+    #[inline]
+    pub(crate) fn is_plain_and_sound(&self) -> bool {
+        !self.is_compressed() && self.defect().is_none()
+    }
+
     /// The length of the body as the broker stores it. Unlike `body`, this never inflates it.
+    #[inline]
     pub(crate) fn stored_len(&self) -> usize {
         self.stored_bytes().len()
     }
@@ -38,11 +46,11 @@ impl Message {
         &self,
         capacity_for: impl FnMut(usize) -> Option<usize>,
     ) -> Result<usize, &str> {
-        if let Some(defect) = self.defect() {
-            return Err(defect);
-        }
         if let Some(body) = self.inflated.get() {
             return Ok(body.len());
+        }
+        if let Some(defect) = self.defect() {
+            return Err(defect);
         }
         let (record, stored) = (self.record(), self.stored_bytes());
         let Some(codec) = record.codec else { return Ok(stored.len()) };
@@ -51,11 +59,12 @@ impl Message {
                 Ok(self.inflated.get_or_init(|| Arc::new(body.into())).len())
             }
             Ok(Inflated::Length(length)) => Ok(length),
-            Err(error) => Err(record.defect.get_or_init(|| error.to_string().into())),
+            Err(error) => Err(record.note_defect(error)),
         }
     }
 
     /// Lets go of the inflated body.
+    #[inline]
     pub(crate) fn deflate(&mut self) {
         self.inflated.take();
     }
@@ -68,6 +77,7 @@ impl Message {
         self.inflated.get().map(Arc::as_ref)
     }
 
+    #[inline]
     pub(super) fn stored_bytes(&self) -> &[u8] {
         self.record().body.get(&self.reply.frame)
     }

@@ -81,8 +81,8 @@ impl MessageBuilder {
     /// Makes the message.
     pub fn build(self) -> Message {
         let record = Record {
-            body: Part::Owned(self.body),
-            properties: Part::Owned(properties::encode(&self.properties).into()),
+            body: Part::owned(self.body),
+            properties: Part::owned(properties::encode(&self.properties)),
             offset: self.offset,
             commit_log_offset: self.offset,
             ..Record::default()

@@ -48,9 +48,10 @@ pub(crate) enum Stop {
     Broken(DecodeError),
 }
 
-/// Decodes the body of a pull's reply. A message whose body is bad comes back with a defect.
+/// Decodes the body of a pull's reply.
 ///
-/// Only inner batches are inflated here. Any other body is inflated when it is read.
+/// Only inner batches are checked and inflated here. Any other body is left to whoever reads it,
+/// which is usually a worker: see [`Message::defect`].
 pub(crate) fn decode(body: Bytes, queue: &MessageQueue, options: &DecodeOptions<'_>) -> Decoded {
     let mut reader = Reader::new(&body);
     let mut unpacker =
@@ -63,9 +64,9 @@ pub(crate) fn decode(body: Bytes, queue: &MessageQueue, options: &DecodeOptions<
             Ok((record, _)) if unpacker.inflated_bytes >= INFLATION_LIMIT => {
                 stop = Some(Stop::Full { next: end_of(&records).unwrap_or(record.offset) });
             }
-            Ok((record, claims)) => {
+            Ok((record, _)) => {
                 records.push(record);
-                unpacker.unpack_last(&mut records, claims.checksum);
+                unpacker.unpack_last(&mut records);
             }
             Err(error) => {
                 stop = Some(Stop::Broken(DecodeError::new(format_args!(
@@ -136,21 +137,20 @@ pub(crate) fn unreadable(
 ) -> Vec<Message> {
     let id = format!("{queue}@{offset}");
     let record = Record {
-        body: Part::Owned(bytes),
-        properties: Part::Owned(properties::encode([(properties::UNIQ_KEY, &id)]).into()),
+        body: Part::owned(bytes),
+        properties: Part::owned(properties::encode([(properties::UNIQ_KEY, &id)])),
         offset,
         // As with a damaged batch, no filter can tell whose it is.
         is_inner: true,
-        defect: Box::<str>::from(format!("the stored record {id} is damaged: {cause}")).into(),
         ..Record::default()
     };
+    record.note_defect(format_args!("the stored record {id} is damaged: {cause}"));
     Reply::new(queue.clone(), Bytes::new(), vec![record]).into_messages()
 }
 
 /// Stands for a message of which only the topic and the properties are known.
 pub(crate) fn outline(topic: &str, properties: &str) -> Message {
-    let record =
-        Record { properties: Part::Owned(properties.to_owned().into()), ..Record::default() };
+    let record = Record { properties: Part::owned(properties.to_owned()), ..Record::default() };
     Reply::new(MessageQueue::new(topic, "", 0), Bytes::new(), vec![record]).into_message()
 }
 
@@ -158,8 +158,24 @@ pub(crate) fn outline(topic: &str, properties: &str) -> Message {
 ///
 /// Nothing checks the offset of a record that is left out, so going on there could skip some.
 fn end_of(records: &[Record]) -> Option<u64> {
-    let last = records.last().filter(|last| !last.is_inner || last.defect.get().is_none())?;
+    let last = records.last().filter(|last| !last.is_inner || last.defect().is_none())?;
     Some(last.offset + 1)
+}
+
+/// Unlike the standard one, this does not go through the last bytes one by one.
+#[inline(always)]
+fn is_ascii(text: &[u8]) -> bool {
+    let Some(last) = text.last_chunk() else { return text.is_ascii() };
+    let words = text.as_chunks().0.iter().map(|word| u128::from_ne_bytes(*word));
+    words.fold(u128::from_ne_bytes(*last), |bits, word| bits | word)
+        & u128::from_ne_bytes([0x80; 16])
+        == 0
+}
+
+/// A checksum of 0 is what Java's encoder writes where nobody has set one.
+#[inline]
+pub(super) fn matches_checksum(record: &Record, frame: &[u8]) -> bool {
+    record.checksum == 0 || record.checksum == stored::checksum(record.body.get(frame))
 }
 
 /// Turns records as stored into records as a handler sees them.
@@ -171,46 +187,39 @@ struct Unpacker<'a> {
 
 impl Unpacker<'_> {
     /// It works in place, because moving a record costs as much as reading it.
-    fn unpack_last(&mut self, records: &mut Vec<Record>, checksum: u32) {
+    fn unpack_last(&mut self, records: &mut Vec<Record>) {
         let Some(record) = records.last_mut() else { return };
         record.is_inner = record.sys_flag & sys_flag::INNER_BATCH == sys_flag::INNER_BATCH;
         record.sys_flag &=
             !(sys_flag::INNER_BATCH | sys_flag::BORN_HOST_V6 | sys_flag::STORE_HOST_V6);
         self.repair_properties(record);
-        match self.open(record, checksum) {
+        match self.open(record) {
             Ok(None) => self.check_size(record),
             Ok(Some(entries)) => self.replace_last(records, entries),
-            Err(defect) => _ = record.defect.get_or_init(|| defect.to_string().into()),
+            Err(defect) => _ = record.note_defect(defect),
         }
     }
 
     fn repair_properties(&mut self, record: &mut Record) {
         let text = record.properties.get(self.frame);
-        // Unlike `is_ascii`, this does not go through the last 31 bytes one by one.
-        let is_ascii = text.iter().fold(0_u8, |bits, byte| bits | byte).is_ascii();
-        if !is_ascii && str::from_utf8(text).is_err() {
+        if !is_ascii(text) && str::from_utf8(text).is_err() {
             let repaired = String::from_utf8_lossy(text).into_owned();
             self.inflated_bytes += repaired.len();
-            record.properties = Part::Owned(repaired.into());
+            record.properties = Part::owned(repaired);
         }
     }
 
-    /// Checks the body, and returns its entries if it is an inner batch.
-    fn open(
-        &mut self,
-        record: &mut Record,
-        checksum: u32,
-    ) -> Result<Option<Vec<batch::Entry>>, DecodeError> {
-        let body = record.body.get(self.frame);
-        // 0 is what Java's encoder writes for a message whose checksum nobody set.
-        if checksum != 0 && checksum != stored::checksum(body) {
+    /// Returns the body's entries if it is an inner batch.
+    fn open(&mut self, record: &mut Record) -> Result<Option<Vec<batch::Entry>>, DecodeError> {
+        if record.is_inner && !matches_checksum(record, self.frame) {
             return Err(DecodeError::new(BAD_CHECKSUM));
         }
+        let body = record.body.get(self.frame);
         match Codec::of(record.sys_flag)? {
             Some(codec) if record.is_inner => {
                 let batch = compression::decompress(codec, body, self.max_body_size)?;
                 self.inflated_bytes += batch.len();
-                record.body = Part::Owned(batch.into());
+                (record.body, record.checksum) = (Part::owned(batch), 0);
             }
             Some(codec) => {
                 record.codec = Some(codec);
@@ -225,10 +234,11 @@ impl Unpacker<'_> {
     fn replace_last(&mut self, records: &mut Vec<Record>, entries: Vec<batch::Entry>) {
         let Some(outer) = records.pop() else { return };
         for (entry, offset) in entries.into_iter().zip(outer.offset..) {
-            self.inflated_bytes += size_of::<Record>() + entry.properties.len();
+            self.inflated_bytes += size_of::<(Record, Bytes, Bytes)>() + entry.properties.len();
             let record = Record {
-                body: Part::Owned(entry.body),
-                properties: Part::Owned(entry.properties.into()),
+                body: Part::owned(entry.body),
+                properties: Part::owned(entry.properties),
+                checksum: 0,
                 flag: entry.flag,
                 offset,
                 ..outer.clone()
@@ -241,10 +251,13 @@ impl Unpacker<'_> {
     fn check_size(&self, record: &Record) {
         let (size, limit) = (record.body.get(self.frame).len(), self.max_body_size);
         if size > limit && record.codec.is_none() {
-            let defect = format!(
+            // Raising the limit would not help a body that is damaged too.
+            if !matches_checksum(record, self.frame) {
+                record.note_defect(BAD_CHECKSUM);
+            }
+            record.note_defect(format_args!(
                 "the body has {size} bytes, more than {limit}; raise `max_body_size` to accept it"
-            );
-            record.defect.get_or_init(|| defect.into());
+            ));
         }
     }
 }

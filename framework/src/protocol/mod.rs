@@ -26,7 +26,9 @@ pub(crate) use frame::{Frame, MAX_FRAME, frame_length};
 pub(crate) use names::*;
 pub(crate) use namespace::Namespace;
 pub(crate) use reader::Reader;
-pub(crate) use record::{Part, Record, offset_id};
+#[cfg(feature = "embedded")]
+pub(crate) use record::offset_id;
+pub(crate) use record::{Part, Record};
 
 /// Bytes from a peer that do not follow the protocol. Text quoted from them is escaped.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

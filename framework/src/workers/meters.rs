@@ -52,6 +52,7 @@ impl HandlerMeters {
     }
 
     /// The time of a batch counts for the topic of its first message.
+    #[inline]
     pub fn record_call(
         meters: &ByTopic<Self>,
         messages: &[Message],
@@ -87,12 +88,12 @@ impl HandlerMeters {
         });
     }
 
-    pub fn count_decision(&self, decision: &Decision) {
+    pub fn count_decision(&self, decision: &Decision, count: u32) {
         match decision {
-            Decision::Done => self.done.increment(1),
-            Decision::Shed => self.shed.increment(1),
-            Decision::Retry { .. } => self.retried.increment(1),
-            Decision::GiveUp { .. } => self.dead_lettered.increment(1),
+            Decision::Done => self.done.increment(count.into()),
+            Decision::Shed => self.shed.increment(count.into()),
+            Decision::Retry { .. } => self.retried.increment(count.into()),
+            Decision::GiveUp { .. } => self.dead_lettered.increment(count.into()),
             Decision::Repeat | Decision::Spare { .. } | Decision::Doubt { .. } => {}
         }
     }

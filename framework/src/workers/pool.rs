@@ -38,8 +38,10 @@ pub(crate) struct Pool(Arc<Shared>);
 impl Pool {
     /// `handlers` are in the order of the plan's.
     pub fn new(plan: &GroupPlan, handlers: Vec<Arc<Chain>>, runtime: Handle) -> Self {
+        let mut scheduler = Scheduler::new(plan);
+        scheduler.wakeups.threads = runtime.metrics().num_workers();
         let state = PoolState {
-            scheduler: Scheduler::new(plan),
+            scheduler,
             workers: Vec::new(),
             idle: Vec::new(),
             waking: 0,

@@ -48,6 +48,7 @@ impl Shared {
     }
 
     /// Counts and traces a call that has ended.
+    #[inline]
     pub fn record(&self, call: &Call, verdicts: &Verdicts, took: Duration) {
         HandlerMeters::record_call(&self.meters[call.handler], &call.messages, verdicts, took);
         for observe in self.observers.get().into_iter().flatten() {

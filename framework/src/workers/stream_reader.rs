@@ -84,7 +84,7 @@ impl StreamReader {
         let verdicts = Verdicts::All(verdict.clone());
         self.pool.record(&call, &verdicts, time.end - time.start);
         let scheduler = &mut self.pool.state.lock().scheduler;
-        if scheduler.finish(&mut call, verdicts, time) {
+        if scheduler.finish(&mut call, &verdicts, time) {
             self.pool.quieted.notify_waiters();
         }
         scheduler.wakers.drain(..).for_each(Waker::wake);

@@ -68,6 +68,7 @@ impl TimeSlice {
     }
 
     /// Whether the worker has to yield before it takes a call. If so, its slice ends.
+    #[inline]
     pub fn must_yield(&mut self, overruns: &mut Overruns, now: Instant) -> bool {
         if let Some(served) = self.yielded_for.take() {
             overruns.open.retain(|overrun| *overrun != served);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -27,6 +27,7 @@ use crate::{Message, Outcome, Reply, otel};
 const PERMIT_CHECK: Duration = Duration::from_millis(100);
 /// Waiting this long to begin is worth a warning.
 const LONG_WAIT: Duration = Duration::from_secs(60);
+const DONE: Verdicts = Verdicts::All(Verdict::Returned(Outcome::Done));
 
 pub(super) struct Worker {
     pool: Arc<Shared>,
@@ -34,6 +35,8 @@ pub(super) struct Worker {
     number: usize,
     signals: Arc<Signals>,
     call: Call,
+    /// Those of `call`. They are kept here, since passing them on costs a quick call too much.
+    verdicts: Verdicts,
     slice: TimeSlice,
     /// Kept between calls: moving a timer to a later time takes no lock.
     timer: Option<Pin<Box<Sleep>>>,
@@ -61,6 +64,7 @@ impl Worker {
             number,
             signals,
             call: Call::default(),
+            verdicts: DONE,
             slice: TimeSlice::default(),
             timer: None,
             spare: SpareVisit::default(),
@@ -74,17 +78,20 @@ impl Worker {
             match self.exchange(finished.take(), now) {
                 Next::Call { started, quick } => {
                     self.slice.call_starts(started);
-                    let (verdicts, time) = match &self.pool.handlers[self.call.handler].permits {
-                        // It is boxed, so that other calls do not pay for the size of its future.
-                        Some(permits) => {
-                            Box::pin(self.call_with_permit(permits.clone(), started, quick)).await
+                    let time = match &self.pool.handlers[self.call.handler].permits {
+                        None if self.call.messages.iter().all(Message::is_plain_and_sound) => {
+                            started..self.make_call(started, quick).await
                         }
-                        None => self.call_and_record(started, quick).await,
+                        // It is boxed, so that other calls do not pay for the size of its future.
+                        permits => {
+                            Box::pin(self.prepare_and_call(permits.clone(), started, quick)).await
+                        }
                     };
                     now = time.end;
-                    finished = Some((verdicts, time));
-                    // With no budget left this would yield before the call is reported.
-                    if coop::has_budget_remaining() {
+                    finished = Some(time);
+                    // A paused clock never ends a slice, so there tokio's budget does. With none
+                    // left, this would yield before the call is reported.
+                    if now == started && coop::has_budget_remaining() {
                         coop::consume_budget().await;
                     }
                 }
@@ -104,11 +111,12 @@ impl Worker {
     }
 
     /// Reports the call that has finished, if any, and takes the next, under one lock.
-    fn exchange(&mut self, finished: Option<(Verdicts, Range<Instant>)>, now: Instant) -> Next {
+    #[inline(always)]
+    fn exchange(&mut self, finished: Option<Range<Instant>>, now: Instant) -> Next {
         let mut state = self.pool.state.lock();
         match finished {
-            Some((verdicts, time)) => {
-                if state.scheduler.finish(&mut self.call, verdicts, time) {
+            Some(time) => {
+                if state.scheduler.finish(&mut self.call, &self.verdicts, time) {
                     self.pool.quieted.notify_waiters();
                 }
             }
@@ -133,19 +141,26 @@ impl Worker {
             now,
             self.call.timeout,
         ));
-        self.wakers.append(&mut state.scheduler.wakers);
-        drop(state);
-        self.wakers.drain(..).for_each(Waker::wake);
+        if !state.scheduler.wakers.is_empty() {
+            self.wakers.append(&mut state.scheduler.wakers);
+            drop(state);
+            self.wakers.drain(..).for_each(Waker::wake);
+        }
+        if !matches!(&self.verdicts, Verdicts::All(verdict) if verdict.is_done()) {
+            self.verdicts = DONE;
+        }
         next
     }
 
-    /// Makes a call that needs a database connection. Waiting for one is no part of its time.
-    async fn call_with_permit(
+    /// Makes a call that needs a database connection, or has bodies that are not plain and sound.
+    /// Waiting for a connection is no part of its time.
+    async fn prepare_and_call(
         &mut self,
-        permits: Arc<Semaphore>,
+        permits: Option<Arc<Semaphore>>,
         mut started: Instant,
         quick: bool,
-    ) -> (Verdicts, Range<Instant>) {
+    ) -> Range<Instant> {
+        let Some(permits) = permits else { return self.inflate_and_call(started, quick).await };
         let mut permit = permits.try_acquire().ok();
         if permit.is_none() {
             before_waiting(&self.pool, &mut self.slice, quick);
@@ -154,32 +169,19 @@ impl Worker {
                 self.wait_for("a connection", reason, permits.acquire()).await.and_then(Result::ok);
             started = Instant::now();
             if permit.is_none() {
-                return (Verdicts::All(Verdict::Interrupted), started..started);
+                self.verdicts = Verdicts::All(Verdict::Interrupted);
+                return started..started;
             }
             self.slice.call_starts(started);
         }
-        self.call_and_record(started, quick).await
-    }
-
-    async fn call_and_record(
-        &mut self,
-        started: Instant,
-        quick: bool,
-    ) -> (Verdicts, Range<Instant>) {
-        if self.call.messages.iter().any(Message::is_compressed) {
-            return Box::pin(self.inflate_and_call(started, quick)).await;
+        match self.call.messages.iter().all(Message::is_plain_and_sound) {
+            true => started..self.make_call(started, quick).await,
+            false => self.inflate_and_call(started, quick).await,
         }
-        let (verdicts, ended) = self.make_call(started, quick).await;
-        self.pool.record(&self.call, &verdicts, ended - started);
-        (verdicts, started..ended)
     }
 
-    /// Makes a call that has compressed bodies. They are inflated only while it runs.
-    async fn inflate_and_call(
-        &mut self,
-        mut started: Instant,
-        quick: bool,
-    ) -> (Verdicts, Range<Instant>) {
+    /// Makes a call that has compressed or damaged bodies. They are inflated only while it runs.
+    async fn inflate_and_call(&mut self, mut started: Instant, quick: bool) -> Range<Instant> {
         let Call { messages, left_out, batch_bytes, handler, .. } = &mut self.call;
         let fitting = Fitting::inflate(messages, *batch_bytes, self.pool.body_memory());
         left_out.extend(messages.drain(fitting.as_ref().map_or(1, Fitting::count)..));
@@ -188,7 +190,8 @@ impl Worker {
             Err(defect) => {
                 let verdict = Verdict::Damaged(defect);
                 self.pool.meters[*handler].of(&messages[0]).count_failure(&verdict);
-                return (Verdicts::All(verdict), started..Instant::now());
+                self.verdicts = Verdicts::All(verdict);
+                return started..Instant::now();
             }
         };
         if fitting.reservation.is_none() {
@@ -199,19 +202,18 @@ impl Worker {
             fitting.reservation = self.wait_for("memory", reason, reserving).await;
             started = Instant::now();
             if fitting.reservation.is_none() {
-                return (Verdicts::All(Verdict::Interrupted), started..started);
+                self.verdicts = Verdicts::All(Verdict::Interrupted);
+                return started..started;
             }
             self.slice.call_starts(started);
             fitting.inflate_reserved(&self.call.messages);
         }
-        let inflated = Instant::now();
-        let (verdicts, ended) = self.make_call(inflated, quick).await;
+        let ended = self.make_call(Instant::now(), quick).await;
         self.call.messages.iter_mut().for_each(Message::deflate);
         self.spare = SpareVisit::default();
         drop(fitting);
-        self.pool.record(&self.call, &verdicts, ended - inflated);
         // The scheduler counts the inflating too, since that is work for more workers to share.
-        (verdicts, started..ended)
+        started..ended
     }
 
     /// `None` if the call may no longer begin, for example because its queue was paused meanwhile.
@@ -242,28 +244,38 @@ impl Worker {
         state.scheduler.may_begin(&self.call, now).then_some(gained)
     }
 
-    /// Gives the call's verdicts, and the time at which it ended.
-    async fn make_call(&mut self, started: Instant, quick: bool) -> (Verdicts, Instant) {
+    /// Sets the call's verdicts and records it. Gives the time at which it ended.
+    async fn make_call(&mut self, started: Instant, quick: bool) -> Instant {
         // The panic is caught outside the timeout, which also catches one in a `Drop`.
-        let span = self.span();
-        let answer = AssertUnwindSafe(self.invoke(started, quick, &span)).catch_unwind().await;
-        let ended = Instant::now();
+        let span = otel::may_trace_calls().then(|| self.span());
+        let answer = {
+            let invoking = pin!(self.invoke(started, quick, span.as_ref()));
+            AssertUnwindSafe(invoking).catch_unwind().await
+        };
         let mut answer = answer.unwrap_or_else(|panic| Verdict::from_panic(&*panic).into());
-        if answer.is_done() {
-            return (Verdicts::All(Verdict::Returned(Outcome::Done)), ended);
+        if !answer.is_done() {
+            let span = span.unwrap_or_else(Span::none);
+            match answer.take_reply() {
+                Some(reply) => {
+                    Box::pin(self.send_reply(reply, quick).instrument(span)).await;
+                    self.verdicts = answer.into_parts().0;
+                }
+                None => self.take_verdicts(answer.into_parts().0, &span),
+            }
         }
-        if let Some(reply) = answer.take_reply() {
-            Box::pin(self.send_reply(reply, quick).instrument(span)).await;
-            return (answer.into_parts().0, Instant::now());
-        }
-        let (verdicts, _) = answer.into_parts();
-        otel::finish(&span, &verdicts);
+        let ended = Instant::now();
+        self.pool.record(&self.call, &self.verdicts, ended - started);
+        ended
+    }
+
+    fn take_verdicts(&mut self, verdicts: Verdicts, span: &Span) {
+        otel::finish(span, &verdicts);
         if verdicts.as_slice().iter().any(Verdict::is_failure) {
             let chain = &self.pool.handlers[self.call.handler];
             let keys = self.call.messages.iter().map(|it| chain.key_of(it).map(String::from));
             self.call.keys = keys.collect();
         }
-        (verdicts, ended)
+        self.verdicts = verdicts;
     }
 
     /// It runs outside the call's timeout, so that a slow broker does not make the work repeat.
@@ -280,14 +292,17 @@ impl Worker {
         }
     }
 
-    async fn invoke(&mut self, started: Instant, quick: bool, span: &Span) -> Answer {
+    async fn invoke(&mut self, started: Instant, quick: bool, span: Option<&Span>) -> Answer {
         let timeout = self.call.timeout;
         let (chain, deadline) = (&self.pool.handlers[self.call.handler], started + timeout);
-        let running = span.in_scope(|| chain.call(&self.call.messages, deadline, &mut self.spare));
-        let mut running = running.instrument(span.clone());
+        let entered = span.map(Span::enter);
+        let mut running = chain.call(&self.call.messages, deadline, &mut self.spare);
+        // This never waits, so the span is left before any other task runs.
         if let Some(answer) = poll_immediate(&mut running).await {
             return answer;
         }
+        drop(entered);
+        let running = running.instrument(span.cloned().unwrap_or_else(Span::none));
         before_waiting(&self.pool, &mut self.slice, quick);
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
         timer.as_mut().reset(deadline);
@@ -335,7 +350,8 @@ impl Drop for Worker {
         self.pool.closed.cancel();
         if !self.call.messages.is_empty() {
             let now = Instant::now();
-            self.exchange(Some((Verdicts::All(Verdict::Interrupted), now..now)), now);
+            self.verdicts = Verdicts::All(Verdict::Interrupted);
+            self.exchange(Some(now..now), now);
         }
     }
 }

@@ -181,6 +181,7 @@ impl QueueContext {
     pub fn position_settings(&self) -> Settings {
         Settings {
             commit_interval: self.plan().commit_interval,
+            grid: self.group.grid(),
             idle_interval: self.idling().offset_check,
             is_on_broker: self.group.offsets.on_broker,
         }

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::context::QueueContext;
 use super::hand_backs::HandBacks;
-use super::reads::{Reads, Scope};
+use super::reads::{ENOUGH, Reads, Scope};
 use crate::Message;
 use crate::actors::drive::earliest;
 use crate::actors::failures::ShedCount;
@@ -24,6 +24,8 @@ use crate::telemetry::QueueMeters;
 
 /// How soon finished calls are collected when nothing waits for them but the commit.
 const BUSY_TICK: Duration = Duration::from_millis(25);
+/// The same while calls are slow, and their results wake the actor anyway.
+const WATCHED_TICK: Duration = Duration::from_millis(100);
 const IDLE_TICK: Duration = Duration::from_millis(500);
 
 pub struct QueueEpoch {
@@ -46,6 +48,8 @@ pub struct QueueEpoch {
     moved: (u64, Instant),
     shed: ShedCount,
     tick_at: Instant,
+    /// Whether the calls of all its handlers were quick at the last step.
+    is_quick: bool,
 }
 
 impl QueueEpoch {
@@ -76,6 +80,7 @@ impl QueueEpoch {
             moved: (offset, now),
             shed: ShedCount::new(now),
             tick_at: now,
+            is_quick: false,
         }
     }
 
@@ -237,14 +242,16 @@ impl QueueEpoch {
             self.report_shed(now);
         }
         self.backlog.tick(now);
-        let scope =
-            Scope { until: self.ceiling, paused, knows_oldest: self.backlog.oldest().is_some() };
+        let scope = Scope { until: self.ceiling, paused, is_quick: self.is_quick };
         let mut busy = self.reads.step(&mut self.backlog, position, scope, cx, now)?;
 
         let QueueContext { group, account, topic_state, .. } = &*self.context;
         let (wall, is_starved) = (group.client.environment().now(), self.reads.limit().is_some());
         let mut pressure =
             Pressure { paused, others_wait: account.keeps_others_waiting(), ..Pressure::default() };
+        let mut busy_tick = BUSY_TICK;
+        let wanted =
+            (self.reads.limit() == Some(ENOUGH)).then(|| self.reads.wanted_ahead(&self.backlog));
         group.pool.feed(now, |scheduler| {
             let dispatch = &mut self.backlog.dispatch;
             scheduler.set_present(self.id, self.reads.end, (now, wall));
@@ -260,11 +267,15 @@ impl QueueEpoch {
                 () if is_starved || dispatch.next_ready().is_some() => dispatch.in_flight() / 4,
                 () => usize::MAX,
             };
+            if enough < usize::MAX && !scheduler.wakeups.is_mostly_quick() {
+                busy_tick = WATCHED_TICK;
+            }
             // The second read may have waited for those that were ready.
             busy |= had_ready
                 && dispatch.next_ready().is_none()
                 && self.backlog.lowest_dropped().is_some();
             busy |= scheduler.watch(self.id, cx.waker(), enough);
+            self.is_quick = self.backlog.takes_quick_calls(scheduler);
             pressure.lacks_work = is_starved && permitted && self.backlog.lacks_work(scheduler);
             pressure.calls_may_last =
                 scheduler.running(self.id) > 0 || !scheduler.wakeups.is_mostly_quick();
@@ -272,6 +283,8 @@ impl QueueEpoch {
                 && account.used() > account.share()
                 && self.backlog.has_idle_slots(scheduler);
         });
+        // What has gone to the scheduler may have made another pull worth while.
+        busy |= wanted.is_some_and(|wanted| wanted != self.reads.wanted_ahead(&self.backlog));
         // What the broker has lost cannot be read again.
         if !position.is_rewinding() {
             let limit = || limits::bytes(&self.context.plan(), topic_state.pulling.get());
@@ -292,18 +305,21 @@ impl QueueEpoch {
         }
 
         let dispatch = &self.backlog.dispatch;
-        let tick =
-            if dispatch.in_flight() > 0 || dispatch.is_giving_up() { BUSY_TICK } else { IDLE_TICK };
+        let tick = match () {
+            () if dispatch.is_giving_up() => BUSY_TICK,
+            () if dispatch.in_flight() > 0 => busy_tick,
+            () => IDLE_TICK,
+        };
         if self.tick_at <= now || self.tick_at > now + tick {
-            self.tick_at = now + tick;
+            self.tick_at = self.context.group.grid().next(tick, now);
         }
         Ok(busy)
     }
 
     pub fn collect(&mut self, position: &mut QueuePosition, now: Instant) {
         let (group, dispatch) = (&self.context.group, &mut self.backlog.dispatch);
-        let mut observe = |handler, message: &Message, decision: &Decision| {
-            group.note_decision(handler, message, decision, &mut self.shed);
+        let mut observe = |handler, message: &Message, decision: &Decision, count| {
+            group.note_decision(handler, message, (decision, count), &mut self.shed);
         };
         for completion in group.pool.with(|scheduler| dispatch.collect(scheduler, now)) {
             dispatch.complete(completion, now, &mut observe);

@@ -105,8 +105,8 @@ impl HandBacks {
                 dispatch.next_hand_back()
         {
             let charges = (charge, reason);
-            let error = dispatch.window().get(ticket).and_then(|entry| entry.last_error());
-            let error = error.map(|error| shortened_to(LONGEST_ERROR, error));
+            let entry = dispatch.window().get(ticket);
+            let error = entry.and_then(|it| Some(shortened_to(LONGEST_ERROR, it.last_error()?)));
             let ending = hand_back(context.clone(), self.offers.clone(), message, purpose, error);
             self.under_way
                 .push(ending.map(move |ending| (drop(charges), (ticket, ending)).1).boxed_local());

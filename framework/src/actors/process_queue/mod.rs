@@ -365,23 +365,27 @@ impl ProcessQueue {
         true
     }
 
-    /// True if anything happened.
+    /// True if anything happened that the rest of the actor has to act on.
     fn commit(&mut self, cx: &mut task::Context<'_>, now: Instant) -> bool {
         let Some(position) = &mut self.position else { return false };
         let has_reread = self.rereads.poll(&self.context, position, cx);
-        if self.permit.allows(now) {
-            self.committer.start(&self.context, position, now);
+        loop {
+            if self.permit.allows(now) {
+                self.committer.start(&self.context, position, now);
+            }
+            let Poll::Ready(foreign) = self.committer.poll(&self.context, position, cx, now) else {
+                return has_reread;
+            };
+            match foreign {
+                // It is the next owner's or an operator's, and either must stand.
+                Some(_) if self.drain_deadline.is_some() => position.stand_down(),
+                Some(offset) => self.reset(offset, now),
+                // A commit is several requests, and only its end is worth a whole step.
+                None if position.is_committing() && position.may_pull() => continue,
+                None => {}
+            }
+            return true;
         }
-        let Poll::Ready(foreign) = self.committer.poll(&self.context, position, cx, now) else {
-            return has_reread;
-        };
-        match foreign {
-            // It is the next owner's or an operator's, and either must stand.
-            Some(_) if self.drain_deadline.is_some() => position.stand_down(),
-            Some(offset) => self.reset(offset, now),
-            None => {}
-        }
-        true
     }
 
     /// True if anything happened.

@@ -88,8 +88,8 @@ fn in_memory(
     now: Instant,
 ) -> Option<Sighting> {
     let fate = group.pool.with(|scheduler| backlog.dispatch.fate(offset, scheduler, now))?;
-    let id = backlog.dispatch.window().get(offset).map_or("", |entry| entry.message.id());
-    Some(Sighting { queue: queue.clone(), offset, id: id.to_owned(), fate })
+    let id = backlog.dispatch.window().get(offset).map(|entry| entry.message.id().to_owned());
+    Some(Sighting { queue: queue.clone(), offset, id: id.unwrap_or_default(), fate })
 }
 
 /// A message that is finished, is not for this group, or is still to be read.

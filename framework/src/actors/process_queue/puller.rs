@@ -76,6 +76,10 @@ pub struct Puller {
     damaged: Option<(u64, u32)>,
     /// Nothing that the queue can do would make room for the next reply.
     pub is_urgent: bool,
+    /// In its turn at the memory it may take several replies. See [`Account::reserve_in_turn`].
+    ///
+    /// [`Account::reserve_in_turn`]: crate::flow::memory::Account::reserve_in_turn
+    pub takes_long_turns: bool,
     /// It asks for every message, since more is wanted than the members take now.
     pub is_unfiltered: bool,
     checks_begun: u64,
@@ -106,6 +110,7 @@ impl Puller {
             refused: None,
             damaged: None,
             is_urgent: false,
+            takes_long_turns: false,
             is_unfiltered: false,
             checks_begun: 0,
             broker_id: 0,
@@ -184,6 +189,7 @@ impl Puller {
         if !settings.interval.is_zero() {
             self.planner.slow_down();
         }
+        let mut has_turn = false;
         while self.paused_until.is_none()
             && let Some(mut pull) = self.planner.propose().filter(|pull| pull.offset < until)
         {
@@ -201,9 +207,13 @@ impl Puller {
                 Some(limit) => Err(limit),
                 None if pull.long_poll => Ok(None),
                 None if pull.offset == self.next() => {
+                    has_turn = self.takes_long_turns && !self.is_slow;
                     account.reserve(expected, self.is_urgent).map(Some).ok_or(MEMORY)
                 }
-                None => account.reserve_ahead(expected).map(Some).ok_or(AHEAD),
+                None => (account.reserve_ahead(expected))
+                    .or_else(|| has_turn.then(|| account.reserve_in_turn(expected))?)
+                    .map(Some)
+                    .ok_or(AHEAD),
             };
             match reserved {
                 Ok(reserved) => self.start(pull, reserved, now),
@@ -390,7 +400,8 @@ impl Puller {
         let message::Decoded { mut messages, inflated_bytes, stop } =
             message::decode(reply.body.clone(), &context.queue, &options);
         let size = frame + inflated_bytes + messages.len() * MESSAGE_OVERHEAD;
-        self.estimate = size.max(self.estimate / 2);
+        // A reply that is a little larger than its reservation might have to be pulled again.
+        self.estimate = (size + size / 16).max(self.estimate / 2);
         if let Some(each) = size.checked_div(messages.len()) {
             context.message_size.update(|before| each.max(before / 2));
         }

@@ -17,6 +17,8 @@ use crate::flow::backlog::{Backlog, Read, Received};
 use crate::flow::limits::{self, Holdings};
 use crate::flow::position::{Caution, Fingerprint, QueuePosition};
 
+/// The handlers have enough waiting for them, so no pull is needed yet.
+pub const ENOUGH: &str = "enough";
 /// After so many replies, the second read looks whether another place wants it.
 const TURN: u64 = 64;
 /// A second read that lost its spare replies more often would never have several pulls in flight.
@@ -29,7 +31,8 @@ pub struct Scope {
     pub until: u64,
     /// A paused queue reads only until it knows the age of its oldest message.
     pub paused: bool,
-    pub knows_oldest: bool,
+    /// Calls are quick, so what is fetched does not keep its memory for long.
+    pub is_quick: bool,
 }
 
 pub struct Reads {
@@ -87,6 +90,11 @@ impl Reads {
     /// The key of the limit that the next pull waits for.
     pub fn limit(&self) -> Option<&'static str> {
         self.second_limit().or_else(|| self.first.as_ref()?.limit())
+    }
+
+    /// See [`Backlog::wanted_ahead`].
+    pub fn wanted_ahead(&self, backlog: &Backlog) -> Option<usize> {
+        backlog.wanted_ahead(self.context.plan().pull.batch_size)
     }
 
     fn second_limit(&self) -> Option<&'static str> {
@@ -170,8 +178,19 @@ impl Reads {
         let new =
             || Box::new(Puller::new(self.context.clone(), frontier..self.end.max(frontier), now));
         let mut puller = puller.filter(|it| it.next() == frontier).unwrap_or_else(new);
+        puller.receive(position.checks_begun(), cx, now)?;
+        self.end = puller.end();
+        let mut has_accepted = false;
+        while self.accept(&mut puller, Read::First, backlog, position, now) {
+            has_accepted = true;
+        }
+        let (frontier, wanted) = (backlog.frontier(), self.wanted_ahead(backlog));
+        if frontier >= scope.until {
+            return Ok(true);
+        }
         let QueueContext { account, topic_state, .. } = &*self.context;
         let is_refused = scope.paused && self.context.is_paused_on_broker();
+        let knows_oldest = scope.paused && backlog.oldest().is_some();
         let obstacle = |offset: u64| {
             let held = Holdings {
                 messages: backlog.dispatch.window().len() as u64 + (offset - frontier),
@@ -180,25 +199,26 @@ impl Reads {
             };
             match () {
                 () if is_refused => Some("paused"),
-                () if scope.paused && (scope.knows_oldest || offset > frontier) => Some("paused"),
+                () if knows_oldest || (scope.paused && offset > frontier) => Some("paused"),
                 () if !backlog.may_read_ahead() => Some("order"),
                 // The second read has the first claim on the memory.
                 () if self.second_limit().is_some() => self.second_limit(),
                 // A queue that holds nothing may always pull.
                 () if held.span == 0 => None,
-                () => limits::reached(&self.context.plan(), topic_state.pulling.get(), held),
+                () => limits::reached(&self.context.plan(), topic_state.pulling.get(), held).or(
+                    wanted.filter(|wanted| offset - frontier >= *wanted as u64).map(|_| ENOUGH),
+                ),
             }
         };
         puller.is_unfiltered = self.former_coverages.iter().any(|(until, _)| frontier < *until);
         puller.is_urgent = backlog.is_pinned();
+        puller.takes_long_turns = scope.is_quick && !puller.is_urgent;
         puller.send(u64::MAX, obstacle, now);
-        let mut busy = puller.receive(position.checks_begun(), cx, now)?;
-        self.end = puller.end();
-        while self.accept(&mut puller, Read::First, backlog, position, now) {
-            busy = true;
-        }
+        // This starts the new pulls.
+        let busy = puller.receive(position.checks_begun(), cx, now)?;
         self.first = Some(puller);
-        Ok(busy)
+        // The reply may have moved a cursor that the second read follows.
+        Ok(busy || (has_accepted && backlog.lowest_dropped().is_some()))
     }
 
     fn read_again(

@@ -4,6 +4,7 @@ use tokio::time::Instant;
 
 use super::epoch::QueueEpoch;
 use super::puller::AHEAD;
+use super::reads::ENOUGH;
 use super::{ProcessQueue, QueueContext, Stage};
 use crate::actors::blockade::{Blockade, STILL_AFTER, full_buffer};
 use crate::status::{QueueStatus, rough};
@@ -85,8 +86,10 @@ fn hindrances(
     let (lowest, dispatch) = (epoch.backlog.lowest(), &epoch.backlog.dispatch);
     let (group, plan) = (&*context.group, &*context.plan());
     let head = Blockade { group, plan, dispatch, epoch: epoch.id, still }.describe(lowest, now);
-    let limit =
-        epoch.reads.limit().filter(|key| still >= STILL_AFTER && !["order", AHEAD].contains(key));
+    let limit = epoch
+        .reads
+        .limit()
+        .filter(|key| still >= STILL_AFTER && !["order", AHEAD, ENOUGH].contains(key));
     let limit = limit.map(full_buffer);
     let is_waiting = still >= STILL_AFTER && head.is_none() && limit.is_none();
     let waiting = is_waiting.then(|| match epoch.backlog.lowest_dropped() == Some(lowest) {

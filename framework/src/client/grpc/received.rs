@@ -1,6 +1,7 @@
 //! Turns what the proxy sends into messages, as if a broker had sent them.
 
 use std::mem;
+use std::net::SocketAddr;
 
 use bytes::Bytes;
 use md5::{Digest as _, Md5};
@@ -74,14 +75,13 @@ impl<'a> Gathered<'a> {
             queue_id: lite.map_or(system.queue_id.max(0) as u32, |index| index as u32),
         };
         let restored = self.restore(&envelope, place);
-        let mut record = record(&envelope, &system, restored, &mut self.frame);
+        let record = record(&envelope, &system, restored, &mut self.frame);
         if self.source.topic.strip_prefix(RETRY_PREFIX) == Some(&self.source.group)
             && restored.is_none()
         {
-            record.defect = Box::<str>::from(
+            record.note_defect(
                 "gRPC does not tell which topic this retry of a pulling member is from",
-            )
-            .into();
+            );
         }
         match self.runs.last_mut() {
             Some((last, records)) if *last == place => records.push(record),
@@ -199,19 +199,23 @@ fn record(
     let codec = (system.encoding == encoding::COMPRESSED).then(|| Codec::of_bytes(body));
     let is_intact = system.digest.as_ref().is_none_or(|digest| matches(digest, body));
     let defaults = Record::default();
-    Record {
-        body: Part::InFrame(start..start + body.len()),
-        properties: Part::InFrame(start + body.len()..frame.len()),
+    let store_host = system.store_host.parse().map(|it: SocketAddr| it.into());
+    let record = Record {
+        body: Part::in_frame(start..start + body.len()),
+        properties: Part::in_frame(start + body.len()..frame.len()),
         codec: codec.filter(|_| is_intact),
         sys_flag: codec.map_or(0, Codec::sys_flag),
         offset: system.offset.unwrap_or_default().max(0) as u64,
         born_millis: system.born_at.unwrap_or_default().millis(),
         stored_millis: system.stored_at.unwrap_or_default().millis(),
-        store_host: system.store_host.parse().unwrap_or(defaults.store_host),
+        store_host: store_host.unwrap_or(defaults.store_host),
         reconsume_times: system.attempt.unwrap_or(1).max(1) - 1,
-        defect: if is_intact { Default::default() } else { Box::<str>::from(BAD_CHECKSUM).into() },
         ..defaults
+    };
+    if !is_intact {
+        record.note_defect(BAD_CHECKSUM);
     }
+    record
 }
 
 /// A kind of digest that is not known here passes.

@@ -69,11 +69,16 @@ impl Backlog {
         };
         self.dispatch.copies_for_calls = pressure.lacks_work && pressure.calls_may_last;
         if !is_pressed {
-            self.dispatch.compact(|entry| entry.age(now) >= relaxed && entry.reply_is_left_by(0.5));
+            self.dispatch.compact(0.5, relaxed, now);
             return false;
         }
-        self.drop_waiting(pressure, now);
-        self.dispatch.compact(|entry| entry.reply_is_left_by(0.1));
+        // Without order and without these, every message that waits is about to run.
+        let is_anything_stuck =
+            pressure.lacks_work || pressure.paused || self.holds_too_much_for_probes();
+        if is_anything_stuck || self.order != Order::None {
+            self.drop_waiting(pressure, now);
+        }
+        self.dispatch.compact(0.1, Duration::ZERO, now);
         if self.account.used() > self.half_share() {
             self.dispatch.unload_delayed();
         }

@@ -19,6 +19,7 @@ pub use self::dropping::Pressure;
 use self::owed::Owed;
 use super::dispatch::{Destination, Dispatch, Entry, LaneId, MESSAGE_OVERHEAD, Reply};
 use super::memory::{Account, Charge};
+use super::planner::MAX_DEPTH;
 use super::scheduler::{EpochId, Scheduler};
 use crate::Message;
 use crate::config::{GroupPlan, Order};
@@ -29,6 +30,8 @@ const READ_AHEAD: usize = 1 << 20;
 /// So many lanes can have their part of that at once. Others have room for a short lane.
 const LONG_LANES: usize = 16;
 const SHORT_LANE: usize = 8;
+/// So many messages are fetched ahead for a handler, however slow it is.
+const LEAST_AHEAD: usize = 256;
 
 /// A reply, and the offsets that it accounts for.
 pub struct Received {
@@ -158,6 +161,25 @@ impl Backlog {
             && (self.handlers().is_empty() || self.handlers().iter().any(wants_more))
     }
 
+    /// How many more messages are worth fetching now. `None` if a handler has none waiting.
+    ///
+    /// A handler should have as many waiting as it has lately finished in a short while, and at
+    /// least [`LEAST_AHEAD`]. More would only fill the memory.
+    pub fn wanted_ahead(&self, batch_size: u32) -> Option<usize> {
+        // No more is needed to bridge the time of a pull, even with the most that can be in flight.
+        let most = 2 * MAX_DEPTH * batch_size as usize;
+        let lack_of = |handler: &usize| {
+            let class = &self.dispatch.classes[*handler];
+            let waiting = match self.order {
+                Order::Queue => self.dispatch.window().len() - self.dispatch.in_flight(),
+                _ => class.waiting(),
+            };
+            let wanted = class.pace().min(most).max(LEAST_AHEAD);
+            (waiting > 0 && !class.is_open()).then(|| wanted.saturating_sub(waiting))
+        };
+        self.handlers().iter().map(lack_of).reduce(|one, other| Some(one?.max(other?)))?
+    }
+
     /// Behind an open breaker, messages are read only for the probes to choose from.
     fn has_room_for_probes(&self, class: usize) -> bool {
         self.dispatch.is_within_reach(class) && self.account.used() < self.half_share()
@@ -192,6 +214,13 @@ impl Backlog {
         let is_idle =
             |it: &usize| !self.dispatch.classes[*it].is_open() && scheduler.idle_room(*it) > 0;
         self.handlers().iter().any(is_idle)
+    }
+
+    /// Whether all of the topic's handlers do.
+    pub fn takes_quick_calls(&self, scheduler: &Scheduler) -> bool {
+        let is_quick =
+            |it: &usize| scheduler.takes_quick_calls(*it) && !self.dispatch.classes[*it].is_open();
+        self.handlers().iter().all(is_quick)
     }
 
     fn handlers(&self) -> &[usize] {
@@ -329,20 +358,19 @@ impl Backlog {
             }
             let (offset, id) = (message.offset(), self.cursor_id(&destination));
             let class = self.dispatch.class_of(&destination);
-            let mut entry = Entry::new(message, destination, reply.clone());
             let is_passed = offset < self.dispatch.classes[class].finished_until;
             let is_owed = self.owed.as_ref().is_some_and(|owed| owed.contains(offset));
             let is_known = self.owed.as_ref().is_some_and(|owed| offset < owed.known_until());
             let is_unfinished = match self.cursors.get_mut(&id) {
                 // Nobody can tell whose an unreadable message is, so a cursor may stand for it.
-                _ if !entry.message.is_readable() => self.unreadable.insert(offset),
+                _ if !message.is_readable() => self.unreadable.insert(offset),
                 _ if self.singles.contains(&offset) => true,
                 _ if (is_passed || !is_first_read) && is_known && !is_owed => false,
                 Some(cursor) if offset >= cursor.offsets.start => {
                     self.owed.iter_mut().for_each(|owed| owed.note_dropped(offset, id));
-                    cursor.extend(offset, class, entry.size());
+                    cursor.extend(offset, class, message.footprint() + MESSAGE_OVERHEAD);
                     self.received_until = self.received_until.max(offset.saturating_add(1));
-                    self.oldest.get_or_insert_with(|| entry.message.stored_at());
+                    self.oldest.get_or_insert_with(|| message.stored_at());
                     served.contains(&id)
                 }
                 _ => is_first_read && (is_owed || !is_passed),
@@ -350,10 +378,13 @@ impl Backlog {
             if let Some(owed) = self.owed.as_mut().filter(|_| is_unfinished) {
                 owed.note_taken(offset);
             }
-            let Destination { handler, defect, .. } = &entry.destination;
-            let handler = handler.filter(|_| defect.is_none());
-            if is_unfinished && handler.is_none_or(|handler| admits(handler, &entry.message)) {
-                self.received_until = self.received_until.max(offset.saturating_add(1));
+            let handler = destination.handler.filter(|_| destination.defect.is_none());
+            if !is_unfinished || handler.is_some_and(|handler| !admits(handler, &message)) {
+                continue;
+            }
+            self.received_until = self.received_until.max(offset.saturating_add(1));
+            if !self.dispatch.extend_run(offset, &message, &destination) {
+                let mut entry = Entry::new(message, destination, reply.clone());
                 // Most of a second reply is finished, and must not stay for the rest.
                 if !is_first_read {
                     entry.detach(entry.message.detached(), &self.account);

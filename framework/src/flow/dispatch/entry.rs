@@ -8,11 +8,13 @@ use tokio::time::Instant;
 use super::LaneId;
 use crate::Message;
 use crate::flow::memory::{Account, Charge};
+use crate::flow::run::FirstOfRun;
 
 /// What the bookkeeping of one buffered message takes, beside its bytes in the frame.
 pub const MESSAGE_OVERHEAD: usize = 512;
 
 /// Where a received message goes.
+#[derive(Clone, PartialEq, Eq)]
 pub struct Destination {
     /// `None` if no handler here takes it. It then waits for a member that has one.
     pub handler: Option<usize>,
@@ -30,7 +32,7 @@ impl Destination {
 /// The charge for one reply, held until the last of its messages is finished or copied out.
 pub struct Reply {
     pub(super) charge: Charge,
-    messages: usize,
+    pub(super) messages: usize,
     received: Instant,
 }
 
@@ -58,11 +60,12 @@ pub enum Stage {
     Held,
 }
 
+#[derive(Clone)]
 pub struct Entry {
     pub message: Message,
     pub destination: Destination,
     pub stage: Stage,
-    last_error: Option<Box<(String, Charge)>>,
+    last_error: Option<Rc<(String, Charge)>>,
     /// It has waited here for a delay, which a second reading of it would not know.
     pub(super) has_waited: bool,
     /// How often its call has failed here.
@@ -72,6 +75,18 @@ pub struct Entry {
     /// It counts among its class's retries that are under way.
     pub(super) is_retrying: bool,
     pub(super) reply: Rc<Reply>,
+}
+
+impl FirstOfRun for Entry {
+    fn after(&self, distance: u32) -> Self {
+        let mut entry = self.clone();
+        entry.advance(distance);
+        entry
+    }
+
+    fn advance(&mut self, distance: u32) {
+        self.message.advance(distance);
+    }
 }
 
 impl Entry {
@@ -106,7 +121,7 @@ impl Entry {
         self.last_error = None;
         text.shrink_to_fit();
         let charge = account.overdraw(text.len() + size_of::<(String, Charge)>());
-        self.last_error = charge.map(|charge| Box::new((text, charge)));
+        self.last_error = charge.map(|charge| Rc::new((text, charge)));
     }
 
     /// For how long it has been here.
@@ -132,11 +147,6 @@ impl Entry {
     /// Whether a worker or a request has the message too, and keeps its reply alive.
     pub(super) fn is_shared(&self) -> bool {
         matches!(self.stage, Stage::Out | Stage::Leaving)
-    }
-
-    /// Whether at least this `share` of its reply's messages are gone.
-    pub fn reply_is_left_by(&self, share: f32) -> bool {
-        Rc::strong_count(&self.reply) as f32 <= self.reply.messages as f32 * (1.0 - share)
     }
 
     /// Copies the message out of a reply that has others, unless the budget is well overdrawn.

@@ -2,6 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::{Dispatch, Entry, MESSAGE_OVERHEAD, Stage, Ticket};
 
@@ -22,8 +25,8 @@ impl Dispatch {
 
     /// Drops the bodies of the messages that wait for a retry, where that frees much.
     pub fn unload_delayed(&mut self) {
-        let is_delayed = |entry: &&mut Entry| matches!(entry.stage, Stage::Delayed(_));
-        for entry in self.window.entries_mut().filter(is_delayed) {
+        let is_delayed = |entry: &Entry| matches!(entry.stage, Stage::Delayed(_));
+        for entry in self.window.chosen_mut(is_delayed) {
             let copy = entry.message.has_body().then(|| entry.message.without_body());
             if let Some(copy) =
                 copy.filter(|it| (it.footprint() + MESSAGE_OVERHEAD) * 2 < entry.size())
@@ -47,17 +50,24 @@ impl Dispatch {
         replies.values().sum()
     }
 
-    /// Frees spare slots, and copies the `chosen` messages out of their replies to free those.
-    pub fn compact(&mut self, chosen: impl Fn(&Entry) -> bool) {
+    /// Frees spare slots, and copies messages out of their replies to free those. That is done where
+    /// at least this `share` of a reply's messages is gone, and the reply is at least of this `age`.
+    pub fn compact(&mut self, share: f32, age: Duration, now: Instant) {
         self.window.shrink();
         self.classes.iter_mut().for_each(|class| class.ready.shrink_to(2 * class.ready.len()));
         // A message that is elsewhere keeps its reply, so copies of the rest would only add to it.
-        let shared = self.window.iter().filter(|(_, entry)| entry.is_shared());
-        let pinned = BTreeSet::from_iter(shared.map(|(_, entry)| Rc::as_ptr(&entry.reply)));
-        for entry in self.window.entries_mut() {
-            if chosen(entry) && !pinned.contains(&Rc::as_ptr(&entry.reply)) {
-                entry.detach(entry.message.detached(), &self.account);
-            }
+        let mut replies = BTreeMap::<_, (usize, bool)>::new();
+        for (_, entry, count) in self.window.runs().filter(|(_, entry, _)| entry.age(now) >= age) {
+            let (here, is_pinned) = replies.entry(Rc::as_ptr(&entry.reply)).or_default();
+            (*here, *is_pinned) = (*here + count as usize, *is_pinned || entry.is_shared());
+        }
+        let is_worth_it = |entry: &Entry| {
+            replies.get(&Rc::as_ptr(&entry.reply)).is_some_and(|&(here, is_pinned)| {
+                !is_pinned && here as f32 <= entry.reply.messages as f32 * (1.0 - share)
+            })
+        };
+        for entry in self.window.chosen_mut(is_worth_it) {
+            entry.detach(entry.message.detached(), &self.account);
         }
     }
 }

@@ -10,10 +10,12 @@ mod lanes;
 mod orders;
 mod probes;
 mod retries;
+mod runs;
 mod surplus;
 mod window;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -32,10 +34,11 @@ use crate::outcome::{Outcome, Purpose, Verdict};
 
 /// With this many hand-backs not begun, no more calls are made. A drain has to send them all.
 const MOST_UNSENT: usize = 64;
-/// While calls return at once, this many may be in line, since a refill costs more than a call.
-const QUICK_CALLS_IN_LINE: usize = 16 * 1024;
-/// The same in an ordered group, where each lane in line can lag and take room in a record of gaps.
+/// The most quick calls that an ordered group has in line. Each of their lanes can lag, and take
+/// room in a record of gaps.
 const QUICK_LANES_IN_LINE: usize = 512;
+/// For how long the messages that are fetched ahead should keep a handler busy.
+const LEAD: Duration = Duration::from_millis(250);
 
 /// A message that is finished here once a broker has taken it.
 pub struct HandBack {
@@ -62,6 +65,8 @@ pub struct Class {
     probes: Probes,
     /// One past the highest ticket that has finished.
     pub finished_until: Ticket,
+    /// How many have finished in the present [`LEAD`], and in the one before it.
+    finished_lately: [usize; 2],
 }
 
 impl Class {
@@ -73,6 +78,18 @@ impl Class {
         self.ready.len()
     }
 
+    /// About how many messages it finishes in one [`LEAD`].
+    pub fn pace(&self) -> usize {
+        self.finished_lately[0].max(self.finished_lately[1])
+    }
+
+    #[inline(always)]
+    fn note_finished(&mut self, last: Ticket, count: u32) {
+        self.finished_until = last.saturating_add(1).max(self.finished_until);
+        self.finished_lately[0] += count as usize;
+    }
+
+    #[inline(always)]
     fn list(&mut self, ticket: Ticket) {
         match self.ready.back() {
             Some(last) if *last > ticket => {
@@ -103,6 +120,8 @@ pub struct Dispatch {
     next_probe: Option<Instant>,
     unsent: VecDeque<HandBack>,
     leaving: usize,
+    /// When the present [`LEAD`] ends.
+    lead_ends: Option<Instant>,
     /// Other members' messages that hold their lanes, or are on their way to a broker.
     for_others: BTreeSet<Ticket>,
     skips: orders::Skips,
@@ -137,6 +156,7 @@ impl Dispatch {
             next_probe: None,
             unsent: VecDeque::new(),
             leaving: 0,
+            lead_ends: None,
             for_others: BTreeSet::new(),
             skips: orders::Skips::new(),
             copies_for_calls: false,
@@ -196,6 +216,15 @@ impl Dispatch {
         self.in_flight() == 0 && self.next_ready().is_none()
     }
 
+    fn begin_lead_if_due(&mut self, now: Instant) {
+        if self.lead_ends.is_none_or(|ends| ends <= now) {
+            let is_next = self.lead_ends.replace(now + LEAD).is_some_and(|ends| now < ends + LEAD);
+            for Class { finished_lately, .. } in &mut self.classes {
+                *finished_lately = [0, if is_next { finished_lately[0] } else { 0 }];
+            }
+        }
+    }
+
     /// Hand-backs that [`Self::next_hand_back`] has yet to give.
     pub fn unsent(&self) -> usize {
         self.unsent.len()
@@ -242,8 +271,8 @@ impl Dispatch {
     }
 
     fn list(&mut self, ticket: Option<Ticket>) {
-        if let Some((ticket, entry)) = ticket.and_then(|it| Some((it, self.window.get(it)?))) {
-            let class = self.class_of(&entry.destination);
+        let class_of = |ticket| Some(self.class_of(&self.window.get(ticket)?.destination));
+        if let Some((ticket, class)) = ticket.zip(ticket.and_then(class_of)) {
             self.classes[class].list(ticket);
         }
     }
@@ -261,7 +290,7 @@ impl Dispatch {
         // A reason takes memory, so none is added to those that wait while the budget is full.
         let most_unsent = if self.account.is_budget_full(0) { 1 } else { MOST_UNSENT };
         let if_quick = match self.lanes {
-            None if self.leaving == 0 => QUICK_CALLS_IN_LINE,
+            None if self.leaving == 0 => usize::MAX,
             Some(_) if self.leaving + self.delayed() == 0 => QUICK_LANES_IN_LINE,
             _ => 0,
         };
@@ -284,10 +313,16 @@ impl Dispatch {
             };
             // A batch does not reach so far along a lane that all other lanes fall behind.
             let reach = self.classes[class].ready.get(room).map_or(ceiling, |it| ceiling.min(*it));
-            while room > 0
-                && self.unsent.len() < most_unsent
-                && let Some(ticket) = self.classes[class].ready.pop_front_if(|it| *it < ceiling)
-            {
+            // Splitting a run costs more than its calls while those are quick.
+            let is_quick = if_quick > 0 && scheduler.takes_quick_calls(class);
+            while room > 0 && self.unsent.len() < most_unsent {
+                let longest = if is_quick { usize::MAX } else { room };
+                if let Some(length) = self.begin_run(class, (longest, ceiling), scheduler, now) {
+                    room = room.saturating_sub(length);
+                    continue;
+                }
+                let ready = &mut self.classes[class].ready;
+                let Some(ticket) = ready.pop_front_if(|it| *it < ceiling) else { break };
                 if let Some(lane) = self.begin(ticket, scheduler, now) {
                     room = room.saturating_sub(1 + self.extend_batch(lane, scheduler, reach, now));
                 }
@@ -404,25 +439,44 @@ impl Dispatch {
         let Entry { destination, is_retrying, .. } = self.window.remove(ticket)?;
         let class = self.class_of(&destination);
         self.classes[class].retrying -= usize::from(is_retrying);
-        let until = &mut self.classes[class].finished_until;
-        *until = ticket.saturating_add(1).max(*until);
+        self.classes[class].note_finished(ticket, 1);
         Some(destination.lane)
     }
 
-    /// Takes in a finished delivery, and shows `observe` its handler, message and consequence.
+    /// Takes in finished deliveries. `observe` is shown their handler, the first message, the
+    /// consequence, and for how many messages that stands.
     pub fn complete(
         &mut self,
-        Completion { ticket, verdict }: Completion,
+        Completion { mut first, mut count, verdict }: Completion,
         now: Instant,
-        observe: impl FnOnce(usize, &Message, &Decision),
+        mut observe: impl FnMut(usize, &Message, &Decision, u32),
+    ) {
+        if !verdict.is_done() {
+            return self.complete_one(first, verdict, now, observe);
+        }
+        while count > 0 {
+            let finished = self.finish_run(first, count, &mut observe).unwrap_or_else(|| {
+                self.complete_one(first, Verdict::Returned(Outcome::Done), now, &mut observe);
+                1
+            });
+            (first, count) = (first.wrapping_add(finished.into()), count - finished);
+        }
+    }
+
+    fn complete_one(
+        &mut self,
+        ticket: Ticket,
+        verdict: Verdict,
+        now: Instant,
+        observe: impl FnOnce(usize, &Message, &Decision, u32),
     ) {
         let verdict = self.overrule(ticket, verdict);
-        let Some(entry) = self.window.get(ticket) else { return };
+        let Some(entry) = self.window.get_mut(ticket) else { return };
         let Destination { handler: Some(handler), lane, .. } = entry.destination else { return };
-        let mut decision = match verdict {
-            // By now the message has left the cache, and reading its attempt would fetch it.
-            Verdict::Returned(Outcome::Done) => Decision::Done,
-            _ => self.decide(verdict, handler, lane, entry.message.attempt()),
+        // By now the message has left the cache, and reading its attempt would fetch it.
+        let mut decision = match (!verdict.is_done()).then(|| entry.message.attempt()) {
+            None => Decision::Done,
+            Some(attempt) => self.decide(verdict, handler, lane, attempt),
         };
         let Some(entry) = self.window.get_mut(ticket) else { return };
         self.classes[handler].out -= 1;
@@ -433,7 +487,7 @@ impl Dispatch {
         if self.lanes.as_ref().is_some_and(|lanes| lanes.follows_failure(lane)) {
             decision = Decision::Repeat;
         }
-        observe(handler, &entry.message, &decision);
+        observe(handler, &entry.message, &decision, 1);
 
         let progress = match decision {
             Decision::Done | Decision::Shed => {

@@ -1,8 +1,10 @@
 //! What a queue does while a handler's breaker is open, or may be about to open.
 
+use std::borrow::Cow;
+
 use tokio::time::Instant;
 
-use super::{Class, Dispatch, LaneId, Scheduler, Stage, Ticket};
+use super::{Class, Destination, Dispatch, LaneId, Scheduler, Stage, Ticket};
 use crate::Message;
 use crate::flow::breaker::State;
 use crate::flow::memory::Charge;
@@ -151,22 +153,21 @@ impl Dispatch {
     }
 
     /// Ends the wait of the dead letters whose breaker has decided, and shows `observe` each.
-    pub fn conclude_giving_up(&mut self, mut observe: impl FnMut(usize, &Message, &Decision)) {
+    pub fn conclude_giving_up(&mut self, mut observe: impl FnMut(usize, &Message, &Decision, u32)) {
         for waiting in std::mem::take(&mut self.giving_up) {
             let ticket = waiting.ticket;
             let entry = self.window.get(ticket).filter(|it| it.stage == Stage::GivingUp);
-            let Some((entry, handler)) = entry.and_then(|it| Some((it, it.destination.handler?)))
-            else {
+            let Some(entry) = entry.map(Cow::into_owned) else { continue };
+            let Destination { handler: Some(handler), lane, .. } = entry.destination else {
                 continue;
             };
-            let lane = entry.destination.lane;
             if self.classes[handler].is_open() {
                 self.resume(ticket);
             } else if self.is_in_doubt(handler, lane) {
                 self.giving_up.push(waiting);
             } else {
                 let reason = waiting.reason;
-                observe(handler, &entry.message, &Decision::GiveUp { reason: reason.clone() });
+                observe(handler, &entry.message, &Decision::GiveUp { reason: reason.clone() }, 1);
                 self.lanes.iter_mut().for_each(|lanes| lanes.remove_first(lane));
                 self.leave(ticket, Purpose::DeadLetter(reason));
             }

@@ -13,6 +13,7 @@ const KEEPS_FAILING: u8 = 2;
 impl Dispatch {
     /// Lets retries fall due. Gives those that need their bodies again, by [`Self::add`].
     pub fn tick(&mut self, now: Instant) -> impl Iterator<Item = Ticket> {
+        self.begin_lead_if_due(now);
         while let Some(&(due, ticket)) = self.delayed.first().filter(|(due, _)| *due <= now) {
             self.delayed.remove(&(due, ticket));
             let failing = self.window.get(ticket).filter(|entry| entry.failures >= KEEPS_FAILING);

@@ -1,5 +1,6 @@
 //! What a source of leases asks of a dispatch: how much more it can use, and what it cannot.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -18,7 +19,7 @@ impl Dispatch {
     fn room_of(&self, handler: usize, scheduler: &Scheduler) -> Room {
         let class = &self.classes[handler];
         if class.is_open() {
-            let is_untried = |it: &&Entry| it.failures == 0;
+            let is_untried = |it: &Cow<'_, Entry>| it.failures == 0;
             let untried =
                 class.ready.iter().filter_map(|it| self.window.get(*it)).filter(is_untried);
             return Room {

@@ -24,6 +24,7 @@ use self::copies::RecentCopies;
 pub use self::fingerprint::Fingerprint;
 use self::records::Stamp;
 use super::gaps::{Binding, Gaps};
+use super::grid::Grid;
 use crate::backoff::Backoff;
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(3));
@@ -35,6 +36,7 @@ const RECORD_INTERVAL: Duration = Duration::from_secs(2);
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
     pub commit_interval: Duration,
+    pub grid: Grid,
     /// How often a queue that does not move looks for a reset or another log.
     pub idle_interval: Duration,
     /// Operators reset offsets on the broker, so only there is another's write taken as a reset.
@@ -506,19 +508,28 @@ impl QueuePosition {
     ///
     /// Answer with [`Self::loaded`], [`Self::saved`] or [`Self::store_failed`].
     pub fn next_store_request(&mut self, now: Instant) -> Option<StoreRequest> {
-        if self.commit_due().is_some_and(|due| due <= now) {
-            let Settings { commit_interval, idle_interval, .. } = self.settings;
-            self.commit_after = Some(self.checks_begun);
-            self.commit_at = now
-                + match self.goal().gaps {
-                    _ if self.is_closing => RETRY.after(0),
+        let Settings { commit_interval, idle_interval, grid, .. } = self.settings;
+        match self.commit_due() {
+            Some(due) if due <= now => {
+                self.commit_after = Some(self.checks_begun);
+                self.commit_at = match self.goal().gaps {
+                    _ if self.is_closing => now + RETRY.after(0),
                     Some(_) => {
                         let count = self.gaps().map_or(0, |gaps| gaps.offsets.len().min(2000));
-                        commit_interval.max(RECORD_INTERVAL + Duration::from_millis(count as u64))
+                        let interval = RECORD_INTERVAL + Duration::from_millis(count as u64);
+                        now + commit_interval.max(interval)
                     }
-                    None => commit_interval,
+                    None => grid.next(commit_interval, now),
                 };
-            self.idle_at = now + idle_interval;
+                self.idle_at = now + idle_interval;
+            }
+            // The moment has passed with nothing to commit, and a busy queue waits for the next.
+            Some(_)
+                if self.commit_at <= now && self.finished < self.received && !self.is_closing =>
+            {
+                self.commit_at = grid.next(commit_interval, now);
+            }
+            _ => {}
         }
         if let Some(after) = self.commit_after
             && self.log.is_met_after(after)

@@ -4,12 +4,13 @@ use super::StoreRequest::{Load, SaveFingerprint, SaveGaps, SaveOffset};
 use super::*;
 use crate::Message;
 
-const SETTINGS: Settings = Settings {
-    commit_interval: Duration::from_millis(200),
-    idle_interval: Duration::from_secs(15),
-    is_on_broker: true,
-};
+const INTERVAL: Duration = Duration::from_millis(200);
 const SAME: Finding = Finding::SameLog { newest: None, earliest: Some(1) };
+
+fn settings(start: Instant) -> Settings {
+    let (grid, idle_interval) = (Grid(start), Duration::from_secs(15));
+    Settings { commit_interval: INTERVAL, grid, idle_interval, is_on_broker: true }
+}
 
 fn message(offset: u64) -> Fingerprint {
     Fingerprint::of(&Message::builder("orders").offset(offset).build())
@@ -34,7 +35,7 @@ impl Scene {
 
     fn unchecked() -> Self {
         let (now, stored, fingerprint) = (Instant::now(), Some(10), Some(message(9)));
-        let position = QueuePosition::new(stored, fingerprint, 1, SETTINGS, now);
+        let position = QueuePosition::new(stored, fingerprint, 1, settings(now), now);
         Self { position, now, stored, fingerprint, slots: Default::default() }
     }
 

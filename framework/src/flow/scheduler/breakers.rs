@@ -96,7 +96,7 @@ impl Scheduler {
                 continue;
             };
             let state = &self.epochs[epoch.0];
-            let result = state.completions.iter().find(|it| it.ticket == ticket);
+            let result = state.completions.iter().find(|it| it.tickets().contains(&ticket));
             match result.map(|it| &it.verdict) {
                 Some(Verdict::Returned(_)) => self.change_breaker(handler, Breaker::close),
                 None if !state.ended => continue,

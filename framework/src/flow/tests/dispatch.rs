@@ -68,7 +68,7 @@ fn a_key_that_works_off_a_long_lane_does_not_throttle_other_queues() {
     rig.step(0);
     let mut call = rig.start().unwrap();
     let failed = Verdicts::Each(vec![Verdict::Failed("no".into())]);
-    rig.scheduler.finish(&mut call, failed, rig.now..rig.now + Duration::from_secs(1));
+    rig.scheduler.finish(&mut call, &failed, rig.now..rig.now + Duration::from_secs(1));
     (1..2000).for_each(|offset| rig.receive(0, offset, to(SINGLE, 7)));
     rig.step(0);
     rig.now = rig.dispatch().next_due().unwrap();

@@ -17,7 +17,7 @@ impl Rig {
 
     /// Receives the copy for a second attempt, which has an hour of its delay left.
     fn receive_early(&mut self, offset: u64) {
-        let properties = Part::Owned("RMQA_WAIT\u{1}1 1 3600000 0".into());
+        let properties = Part::owned("RMQA_WAIT\u{1}1 1 3600000 0");
         let record = Record { offset, properties, reconsume_times: 1, ..Record::default() };
         let messages = Message::from_records(queue(0), true, None, Bytes::new(), vec![record]);
         let routed = messages.into_iter().map(|message| (message, to(SINGLE, 7)));

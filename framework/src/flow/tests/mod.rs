@@ -100,9 +100,9 @@ impl Rig {
     fn step(&mut self, queue: usize) {
         let (_, backlog) = &mut self.queues[queue];
         for completion in backlog.dispatch.collect(&mut self.scheduler, self.now) {
-            backlog.dispatch.complete(completion, self.now, |_, _, _| ());
+            backlog.dispatch.complete(completion, self.now, |_, _, _, _| ());
         }
-        backlog.dispatch.conclude_giving_up(|_, _, _| ());
+        backlog.dispatch.conclude_giving_up(|_, _, _, _| ());
         backlog.tick(self.now);
         backlog.dispatch.hand_out(&mut self.scheduler, self.ceiling, self.now);
     }
@@ -115,7 +115,7 @@ impl Rig {
     fn finish(&mut self, mut call: Call, verdicts: Vec<Verdict>) -> bool {
         self.scheduler.finish(
             &mut call,
-            Verdicts::Each(verdicts),
+            &Verdicts::Each(verdicts),
             self.now..self.now + Duration::from_millis(1),
         )
     }

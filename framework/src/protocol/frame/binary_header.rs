@@ -41,7 +41,7 @@ pub(super) fn read(header: &[u8]) -> Result<Frame, DecodeError> {
     while !fields.is_empty() {
         let key = String::from_utf8_lossy(fields.sized::<2>("a header field's name")?);
         let value = String::from_utf8_lossy(fields.sized::<4>("a header field's value")?);
-        frame.fields.push(&key, value);
+        frame.fields.push_str(&key, &value);
     }
     Ok(frame.with_remark(remark))
 }

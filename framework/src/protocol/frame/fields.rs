@@ -16,9 +16,26 @@ struct Entry {
     end: usize,
 }
 
+impl Entry {
+    #[inline]
+    fn has_key(&self, text: &str, key: &str) -> bool {
+        self.value - self.key == key.len()
+            && text.as_bytes()[self.key..self.value] == *key.as_bytes()
+    }
+}
+
 impl Fields {
     /// Adds a field, unless its value is empty.
     pub(super) fn push(&mut self, key: &str, value: impl Display) {
+        self.push_with(key, |text| write!(text, "{value}").is_ok());
+    }
+
+    /// The same, without the cost of formatting.
+    pub(super) fn push_str(&mut self, key: &str, value: &str) {
+        self.push_with(key, |text| text.write_str(value).is_ok());
+    }
+
+    fn push_with(&mut self, key: &str, write_value: impl FnOnce(&mut String) -> bool) {
         if self.entries.is_empty() {
             // Enough for a pull or its reply.
             self.text.reserve(256);
@@ -27,19 +44,21 @@ impl Fields {
         let start = self.text.len();
         self.text.push_str(key);
         let middle = self.text.len();
-        if write!(self.text, "{value}").is_ok() && self.text.len() > middle {
+        if write_value(&mut self.text) && self.text.len() > middle {
             self.entries.push(Entry { key: start, value: middle, end: self.text.len() });
         }
     }
 
     pub(super) fn remove(&mut self, key: &str) {
-        let text = self.text.as_bytes();
-        self.entries.retain(|entry| &text[entry.key..entry.value] != key.as_bytes());
+        if self.get(key).is_some() {
+            self.entries.retain(|entry| !entry.has_key(&self.text, key));
+        }
     }
 
     /// If a peer repeats a key, the last value counts, as in Java.
     pub(super) fn get(&self, key: &str) -> Option<&str> {
-        self.iter().rfind(|&(name, _)| name == key).map(|(_, value)| value)
+        let entry = self.entries.iter().rfind(|entry| entry.has_key(&self.text, key))?;
+        Some(&self.text[entry.value..entry.end])
     }
 
     pub(super) fn iter(&self) -> impl DoubleEndedIterator<Item = (&str, &str)> {

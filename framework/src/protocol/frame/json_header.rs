@@ -54,7 +54,8 @@ pub(super) fn write(frame: &Frame, out: &mut BytesMut) {
 }
 
 pub(super) fn read(header: &[u8]) -> Result<Frame, DecodeError> {
-    let header = String::from_utf8_lossy(header);
+    // The lossy way alone is several times slower on good text.
+    let header = str::from_utf8(header).map_or_else(|_| String::from_utf8_lossy(header), Cow::from);
     let header: Incoming<'_> =
         serde_json::from_str(&header).map_err(|error| json::refusal("a frame's header", &error))?;
     let language = header.language.map_or(OTHER_LANGUAGE, |Scalar(name)| language_number(&name));
@@ -90,7 +91,7 @@ impl<'de> Visitor<'de> for Fields {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some((Scalar(key), Scalar(value))) = map.next_entry()? {
-            self.push(&key, value);
+            self.push_str(&key, &value);
         }
         Ok(self)
     }

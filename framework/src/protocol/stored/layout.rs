@@ -1,8 +1,7 @@
 //! The fields of one stored record.
 
-use std::net::{IpAddr, SocketAddr};
-
 use crate::protocol::reader::Reader;
+use crate::protocol::record::Host;
 use crate::protocol::{DecodeError, Part, Record, sys_flag};
 
 pub(super) const MAGIC_V1: u32 = 0xDAA3_20A7;
@@ -18,7 +17,6 @@ pub(crate) fn checksum(body: &[u8]) -> u32 {
 
 /// What a record says of itself that a message does not keep.
 pub(crate) struct Claims {
-    pub checksum: u32,
     pub queue_id: u32,
     pub topic: std::ops::Range<usize>,
 }
@@ -45,15 +43,16 @@ pub(crate) fn read(reader: &mut Reader<'_>) -> Result<(Record, Claims), DecodeEr
     let store_host = read_host(reader, sys_flag & sys_flag::STORE_HOST_V6 != 0)?;
     let reconsume_times = reader.i32(HEADER)?;
     let _transaction_offset = reader.i64(HEADER)?;
-    let body = Part::InFrame(reader.sized_span::<4>("its body")?);
+    let body = Part::in_frame(reader.sized_span::<4>("its body")?);
     let topic = match magic {
         MAGIC_V1 => reader.sized_span::<1>("its topic")?,
         _ => reader.sized_span::<2>("its topic")?,
     };
-    let properties = Part::InFrame(reader.sized_span::<2>("its property text")?);
+    let properties = Part::in_frame(reader.sized_span::<2>("its property text")?);
     reader.expect_size(start, size)?;
     let record = Record {
         body,
+        checksum,
         properties,
         offset,
         commit_log_offset,
@@ -65,7 +64,7 @@ pub(crate) fn read(reader: &mut Reader<'_>) -> Result<(Record, Claims), DecodeEr
         reconsume_times,
         ..Record::default()
     };
-    Ok((record, Claims { checksum, queue_id, topic }))
+    Ok((record, Claims { queue_id, topic }))
 }
 
 #[inline(always)]
@@ -75,11 +74,11 @@ fn read_offset(reader: &mut Reader<'_>) -> Result<u64, DecodeError> {
 }
 
 #[inline(always)]
-fn read_host(reader: &mut Reader<'_>, is_v6: bool) -> Result<SocketAddr, DecodeError> {
-    let ip = if is_v6 {
-        IpAddr::from(reader.array::<16>("a host's address")?)
-    } else {
-        IpAddr::from(reader.array::<4>("a host's address")?)
+fn read_host(reader: &mut Reader<'_>, is_v6: bool) -> Result<Host, DecodeError> {
+    const ADDRESS: &str = "a host's address";
+    let ip = match is_v6 {
+        true => [reader.i64(ADDRESS)?, reader.i64(ADDRESS)?].map(i64::cast_unsigned),
+        false => [0, reader.i32(ADDRESS)?.cast_unsigned().into()],
     };
-    Ok(SocketAddr::new(ip, reader.i32("a host's port")? as u16))
+    Ok(Host { ip, port: reader.i32("a host's port")? as u16, is_v6 })
 }

@@ -115,13 +115,13 @@ impl<T: LeaseTransport> PopProcessQueue<T> {
     pub(super) fn collect(&mut self, now: Instant) {
         let Stage::Running(calls) = &mut self.stage else { return };
         let Calls { group, queue, dispatch, shed, .. } = &mut **calls;
-        let mut observe = |handler, message: &Message, decision: &Decision| {
-            group.note_decision(handler, message, decision, shed);
+        let mut observe = |handler, message: &Message, decision: &Decision, count| {
+            group.note_decision(handler, message, (decision, count), shed);
         };
         for completion in group.pool.with(|scheduler| dispatch.collect(scheduler, now)) {
-            let ticket = completion.ticket;
+            let tickets = completion.tickets();
             dispatch.complete(completion, now, &mut observe);
-            if dispatch.window().get(ticket).is_none() {
+            for ticket in tickets.filter(|ticket| dispatch.window().get(*ticket).is_none()) {
                 self.table.finish(ticket, End::Ack, now);
             }
         }
@@ -171,7 +171,7 @@ impl<T: LeaseTransport> PopProcessQueue<T> {
         let is_busy = dispatch.in_flight() > 0 || dispatch.is_giving_up();
         let tick = if is_busy { BUSY_TICK } else { IDLE_TICK };
         if *tick_at <= now || *tick_at > now + tick {
-            *tick_at = now + tick;
+            *tick_at = group.grid().next(tick, now);
         }
         (has_news || !unwanted.is_empty(), room)
     }

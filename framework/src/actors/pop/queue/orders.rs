@@ -28,7 +28,8 @@ impl<T: LeaseTransport> PopProcessQueue<T> {
         };
         let most = MOST_FOUND + query.places.len();
         let found = dispatch.window().iter().filter(|(_, entry)| is_wanted(entry)).take(most);
-        let sightings = found.filter_map(|(ticket, Entry { message, .. })| {
+        let sightings = found.filter_map(|(ticket, entry)| {
+            let message = &entry.message;
             let mut fate = group.pool.with(|scheduler| dispatch.fate(ticket, scheduler, now))?;
             if self.is_paused() && is_waiting(&fate) {
                 fate.cause = Some(self.pause_reason());
@@ -44,8 +45,8 @@ impl<T: LeaseTransport> PopProcessQueue<T> {
         self.collect(now);
         let Stage::Running(calls) = &mut self.stage else { return None };
         let (group, dispatch) = (&self.group, &mut calls.dispatch);
-        let (ticket, _) = dispatch.window().iter().find(|(_, Entry { message, .. })| {
-            is_at(message, &order.queue, order.offset) && message.id() == order.id
+        let (ticket, _) = dispatch.window().iter().find(|(_, entry)| {
+            is_at(&entry.message, &order.queue, order.offset) && entry.message.id() == order.id
         })?;
         let fate = group.pool.with(|scheduler| dispatch.fate(ticket, scheduler, now))?;
         if let Some(reason) = carry_out(group, dispatch, ticket, (order, &fate), now) {

@@ -25,7 +25,8 @@ impl Scene {
     }
 
     fn next_owner(&self) -> QueuePosition {
-        let mut position = QueuePosition::new(self.stored, self.fingerprint, 1, SETTINGS, self.now);
+        let mut position =
+            QueuePosition::new(self.stored, self.fingerprint, 1, settings(self.now), self.now);
         position.inherit(Some(self.slots.clone()), SETTINGS_HASH);
         position
     }

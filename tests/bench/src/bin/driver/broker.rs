@@ -167,11 +167,14 @@ impl Broker {
         produce.args(["--count", &(case.messages / u64::from(case.groups)).to_string()]);
         produce.args(["--keys", &case.keys.to_string(), "--size", &case.body_bytes.to_string()]);
         let body = match case.workload {
-            Workload::Typed | Workload::Compressed => r#"{"n":{n},"at":{micros},"items":[{items}]}"#,
+            Workload::Typed | Workload::Compressed => {
+                r#"{"n":{n},"at":{micros},"items":[{items}]}"#
+            }
             _ if case.skewed => r#"{"n":{n},"at":{micros},"key":"{key}"}"#,
             _ => r#"{"n":{n},"at":{micros}}"#,
         };
-        let tags = if case.workload == Workload::Typed { "created,paid,shipped" } else { "created" };
+        let tags =
+            if case.workload == Workload::Typed { "created,paid,shipped" } else { "created" };
         produce.args(["--body", body, "--tag", tags, "--quiet"]);
         produce.args(case.skewed.then_some("--skewed"));
         produce

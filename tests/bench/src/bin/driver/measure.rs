@@ -54,7 +54,11 @@ pub async fn drain(broker: &mut Broker, contender: &Contender, case: &Case) -> R
     let mut figures = vec![
         Figure { better: Some(f64::max), ..Figure::plain("A second", 0, counted / seconds) },
         Figure::cost("CPU µs each", 2, micros_each(all.cpu - half.cpu)),
-        Figure::plain("Of that, the actors' thread", 2, micros_each(all.actors_cpu - half.actors_cpu)),
+        Figure::plain(
+            "Of that, the actors' thread",
+            2,
+            micros_each(all.actors_cpu - half.actors_cpu),
+        ),
         Figure::cost("Peak MiB", 0, peak_kib(pid)? / 1024.0),
         Figure::plain("First after, s", 2, (first.at - began).as_secs_f64()),
         Figure::plain("Duplicates", 0, duplicates as f64),

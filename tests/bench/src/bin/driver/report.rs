@@ -71,7 +71,9 @@ pub fn table(title: &str, rows: &[Row]) -> String {
     for ours in rows.iter().filter(|row| row.contender.role == Role::Ours) {
         let receive = ours.contender.receive;
         let comparisons: &[_] = match receive {
-            Receive::Pull => &[("Ours ÷ the best peer", Role::Peer), ("Ours ÷ the floor", Role::Floor)],
+            Receive::Pull => {
+                &[("Ours ÷ the best peer", Role::Peer), ("Ours ÷ the floor", Role::Floor)]
+            }
             Receive::Pop => {
                 &[("By POP, ours ÷ Java", Role::Peer), ("By POP, ours ÷ the floor", Role::Floor)]
             }
