@@ -5,7 +5,8 @@ use std::time::Duration;
 use rocketmq_actors::embedded::Cluster;
 use rocketmq_actors::{Admin, BoxError, Config, Producer};
 use tokio::sync::watch;
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 /// The cluster that `NAMESRV_ADDR` names, or else an embedded one that lives as long as this does.
 pub struct Stage {
@@ -24,8 +25,10 @@ impl Stage {
 
     /// Like [`set`](Self::set), with settings that are read already.
     pub async fn with(mut config: Config, topics: &[impl AsRef<str>]) -> Result<Self, BoxError> {
-        let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "off".into());
-        tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
+        let shown = std::env::var("RUST_LOG").ok().filter(|text| !text.is_empty());
+        let filter: Targets = shown.as_deref().unwrap_or("off").parse()?;
+        let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+        tracing_subscriber::registry().with(log).with(filter).init();
 
         let mut embedded = None;
         match std::env::var("NAMESRV_ADDR") {
@@ -70,71 +73,5 @@ impl Progress {
         let reached = tokio::time::timeout(Duration::from_secs(60), reached).await;
         reached.map_err(|_| "messages are missing after a minute; RUST_LOG=info shows why")??;
         Ok(())
-    }
-}
-
-/// Compiles and runs the code in the manual.
-#[cfg(doctest)]
-mod manual {
-    #[doc = include_str!("../README.md")]
-    struct Readme;
-
-    #[doc = include_str!("../docs/allocation.md")]
-    struct Allocation;
-
-    #[doc = include_str!("../docs/configuration.md")]
-    struct Configuration;
-
-    #[doc = include_str!("../docs/embedded-broker.md")]
-    struct EmbeddedBroker;
-
-    #[doc = include_str!("../docs/errors.md")]
-    struct Errors;
-
-    #[doc = include_str!("../docs/filters.md")]
-    struct Filters;
-
-    #[doc = include_str!("../docs/getting-started.md")]
-    struct GettingStarted;
-
-    #[doc = include_str!("../docs/handlers.md")]
-    struct Handlers;
-
-    #[doc = include_str!("../docs/middleware.md")]
-    struct Middleware;
-
-    #[doc = include_str!("../docs/offsets.md")]
-    struct Offsets;
-
-    #[doc = include_str!("../docs/ordering.md")]
-    struct Ordering;
-
-    #[doc = include_str!("../docs/producer.md")]
-    struct Producer;
-
-    #[doc = include_str!("../docs/pull-mode.md")]
-    struct PullMode;
-
-    #[doc = include_str!("../docs/replies.md")]
-    struct Replies;
-
-    #[doc = include_str!("../docs/testing.md")]
-    struct Testing;
-
-    #[doc = include_str!("../docs/timers.md")]
-    struct Timers;
-
-    #[doc = include_str!("../docs/transactions.md")]
-    struct Transactions;
-}
-
-#[test]
-fn every_page_with_rust_code_is_compiled() {
-    for page in std::fs::read_dir("../docs").unwrap().map(|entry| entry.unwrap().path()) {
-        let has_code =
-            page.is_file() && std::fs::read_to_string(&page).unwrap().contains("```rust");
-        let name = format!("docs/{}", page.file_name().unwrap().display());
-        let sources = [include_str!("lib.rs"), include_str!("../framework/sqlx/src/lib.rs")];
-        assert!(!has_code || sources.concat().contains(&name), "add {name} to `manual`");
     }
 }

@@ -1,6 +1,6 @@
 //! How do I consume inside an actix-web service, with health and metrics beside my own routes?
 //!
-//! Run it with `cargo run --example in_actix_web`.
+//! Run it with `cargo run --example in_actix_web -p rocketmq-actors-services`.
 
 mod visit;
 

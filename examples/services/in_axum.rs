@@ -1,6 +1,6 @@
 //! How do I consume inside an axum service, with health and metrics beside my own routes?
 //!
-//! Run it with `cargo run --example in_axum`.
+//! Run it with `cargo run --example in_axum -p rocketmq-actors-services`.
 
 mod visit;
 

@@ -2,7 +2,9 @@
 //! `Tx`. Neither handler here is idempotent: the inbox drops their repeats, and the outbox sends an
 //! event only for an order that was committed.
 //!
-//! Run it with `cargo run --bin order_book`. Given a database's path, it runs as a service on
+//! Run it with `cargo run --bin order_book -p rocketmq-actors-services`.
+//!
+//! Given a database's path, it runs as a service on
 //! `./consumers.toml` instead. `kill.rs` kills that midway, and counts.
 
 use std::path::Path;

@@ -10,7 +10,7 @@ mod members;
 mod merge;
 
 use std::borrow::Cow;
-use std::cell::Cell;
+use std::cell::{Cell, LazyCell};
 use std::collections::BTreeMap;
 
 use rocketmq_actors_syntax::{Condition, TagExpression};
@@ -234,7 +234,8 @@ impl Router {
 
     #[inline]
     fn claimant(&self, topic: &TopicFilter, message: &Message) -> Option<usize> {
-        let takes = |claim: &&Claim| claim.takes(|| message.tag(), |sql| self.meets(sql, message));
+        let tag = LazyCell::new(|| message.tag());
+        let takes = |claim: &&Claim| claim.takes(|| *tag, |sql| self.meets(sql, message));
         topic.claims.iter().find(takes).map(|claim| claim.handler)
     }
 

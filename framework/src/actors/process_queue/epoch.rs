@@ -277,8 +277,8 @@ impl QueueEpoch {
             busy |= scheduler.watch(self.id, cx.waker(), enough);
             self.is_quick = self.backlog.takes_quick_calls(scheduler);
             pressure.lacks_work = is_starved && permitted && self.backlog.lacks_work(scheduler);
-            pressure.calls_may_last =
-                scheduler.running(self.id) > 0 || !scheduler.wakeups.is_mostly_quick();
+            pressure.calls_may_last = !scheduler.wakeups.is_mostly_quick()
+                || (scheduler.running(self.id) > 0 && !scheduler.wakeups.is_quick());
             pressure.keeps_slots_idle = pressure.others_wait
                 && account.used() > account.share()
                 && self.backlog.has_idle_slots(scheduler);

@@ -166,8 +166,8 @@ impl Backlog {
     /// A handler should have as many waiting as it has lately finished in a short while, and at
     /// least [`LEAST_AHEAD`]. More would only fill the memory.
     pub fn wanted_ahead(&self, batch_size: u32) -> Option<usize> {
-        // No more is needed to bridge the time of a pull, even with the most that can be in flight.
-        let most = 2 * MAX_DEPTH * batch_size as usize;
+        // More than can be in flight would not bridge a longer wait for the broker.
+        let most = MAX_DEPTH * batch_size as usize / self.handlers().len().max(1);
         let lack_of = |handler: &usize| {
             let class = &self.dispatch.classes[*handler];
             let waiting = match self.order {
@@ -177,7 +177,7 @@ impl Backlog {
             let wanted = class.pace().min(most).max(LEAST_AHEAD);
             (waiting > 0 && !class.is_open()).then(|| wanted.saturating_sub(waiting))
         };
-        self.handlers().iter().map(lack_of).reduce(|one, other| Some(one?.max(other?)))?
+        self.handlers().iter().map(lack_of).reduce(|one, other| Some(one? + other?))?
     }
 
     /// Behind an open breaker, messages are read only for the probes to choose from.

@@ -1,7 +1,7 @@
 //! How do I serve many tenants in one app? They come from the service's own YAML file, and each
 //! gets two methods as its handlers. One middleware gives a call its span, tenant and timeout.
 //!
-//! Run it with `cargo run --example tenants`.
+//! Run it with `cargo run --example tenants -p rocketmq-actors-services`.
 
 use std::sync::Arc;
 use std::time::Duration;
