@@ -227,6 +227,14 @@ impl Message {
         Reply { is_retry, namespace, ..Reply::new(queue, frame, records) }.into_messages()
     }
 
+    /// Makes messages from the builder share a reply, as those of one pull do.
+    #[cfg(test)]
+    pub(crate) fn in_one_reply(messages: Vec<Self>) -> Vec<Self> {
+        let [first, _, ..] = &messages[..] else { return messages };
+        let records = messages.iter().map(|message| message.record().clone()).collect();
+        Reply::new(first.queue().clone(), Bytes::new(), records).into_messages()
+    }
+
     /// Why no handler may see it. Its body is then the bytes as stored, to be dead-lettered.
     ///
     /// It checks the body against its checksum each time. A body that will not inflate shows here,

@@ -66,7 +66,7 @@ pub fn dispatch(order: &str) -> impl FnMut() + use<> {
     let plan = plan(order);
     let (queue, now) = (MessageQueue::new("t", "b", 0), Instant::now());
     let (messages, account) = (unpack(reply(), &queue), Budget::new(1 << 20).add_group().open());
-    let (mut scheduler, mut call) = (Scheduler::new(&plan), Call::default());
+    let (mut scheduler, mut call) = (Scheduler::new(&plan, 1), Call::default());
     let (epoch, lanes) =
         (scheduler.begin(queue, Permit::Always), if order == "key" { 8 } else { 1 });
     move || {

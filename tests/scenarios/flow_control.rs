@@ -63,6 +63,27 @@ async fn a_queue_stops_pulling_at_each_limit_and_goes_on_below_it() {
 }
 
 #[tokio::test]
+async fn a_slow_handler_has_only_a_few_replies_fetched_ahead() {
+    let (fixture, relay) = Fixture::new(1).await.relayed().await;
+    fixture.publish(0..2000).await;
+    let gate = Gate::default();
+    let seen = Recorder::holding_all(&gate);
+    let app = fixture.start(&seen, "group = { start_from = 'first', concurrency = 4 }").await;
+    seen.began.count(4).await;
+    let before = relay.sent(code::MAX_OFFSET).len();
+    let probes = async || relay.sent(code::MAX_OFFSET).len();
+    eventually("the queue to stop pulling", probes, |probes| *probes > before).await;
+    let mut pulls = relay.sent(code::PULL);
+    pulls.retain(|pull| pull.frame.field("topic") == fixture.topic);
+    let furthest = pulls.iter().map(|pull| pull.frame.number("queueOffset")).max().unwrap();
+    assert!((200..400).contains(&furthest), "{furthest}");
+
+    gate.open();
+    fixture.until_committed(2000).await;
+    stop(app).await;
+}
+
+#[tokio::test]
 async fn the_span_limit_bounds_how_far_a_queue_runs_past_a_stuck_message() {
     let (fixture, relay) = Fixture::new(1).await.relayed().await;
     fixture.publish(0..200).await;

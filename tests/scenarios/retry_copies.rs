@@ -330,6 +330,32 @@ async fn a_message_with_a_wrong_checksum_leaves_a_dead_letter_that_cannot_be_rep
 }
 
 #[tokio::test]
+async fn a_wrong_checksum_amid_a_reply_keeps_only_that_message_from_the_handler() {
+    for order in ["none", "queue"] {
+        let (fixture, relay) = Fixture::new(1).await.relayed().await;
+        fixture.publish(["0", "1", "rotten", "3", "4"]).await;
+        let topic = fixture.topic.clone();
+        relay.intercept(async move |call| {
+            let is_hit = call.frame.code == code::PULL && call.frame.field("topic") == topic;
+            let reply = call.forward().await?;
+            let mut records = reply.body.to_vec();
+            let body = records.windows(6).position(|it| it == b"rotten");
+            body.filter(|_| is_hit).into_iter().for_each(|at| records[at] ^= 1);
+            Some(reply.with_body(records))
+        });
+        let seen = Recorder::default();
+        let settings = format!("group = {{ start_from = 'first', order = '{order}' }}");
+        let app = fixture.start(&seen, &settings).await;
+
+        let letter = fixture.dead_letters(1).await.remove(0);
+        fixture.until_committed(5).await;
+        stop(app).await;
+        assert_eq!(seen.began.size(), 4);
+        assert!(letter.property("DEAD_LETTER_REASON").contains("checksum"), "{letter:?}");
+    }
+}
+
+#[tokio::test]
 async fn a_copy_is_the_stored_message_with_its_first_place_and_none_of_its_old_delays() {
     let fixture = Fixture::new(1).await;
     let seen = Recorder::with(async |delivery| match delivery.attempt {

@@ -5,6 +5,7 @@ use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -104,9 +105,14 @@ impl Process {
         self.child.id().expect("a process that has not been waited for")
     }
 
-    /// Sends it a signal.
+    /// Sends it a signal. After SIGSTOP it waits until all threads have stopped, since some run on.
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.id() as i32), signal).expect("our own child");
+        let pid = Pid::from_raw(self.id() as i32);
+        kill(pid, signal).expect("our own child");
+        if signal == Signal::SIGSTOP {
+            let status = waitpid(pid, Some(WaitPidFlag::WUNTRACED));
+            assert_eq!(status, Ok(WaitStatus::Stopped(pid, signal)));
+        }
     }
 
     /// Waits until it has ended and all that it printed has been read.

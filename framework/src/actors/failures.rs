@@ -77,7 +77,8 @@ impl GroupContext {
         &self,
         handler: usize,
         message: &Message,
-        (decision, count): (&Decision, u32),
+        decision: &Decision,
+        count: u32,
         shed: &mut ShedCount,
     ) {
         self.pool.meters(handler).of(message).count_decision(decision, count);

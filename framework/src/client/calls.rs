@@ -222,7 +222,7 @@ impl Driver {
                 }
                 let responder = |request: &Frame| Responder::new(connection.clone(), request);
                 let serve = |request: &Frame| client.serve(request, responder(request));
-                match connection.run(stream, serve).await {
+                match connection.run(stream, serve, || client.state().brokers.len()).await {
                     // Under TLS 1.3 a server refuses a client's certificate after the handshake.
                     Cause::Lost(error) if error.to_string().starts_with("received fatal alert") => {
                         Cause::Tls(error)

@@ -28,9 +28,11 @@ pub(super) const SILENCE: Duration = Duration::from_secs(15);
 /// A proxy puts its own count of requests on some replies, so ours starts far from that.
 const FIRST_OPAQUE: i32 = 1 << 30;
 const READ_BUFFER: usize = 64 * 1024;
-/// After this much the reader lets the receivers run, so that they can drop what does not fit
-/// their budget before more arrives. With less, a queue would be woken for each single reply.
-const YIELD_AFTER_BYTES: usize = 1 << 20;
+/// After this much, the readers of all brokers together let the receivers run, so that those can
+/// drop what does not fit their budget before more arrives.
+const YIELD_AFTER_BYTES: usize = 2 << 20;
+/// The limits on one reader's part of that. With less, a queue is woken for each single reply.
+const YIELD_AFTER_OWN_BYTES: (usize, usize) = (256 << 10, 1 << 20);
 /// A larger write buffer is not kept for the next write.
 const KEPT_WRITE_BUFFER: usize = 64 * 1024;
 
@@ -145,15 +147,21 @@ impl Connection {
         Ok(())
     }
 
-    /// Carries frames until the stream fails. `serve` takes the server's own requests.
-    pub async fn run(&self, stream: Box<dyn Io>, serve: impl Fn(&Frame)) -> Cause {
+    /// Carries frames until the stream fails. `serve` takes the server's own requests, and
+    /// `brokers` tells how many the client reads from.
+    pub async fn run(
+        &self,
+        stream: Box<dyn Io>,
+        serve: impl Fn(&Frame),
+        brokers: impl Fn() -> usize,
+    ) -> Cause {
         self.state.lock().is_open = true;
         let (input, output) = tokio::io::split(stream);
         let error = tokio::select! {
             biased;
             () = self.ended() => io::ErrorKind::ConnectionAborted.into(),
             Err(error) = self.write_all(output) => error,
-            result = self.read_all(input, serve) => result.err().unwrap_or_else(|| {
+            result = self.read_all(input, serve, brokers) => result.err().unwrap_or_else(|| {
                 let text = match self.state.lock().has_heard {
                     true => "the server closed it",
                     false => "the server closed it at once; it may be stopping, or require `client.tls`",
@@ -186,9 +194,11 @@ impl Connection {
         &self,
         stream: impl AsyncRead + Unpin,
         serve: impl Fn(&Frame),
+        brokers: impl Fn() -> usize,
     ) -> io::Result<()> {
         let mut stream = BufReader::with_capacity(READ_BUFFER, stream);
-        let mut delivered = 0;
+        let ((least, most), mut delivered) = (YIELD_AFTER_OWN_BYTES, 0);
+        let mut yield_after = least;
         while let Some(frame) = read_frame_with(&mut stream, |it| self.progress(it)).await? {
             delivered += frame.body.len();
             match self.channel.as_ref().and_then(|_| failure_in(&frame)) {
@@ -200,8 +210,9 @@ impl Connection {
                     break;
                 }
             }
-            if delivered >= YIELD_AFTER_BYTES {
-                delivered = 0;
+            if delivered >= yield_after {
+                (delivered, yield_after) =
+                    (0, (YIELD_AFTER_BYTES / brokers().max(1)).clamp(least, most));
                 // A plain yield ends at any wake of this task, such as one for a request to write.
                 let _ = tokio::spawn(tokio::task::yield_now()).await;
             }

@@ -8,7 +8,7 @@ use crate::protocol::{Frame, frame_length};
 
 /// The most that is allocated on the peer's word alone. It covers nearly every pull's reply,
 /// which would otherwise be copied as it grows.
-const FIRST_ALLOCATION: usize = 1 << 20;
+const FIRST_ALLOCATION: usize = 512 * 1024;
 
 const GRPC_PORT: &str = "this port speaks gRPC; give the proxy's remoting port instead, which is \
                          its `remotingListenPort` and 8080 by default";

@@ -197,12 +197,10 @@ impl Router {
         Some(Destination { handler, lane: self.lane(message), defect })
     }
 
-    /// Whether the check of a body can be left to the worker, because nobody uses it earlier.
+    /// Whether the check of a body can be left to the worker, because no filter or copy uses it first.
     #[inline(always)]
     fn is_first_read_by_worker(&self, source: &TopicFilter, handler: Option<usize>) -> bool {
-        handler.is_some_and(|handler| !self.has_filters(handler))
-            && !source.is_retry()
-            && !matches!(self.order_key, Some(OrderKey::Computed(_)))
+        handler.is_some_and(|handler| !self.has_filters(handler)) && !source.is_retry()
     }
 
     /// Whether the user's filters let the message through to its handler.

@@ -8,6 +8,7 @@ use super::batcher::Batcher;
 use super::breaker::Breaker;
 use super::pace::Pace;
 use super::run::FirstOfRun;
+use super::wakeups::CallTimes;
 use crate::config::{BatchPlan, HandlerPlan, ShedPlan};
 
 const SINGLE: BatchPlan = BatchPlan { size: 1, bytes: usize::MAX, wait: Duration::ZERO };
@@ -18,6 +19,7 @@ pub struct HandlerQueue<T> {
     pub shed: ShedPlan,
     pub running: usize,
     pub breaker: Breaker,
+    pub times: CallTimes,
     /// When a call last passed, or else when the first began.
     pub passed_at: Option<Instant>,
     cap: usize,
@@ -33,6 +35,7 @@ impl<T: FirstOfRun> HandlerQueue<T> {
             shed,
             running,
             breaker,
+            times: CallTimes::default(),
             passed_at,
             cap,
             pace,

@@ -2,9 +2,9 @@
 //!
 //! Each queue may fill an equal share, and the busy ones may also divide the first half of the
 //! budget among them. A queue that is below its share may take the reply that it needs next, of any
-//! size, in turn with the others, while the budget and its group's equal part of it are not full. A
-//! queue that is out of room, or keeps another waiting, drops the bodies of messages that cannot
-//! run soon.
+//! size, in turn with the others, while the budget and its group's equal part of it are not full.
+//! If its calls are quick, it may take a few more in the same turn. A queue that is out of room, or
+//! keeps another waiting, drops the bodies of messages that cannot run soon.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -235,7 +235,7 @@ impl Account {
         granted.then_some(charge)
     }
 
-    /// Sets `bytes` aside for a reply that is not needed yet, which is not worth a turn.
+    /// Sets `bytes` aside for a reply that is not needed yet, which is not worth a turn of its own.
     ///
     /// If each queue took its turn for those, the budget would always be full.
     pub fn reserve_ahead(&self, bytes: usize) -> Option<Charge> {
@@ -361,6 +361,14 @@ mod tests {
         let held = Vec::from_iter(held);
         assert!(!held.is_empty() && queues[1..].iter().all(|queue| queue.used() <= queue.share()));
         assert!(queues.iter().all(|it| !it.keeps_others_waiting() && !it.is_budget_full(0)));
+    }
+
+    #[test]
+    fn a_turn_may_take_several_replies_but_leaves_room_for_many_other_turns() {
+        let queues = accounts(6400, 200);
+        let _first = queues[0].reserve(20, false).unwrap();
+        let further = Vec::from_iter(std::iter::from_fn(|| queues[0].reserve_in_turn(20)));
+        assert_eq!((further.len(), queues[0].used()), (4, 6400 / LEAST_REPLIES));
     }
 
     #[test]

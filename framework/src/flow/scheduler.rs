@@ -144,7 +144,8 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(plan: &GroupPlan) -> Self {
+    /// The handlers' runtime has so many `threads`.
+    pub fn new(plan: &GroupPlan, threads: usize) -> Self {
         Self {
             queues: plan.handlers.iter().map(HandlerQueue::new).collect(),
             epochs: Slab::new(),
@@ -155,7 +156,7 @@ impl Scheduler {
             probes: vec![None; plan.handlers.len()],
             awaits_breaker: false,
             governor: Governor::new(plan.concurrency),
-            wakeups: Wakeups::default(),
+            wakeups: Wakeups::new(threads),
             running: 0,
             last_served: 0,
             clocks: None,
@@ -259,7 +260,7 @@ impl Scheduler {
         let mut wanted = queue.round(self.concurrency()).saturating_mul(2);
         let part = (wanted / self.epochs.len()).max(queue.batcher.size());
         if self.takes_quick_calls(handler) {
-            wanted = wanted.max(if_quick.min(self.wakeups.quick_line()));
+            wanted = wanted.max(if_quick.min(self.wakeups.quick_line(&queue.times)));
         }
         let own = self.in_line(epoch, handler);
         wanted.saturating_sub(queue.batcher.len()).max(part.saturating_sub(own))
@@ -268,7 +269,10 @@ impl Scheduler {
     /// Whether the calls of `handler` are quick, and may follow each other at once.
     pub fn takes_quick_calls(&self, handler: usize) -> bool {
         self.wakeups.is_mostly_quick()
-            && self.queues.get(handler).is_some_and(|it| !it.is_rate_limited())
+            && self
+                .queues
+                .get(handler)
+                .is_some_and(|it| it.times.are_mostly_quick() && !it.is_rate_limited())
     }
 
     /// How many messages that keep failing an epoch may have out. Together that is half the slots.
@@ -313,7 +317,8 @@ impl Scheduler {
         &mut self,
         epoch: EpochId,
         handler: usize,
-        (ticket, message): (Ticket, Message),
+        ticket: Ticket,
+        message: Message,
         count: u32,
         now: Instant,
     ) {
@@ -515,6 +520,7 @@ impl Scheduler {
         self.running -= 1;
         self.wakeups.call_ended(took, self.running);
         self.queues[call.handler].running -= 1;
+        self.queues[call.handler].times.note(took);
 
         let called = call.messages.len();
         let failures = (!Self::has_passed(verdicts)).then(|| self.failures(call, verdicts));

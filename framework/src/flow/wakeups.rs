@@ -22,35 +22,60 @@ const ROUNDS_IN_LINE: usize = 4;
 /// A call that has been out for this long may be blocking its thread.
 const LINGERING: Duration = Duration::from_millis(10);
 
+/// How long the recent calls of a group, or of one handler, have taken.
 #[derive(Default)]
-pub struct Wakeups {
-    /// How many the handlers' runtime has. Calls that never wait can use no more workers.
-    pub threads: usize,
+pub struct CallTimes {
     credit: u32,
     /// A moving average of the quick calls.
     usual_nanos: u32,
+}
+
+impl CallTimes {
+    #[inline]
+    pub fn note(&mut self, took: Duration) {
+        if took < QUICK_CALL {
+            self.credit = (self.credit + 1).min(2 * ENOUGH);
+            self.usual_nanos = (15 * self.usual_nanos + took.subsec_nanos()) / 16;
+        } else {
+            self.credit = self.credit.saturating_sub(SLOW_CALL_COST);
+        }
+    }
+
+    /// Whether they have been quick, though an interrupt may have slowed some.
+    pub fn are_mostly_quick(&self) -> bool {
+        self.credit >= SLOW_CALL_COST
+    }
+
+    fn calls_for_a_worker(&self) -> usize {
+        (WORK_FOR_A_WORKER_NANOS / self.usual_nanos.max(SHORTEST_CALL_NANOS)) as usize
+    }
+}
+
+pub struct Wakeups {
+    /// How many the handlers' runtime has. Calls that never wait can use no more workers.
+    threads: usize,
+    times: CallTimes,
     /// Set only while nothing runs, so every running call knows that it must report a wait.
     is_quick: bool,
     last_start: Option<Instant>,
 }
 
 impl Wakeups {
+    pub fn new(threads: usize) -> Self {
+        Self { threads, times: CallTimes::default(), is_quick: false, last_start: None }
+    }
+
     pub fn is_quick(&self) -> bool {
         self.is_quick
     }
 
-    /// Whether recent calls have been quick, though an interrupt may have slowed some.
     pub fn is_mostly_quick(&self) -> bool {
-        self.credit >= SLOW_CALL_COST
+        self.times.are_mostly_quick()
     }
 
-    /// How many quick calls may be in line.
-    pub fn quick_line(&self) -> usize {
-        self.calls_for_a_worker() * ROUNDS_IN_LINE * self.threads.max(1)
-    }
-
-    fn calls_for_a_worker(&self) -> usize {
-        (WORK_FOR_A_WORKER_NANOS / self.usual_nanos.max(SHORTEST_CALL_NANOS)) as usize
+    /// How many calls may be in line for a handler with these quick `times`.
+    pub fn quick_line(&self, times: &CallTimes) -> usize {
+        times.calls_for_a_worker() * ROUNDS_IN_LINE * self.threads
     }
 
     pub fn call_started(&mut self, now: Instant) {
@@ -58,18 +83,13 @@ impl Wakeups {
     }
 
     pub fn call_waits(&mut self) {
-        (self.credit, self.is_quick) = (0, false);
+        (self.times.credit, self.is_quick) = (0, false);
     }
 
     #[inline]
     pub fn call_ended(&mut self, took: Duration, still_running: usize) {
-        if took < QUICK_CALL {
-            self.credit = (self.credit + 1).min(2 * ENOUGH);
-            self.usual_nanos = (15 * self.usual_nanos + took.subsec_nanos()) / 16;
-        } else {
-            self.credit = self.credit.saturating_sub(SLOW_CALL_COST);
-        }
-        self.is_quick = self.credit >= ENOUGH && (self.is_quick || still_running == 0);
+        self.times.note(took);
+        self.is_quick = self.times.credit >= ENOUGH && (self.is_quick || still_running == 0);
     }
 
     /// How many more workers are worth a wake.
@@ -78,8 +98,7 @@ impl Wakeups {
         if !self.is_quick || lingers {
             return usize::MAX;
         }
-        let workers = in_line.div_ceil(self.calls_for_a_worker());
-        workers.min(self.threads.max(1)).saturating_sub(running)
+        in_line.div_ceil(self.times.calls_for_a_worker()).min(self.threads).saturating_sub(running)
     }
 }
 
@@ -91,7 +110,7 @@ mod tests {
 
     #[test]
     fn quick_calls_share_a_worker_until_one_waits_or_lingers() {
-        let (mut wakeups, now) = (Wakeups { threads: 8, ..Wakeups::default() }, Instant::now());
+        let (mut wakeups, now) = (Wakeups::new(8), Instant::now());
         (0..ENOUGH).for_each(|_| wakeups.call_ended(Duration::ZERO, 1));
         assert_eq!(wakeups.wanted(32, 1, now), ALL, "the running call may be waiting");
         wakeups.call_ended(Duration::ZERO, 0);
@@ -105,9 +124,9 @@ mod tests {
 
     #[test]
     fn longer_calls_get_more_workers_and_a_shorter_line() {
-        let (mut wakeups, now) = (Wakeups { threads: 8, ..Wakeups::default() }, Instant::now());
+        let (mut wakeups, now) = (Wakeups::new(8), Instant::now());
         (0..200).for_each(|_| wakeups.call_ended(Duration::from_micros(50), 0));
         assert_eq!([10, 70, 4000].map(|line| wakeups.wanted(line, 0, now)), [1, 4, 8]);
-        assert_eq!(wakeups.quick_line(), 640);
+        assert_eq!(wakeups.quick_line(&wakeups.times), 640);
     }
 }

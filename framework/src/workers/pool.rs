@@ -38,10 +38,8 @@ pub(crate) struct Pool(Arc<Shared>);
 impl Pool {
     /// `handlers` are in the order of the plan's.
     pub fn new(plan: &GroupPlan, handlers: Vec<Arc<Chain>>, runtime: Handle) -> Self {
-        let mut scheduler = Scheduler::new(plan);
-        scheduler.wakeups.threads = runtime.metrics().num_workers();
         let state = PoolState {
-            scheduler,
+            scheduler: Scheduler::new(plan, runtime.metrics().num_workers()),
             workers: Vec::new(),
             idle: Vec::new(),
             waking: 0,

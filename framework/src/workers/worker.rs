@@ -28,6 +28,7 @@ const PERMIT_CHECK: Duration = Duration::from_millis(100);
 /// Waiting this long to begin is worth a warning.
 const LONG_WAIT: Duration = Duration::from_secs(60);
 const DONE: Verdicts = Verdicts::All(Verdict::Returned(Outcome::Done));
+const NOT_CALLED: Verdicts = Verdicts::All(Verdict::Interrupted);
 
 pub(super) struct Worker {
     pool: Arc<Shared>,
@@ -46,7 +47,7 @@ pub(super) struct Worker {
 }
 
 enum Next {
-    /// A `quick` call is expected to return at once, so no other worker may be awake.
+    /// A `quick` call is expected not to wait, so no other worker may be awake.
     Call {
         started: Instant,
         quick: bool,
@@ -64,7 +65,7 @@ impl Worker {
             number,
             signals,
             call: Call::default(),
-            verdicts: DONE,
+            verdicts: NOT_CALLED,
             slice: TimeSlice::default(),
             timer: None,
             spare: SpareVisit::default(),
@@ -146,9 +147,7 @@ impl Worker {
             drop(state);
             self.wakers.drain(..).for_each(Waker::wake);
         }
-        if !matches!(&self.verdicts, Verdicts::All(verdict) if verdict.is_done()) {
-            self.verdicts = DONE;
-        }
+        self.verdicts = NOT_CALLED;
         next
     }
 
@@ -169,7 +168,6 @@ impl Worker {
                 self.wait_for("a connection", reason, permits.acquire()).await.and_then(Result::ok);
             started = Instant::now();
             if permit.is_none() {
-                self.verdicts = Verdicts::All(Verdict::Interrupted);
                 return started..started;
             }
             self.slice.call_starts(started);
@@ -202,7 +200,6 @@ impl Worker {
             fitting.reservation = self.wait_for("memory", reason, reserving).await;
             started = Instant::now();
             if fitting.reservation.is_none() {
-                self.verdicts = Verdicts::All(Verdict::Interrupted);
                 return started..started;
             }
             self.slice.call_starts(started);
@@ -253,7 +250,9 @@ impl Worker {
             AssertUnwindSafe(invoking).catch_unwind().await
         };
         let mut answer = answer.unwrap_or_else(|panic| Verdict::from_panic(&*panic).into());
-        if !answer.is_done() {
+        if answer.is_done() {
+            self.verdicts = DONE;
+        } else {
             let span = span.unwrap_or_else(Span::none);
             match answer.take_reply() {
                 Some(reply) => {
@@ -350,7 +349,6 @@ impl Drop for Worker {
         self.pool.closed.cancel();
         if !self.call.messages.is_empty() {
             let now = Instant::now();
-            self.verdicts = Verdicts::All(Verdict::Interrupted);
             self.exchange(Some(now..now), now);
         }
     }

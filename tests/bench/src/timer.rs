@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 /// Each wait corrects the lead by this fraction of its error.
 const SMOOTHING: i64 = 256;
-/// A timer is not later than this, so a consumer that is short of CPU cannot hide that.
+/// No timer is later than this. Further lateness comes from a lack of CPU, and must show.
 const LONGEST_LEAD_NANOS: i64 = 2_000_000;
 
 /// The peers have the same in `Tally.java` and `main.go`.

@@ -10,7 +10,8 @@ use tokio::time::Instant;
 
 use super::context::QueueContext;
 use super::hand_backs::HandBacks;
-use super::reads::{ENOUGH, Reads, Scope};
+use super::puller::ENOUGH;
+use super::reads::{Reads, Scope};
 use crate::Message;
 use crate::actors::drive::earliest;
 use crate::actors::failures::ShedCount;
@@ -319,7 +320,7 @@ impl QueueEpoch {
     pub fn collect(&mut self, position: &mut QueuePosition, now: Instant) {
         let (group, dispatch) = (&self.context.group, &mut self.backlog.dispatch);
         let mut observe = |handler, message: &Message, decision: &Decision, count| {
-            group.note_decision(handler, message, (decision, count), &mut self.shed);
+            group.note_decision(handler, message, decision, count, &mut self.shed);
         };
         for completion in group.pool.with(|scheduler| dispatch.collect(scheduler, now)) {
             dispatch.complete(completion, now, &mut observe);

@@ -463,7 +463,7 @@ impl Driven for ProcessQueue {
         }
         let now = Instant::now();
         if let Some(position) = &mut self.position {
-            position.observe_connection(self.context.connection());
+            position.observe_connection(self.context.connection(), now);
         }
         self.follow_coverage();
         let advanced = self.advance(ctx, cx, now);

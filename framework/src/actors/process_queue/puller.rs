@@ -26,6 +26,8 @@ use crate::trouble::Trouble;
 pub const MEMORY: &str = "client.memory";
 /// Only pulls ahead of need wait for memory, so the queue is not held up.
 pub const AHEAD: &str = "ahead";
+/// The handlers have enough waiting for them, so no pull is needed yet.
+pub const ENOUGH: &str = "enough";
 const FIRST_ESTIMATE: usize = 32 * 1024;
 /// A broker that has forgotten the subscription needs a heartbeat, not a rest.
 const PAUSE_AFTER_HEARTBEAT: Duration = Duration::from_millis(250);
@@ -218,7 +220,7 @@ impl Puller {
             match reserved {
                 Ok(reserved) => self.start(pull, reserved, now),
                 // Replies beyond a gap would hold the bytes that filling it needs.
-                Err(_) if self.planner.evict_beyond(pull.offset) => {}
+                Err(limit) if limit != ENOUGH && self.planner.evict_beyond(pull.offset) => {}
                 Err(limit) => return self.starve(limit, now),
             }
         }

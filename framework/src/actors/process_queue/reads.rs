@@ -10,15 +10,13 @@ use futures::future::LocalBoxFuture;
 use tokio::time::Instant;
 
 use super::context::QueueContext;
-use super::puller::{Delivery, MEMORY, Puller, Surprise};
+use super::puller::{Delivery, ENOUGH, MEMORY, Puller, Surprise};
 use crate::Message;
 use crate::filter::Coverage;
 use crate::flow::backlog::{Backlog, Read, Received};
 use crate::flow::limits::{self, Holdings};
 use crate::flow::position::{Caution, Fingerprint, QueuePosition};
 
-/// The handlers have enough waiting for them, so no pull is needed yet.
-pub const ENOUGH: &str = "enough";
 /// After so many replies, the second read looks whether another place wants it.
 const TURN: u64 = 64;
 /// A second read that lost its spare replies more often would never have several pulls in flight.

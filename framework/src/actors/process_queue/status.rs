@@ -3,8 +3,7 @@
 use tokio::time::Instant;
 
 use super::epoch::QueueEpoch;
-use super::puller::AHEAD;
-use super::reads::ENOUGH;
+use super::puller::{AHEAD, ENOUGH};
 use super::{ProcessQueue, QueueContext, Stage};
 use crate::actors::blockade::{Blockade, STILL_AFTER, full_buffer};
 use crate::status::{QueueStatus, rough};

@@ -33,7 +33,7 @@ pub struct Pressure {
     pub keeps_slots_idle: bool,
     /// All lanes do.
     pub paused: bool,
-    /// Its calls are not known to return at once, and each would keep a reply meanwhile.
+    /// Its calls are not known to be quick, and each would keep a reply meanwhile.
     pub calls_may_last: bool,
 }
 
@@ -50,10 +50,8 @@ impl Backlog {
         // In one lane, nothing further on could run.
         pressure.lacks_work &= self.order != Order::Queue;
         pressure.lacks_work |= pressure.keeps_slots_idle;
-        let is_pressed = pressure.others_wait
-            || pressure.lacks_work
-            || pressure.paused
-            || self.holds_too_much_for_probes();
+        let is_held_up = pressure.lacks_work || pressure.paused || self.holds_too_much_for_probes();
+        let is_pressed = is_held_up || pressure.others_wait;
         let (pressed, relaxed) = FREEING_INTERVALS;
         let held = self.dispatch.window().len();
         let hurried = FREEING_PAUSE_EACH * held.max(10) as u32;
@@ -72,10 +70,8 @@ impl Backlog {
             self.dispatch.compact(0.5, relaxed, now);
             return false;
         }
-        // Without order and without these, every message that waits is about to run.
-        let is_anything_stuck =
-            pressure.lacks_work || pressure.paused || self.holds_too_much_for_probes();
-        if is_anything_stuck || self.order != Order::None {
+        // Where there is no order, only a queue that is held up has messages that cannot run soon.
+        if is_held_up || self.order != Order::None {
             self.drop_waiting(pressure, now);
         }
         self.dispatch.compact(0.1, Duration::ZERO, now);

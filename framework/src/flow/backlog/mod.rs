@@ -161,7 +161,8 @@ impl Backlog {
             && (self.handlers().is_empty() || self.handlers().iter().any(wants_more))
     }
 
-    /// How many more messages are worth fetching now. `None` if a handler has none waiting.
+    /// How many more messages are worth fetching now. There is no limit while a handler has none
+    /// waiting, or its breaker is open.
     ///
     /// A handler should have as many waiting as it has lately finished in a short while, and at
     /// least [`LEAST_AHEAD`]. More would only fill the memory.
@@ -216,7 +217,7 @@ impl Backlog {
         self.handlers().iter().any(is_idle)
     }
 
-    /// Whether all of the topic's handlers do.
+    /// Whether the calls of all the topic's handlers are quick, and no breaker is open.
     pub fn takes_quick_calls(&self, scheduler: &Scheduler) -> bool {
         let is_quick =
             |it: &usize| scheduler.takes_quick_calls(*it) && !self.dispatch.classes[*it].is_open();

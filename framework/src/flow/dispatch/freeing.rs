@@ -11,6 +11,7 @@ use super::{Dispatch, Entry, MESSAGE_OVERHEAD, Stage, Ticket};
 impl Dispatch {
     /// Forgets the sorted `tickets`, which must be untouched and the last of their lanes.
     pub fn take_back(&mut self, tickets: &[Ticket]) {
+        self.window.split_up_all(|_| !tickets.is_empty());
         let entries = tickets.iter().filter_map(|ticket| self.window.remove(*ticket));
         for lane in BTreeSet::from_iter(entries.map(|entry| entry.destination.lane)) {
             self.lanes.iter_mut().for_each(|lanes| lanes.remove(lane, tickets));

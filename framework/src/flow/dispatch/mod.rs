@@ -317,7 +317,7 @@ impl Dispatch {
             let is_quick = if_quick > 0 && scheduler.takes_quick_calls(class);
             while room > 0 && self.unsent.len() < most_unsent {
                 let longest = if is_quick { usize::MAX } else { room };
-                if let Some(length) = self.begin_run(class, (longest, ceiling), scheduler, now) {
+                if let Some(length) = self.begin_run(class, longest, ceiling, scheduler, now) {
                     room = room.saturating_sub(length);
                     continue;
                 }

@@ -34,7 +34,8 @@ impl Dispatch {
     pub(super) fn begin_run(
         &mut self,
         handler: usize,
-        (longest, ceiling): (usize, Ticket),
+        longest: usize,
+        ceiling: Ticket,
         scheduler: &mut Scheduler,
         now: Instant,
     ) -> Option<usize> {
@@ -47,7 +48,7 @@ impl Dispatch {
         }
         class.ready.drain(..length);
         (entry.stage, class.out) = (Stage::Out, class.out + length);
-        scheduler.push_run(self.epoch, handler, (first, entry.message.clone()), count, now);
+        scheduler.push_run(self.epoch, handler, first, entry.message.clone(), count, now);
         Some(length)
     }
 

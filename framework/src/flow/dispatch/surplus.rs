@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::{Dispatch, Entry, Scheduler, Ticket};
 use crate::flow::leases::demand::Room;
 
-/// While calls return at once, this many may be in line, so that pops overlap with them.
+/// While calls are quick, this many may be in line, so that pops overlap with them.
 const QUICK_CALLS_IN_LINE: usize = 512;
 /// With this many messages waiting for busy handlers, no more are leased for an idle one.
 const MOST_WAITING: usize = 256;

@@ -100,17 +100,33 @@ impl<T: FirstOfRun + Clone> Window<T> {
         Some(index + (ticket - first) as usize)
     }
 
-    /// A run is split up whole, since each cut would move the slots behind it.
+    /// A run is split up whole, since each cut moves the slots on its shorter side.
     #[inline(never)]
     fn split_up(&mut self, index: usize) {
-        let mut behind = self.slots.split_off(index + 1);
-        let count = std::mem::replace(&mut self.slots[index].count, 1);
+        let behind = self.slots.len() - index - 1;
+        self.slots.rotate_right(behind);
+        let last = self.slots.len() - 1;
+        let count = std::mem::replace(&mut self.slots[last].count, 1);
         for distance in 1..count {
-            let Slot { first, entry, .. } = &self.slots[index];
+            let Slot { first, entry, .. } = &self.slots[last];
             let entry = entry.as_ref().map(|entry| entry.after(distance));
             self.slots.push_back(Slot { first: first + u64::from(distance), count: 1, entry });
         }
-        self.slots.append(&mut behind);
+        self.slots.rotate_left(behind);
+    }
+
+    /// Splits up the runs whose first entries are `chosen`, in one pass however many they are.
+    pub fn split_up_all(&mut self, chosen: impl Fn(&T) -> bool) {
+        let is_split = |slot: &Slot<T>| slot.count > 1 && slot.entry.as_ref().is_some_and(&chosen);
+        if self.slots.iter().any(is_split) {
+            for slot in std::mem::take(&mut self.slots) {
+                let is_split = is_split(&slot);
+                self.slots.push_back(slot);
+                if is_split {
+                    self.split_up(self.slots.len() - 1);
+                }
+            }
+        }
     }
 
     pub fn get(&self, ticket: Ticket) -> Option<Cow<'_, T>> {
@@ -197,16 +213,7 @@ impl<T: FirstOfRun + Clone> Window<T> {
 
     /// Splits up the runs whose first entries are `chosen`, and gives every entry that is.
     pub fn chosen_mut(&mut self, chosen: impl Fn(&T) -> bool) -> impl Iterator<Item = &mut T> {
-        let is_split = |slot: &Slot<T>| slot.count > 1 && slot.entry.as_ref().is_some_and(&chosen);
-        if self.slots.iter().any(is_split) {
-            for slot in std::mem::take(&mut self.slots) {
-                let is_split = is_split(&slot);
-                self.slots.push_back(slot);
-                if is_split {
-                    self.split_up(self.slots.len() - 1);
-                }
-            }
-        }
+        self.split_up_all(&chosen);
         let singles = self.slots.iter_mut().filter(|slot| slot.count == 1);
         singles.filter_map(|slot| slot.entry.as_mut()).filter(move |entry| chosen(entry))
     }

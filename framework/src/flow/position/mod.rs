@@ -130,6 +130,8 @@ pub struct QueuePosition {
     /// A commit waits for a check later than this number.
     commit_after: Option<u64>,
     commit_at: Instant,
+    /// The next commit does not wait for the grid.
+    is_hurried: bool,
     idle_at: Instant,
     commit_backoff: Backoff,
     is_closing: bool,
@@ -171,6 +173,7 @@ impl QueuePosition {
             commits: Commits::new(stored, fingerprint, connection),
             commit_after: None,
             commit_at: now,
+            is_hurried: false,
             idle_at: now + settings.idle_interval,
             commit_backoff: RETRY,
             is_closing: false,
@@ -320,9 +323,10 @@ impl QueuePosition {
     }
 
     /// Takes the count of changes to the broker's connection.
-    pub fn observe_connection(&mut self, connection: u64) {
+    pub fn observe_connection(&mut self, connection: u64, now: Instant) {
         if std::mem::replace(&mut self.connection, connection) != connection {
             self.doubt();
+            self.hurry(now);
         }
     }
 
@@ -457,7 +461,7 @@ impl QueuePosition {
 
     /// Makes the next commit without a pause.
     pub fn hurry(&mut self, now: Instant) {
-        self.commit_at = now;
+        (self.commit_at, self.is_hurried) = (now, true);
     }
 
     /// The queue is about to stop, so commits no longer wait for their interval.
@@ -511,7 +515,7 @@ impl QueuePosition {
         let Settings { commit_interval, idle_interval, grid, .. } = self.settings;
         match self.commit_due() {
             Some(due) if due <= now => {
-                self.commit_after = Some(self.checks_begun);
+                (self.commit_after, self.is_hurried) = (Some(self.checks_begun), self.is_closing);
                 self.commit_at = match self.goal().gaps {
                     _ if self.is_closing => now + RETRY.after(0),
                     Some(_) => {
@@ -525,7 +529,7 @@ impl QueuePosition {
             }
             // The moment has passed with nothing to commit, and a busy queue waits for the next.
             Some(_)
-                if self.commit_at <= now && self.finished < self.received && !self.is_closing =>
+                if self.commit_at <= now && self.finished < self.received && !self.is_hurried =>
             {
                 self.commit_at = grid.next(commit_interval, now);
             }

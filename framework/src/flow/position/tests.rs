@@ -45,7 +45,7 @@ impl Scene {
 
     /// The broker restarts with this offset, and with the fingerprint of this message.
     fn restart(&mut self, offset: u64, fingerprint: u64) {
-        self.position.observe_connection(2);
+        self.position.observe_connection(2, self.now);
         (self.stored, self.fingerprint) = (Some(offset), Some(message(fingerprint)));
     }
 
@@ -113,6 +113,24 @@ fn a_commit_follows_a_check_and_its_fingerprint_goes_first() {
 }
 
 #[test]
+fn a_busy_queue_commits_on_the_grid_but_tells_a_restarted_broker_at_once() {
+    let (mut scene, millis) = (Scene::new(), Duration::from_millis);
+    scene.handle(10..15, Some(14), false);
+    scene.position.set_finished(11);
+    scene.commit();
+    let grid_point = scene.now + INTERVAL * 3;
+    scene.now = grid_point - millis(150);
+    assert_eq!(scene.store().0, []);
+    scene.position.set_finished(12);
+    assert_eq!(scene.position.next_due(true), Some(grid_point));
+
+    scene.restart(11, 14);
+    scene.store();
+    scene.check(SAME, true);
+    assert_eq!(scene.store().0.last(), Some(&SaveOffset(12)));
+}
+
+#[test]
 fn what_arrives_during_a_check_waits_for_the_next() {
     let mut scene = Scene::new();
     scene.handle(10..15, Some(14), false);
@@ -132,7 +150,7 @@ fn a_new_connection_stops_a_commit_and_has_both_ends_of_the_unverified_range_rea
     scene.check(SAME, true);
     assert_eq!(scene.position.next_store_request(scene.now), Some(Load));
     scene.handle(15..30, Some(19), false);
-    scene.position.observe_connection(2);
+    scene.position.observe_connection(2, scene.now);
     scene.position.loaded(scene.held(), true);
     assert_eq!(scene.store().0, []);
 
@@ -145,7 +163,7 @@ fn a_new_connection_stops_a_commit_and_has_both_ends_of_the_unverified_range_rea
 fn an_answer_from_before_a_new_connection_vouches_for_nothing() {
     let mut scene = Scene::unchecked();
     scene.position.next_check(scene.now).unwrap();
-    scene.position.observe_connection(2);
+    scene.position.observe_connection(2, scene.now);
     scene.position.checked(Some(SAME), true, scene.now);
     assert!(!scene.position.may_pull());
 }
@@ -161,7 +179,7 @@ fn in_another_log_the_lower_offset_is_stored_before_a_fingerprint_can_vouch_for_
     assert_eq!(scene.commit().0, [Load, SaveFingerprint(message(3)), SaveOffset(4)]);
 
     // The broker crashes again, and comes back with the offset of the lost log.
-    scene.position.observe_connection(2);
+    scene.position.observe_connection(2, scene.now);
     scene.stored = Some(10);
     assert_eq!(scene.commit(), (vec![Load, SaveOffset(4)], None));
 }
@@ -187,7 +205,7 @@ fn only_a_stored_offset_that_cannot_be_explained_is_a_reset() {
         assert_eq!(scene.position.next_store_request(scene.now), Some(SaveOffset(15)));
         scene.position.store_failed(scene.now);
         scene.handle(15..20, Some(19), false);
-        scene.position.observe_connection(connection);
+        scene.position.observe_connection(connection, scene.now);
         scene.stored = Some(stored);
         scene.commit().1.is_some()
     };

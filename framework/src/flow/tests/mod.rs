@@ -5,6 +5,7 @@ mod dispatch;
 mod dropping;
 mod hand_backs;
 mod random;
+mod runs;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -47,7 +48,7 @@ impl Rig {
         let config = Config::from_toml(text).unwrap();
         let code = AppCode { handlers: vec![one, many], ..AppCode::default() };
         let plan = config.resolve(&code, Vec::new()).unwrap().groups.remove(0);
-        let (scheduler, budget) = (Scheduler::new(&plan), Budget::new(1 << 16));
+        let (scheduler, budget) = (Scheduler::new(&plan, 1), Budget::new(1 << 16));
         let account = budget.add_group().open();
         let mut rig = Self {
             plan,
@@ -91,6 +92,7 @@ impl Rig {
     ) {
         let charge = self.account.force(routed.len() * BODY);
         let (messages, destinations): (Vec<_>, Vec<_>) = routed.into_iter().unzip();
+        let messages = Message::in_one_reply(messages);
         let (reply, mut destinations) =
             (Received { read, offsets, messages, charge }, destinations.into_iter());
         self.queues[queue].1.receive(reply, |_| destinations.next(), |_, _| true, self.now);

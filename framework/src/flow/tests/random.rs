@@ -37,6 +37,8 @@ struct World {
     models: [Model; QUEUES],
     calls: Vec<Call>,
     is_outage: bool,
+    /// How many of four messages are like the one before them.
+    steadiness: u8,
 }
 
 fn place(message: &Message) -> (usize, u64) {
@@ -50,11 +52,13 @@ impl World {
 
     fn send(&mut self, queue: usize) {
         let (model, rng) = (&mut self.models[queue], &mut self.rng);
-        // Filters leave gaps.
-        let offset = model.end + rng.u64(..2);
+        // Filters leave gaps. Without those and with one handler, the messages form runs.
+        let last = model.log.last_key_value().and_then(|(_, (handler, _))| *handler);
+        let goes_on = last.filter(|_| rng.u8(..4) < self.steadiness);
+        let offset = model.end + if goes_on.is_some() { 0 } else { rng.u64(..2) };
         model.end = offset + 1;
         let lane = if self.rig.plan.order == Order::Key { rng.u64(..6) } else { 0 };
-        let handler = (rng.u8(..20) > 0).then(|| rng.usize(..3).min(BATCHED));
+        let handler = goes_on.or_else(|| (rng.u8(..20) > 0).then(|| rng.usize(..3).min(BATCHED)));
         if handler.is_some() { &mut model.open } else { &mut model.leaving }.insert(offset);
         model.log.insert(offset, (handler, lane));
     }
@@ -274,6 +278,7 @@ proptest! {
     fn every_message_finishes_once_and_in_order_whatever_happens(
         order in prop::sample::select(&["none", "key", "key", "computed", "queue"][..]),
         concurrency in 1..6,
+        steadiness in 0..4_u8,
         actions in 0..1200,
         seed: u64,
     ) {
@@ -287,7 +292,7 @@ proptest! {
                 rig.queues[queue] = rig.begin(queue, 0);
             }
         }
-        let mut world = World { rig, rng, models: Default::default(), calls: Vec::new(), is_outage: false };
+        let mut world = World { rig, rng, models: Default::default(), calls: Vec::new(), is_outage: false, steadiness };
         (0..actions).for_each(|_| world.act());
         world.settle();
 

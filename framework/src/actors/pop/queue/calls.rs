@@ -116,7 +116,7 @@ impl<T: LeaseTransport> PopProcessQueue<T> {
         let Stage::Running(calls) = &mut self.stage else { return };
         let Calls { group, queue, dispatch, shed, .. } = &mut **calls;
         let mut observe = |handler, message: &Message, decision: &Decision, count| {
-            group.note_decision(handler, message, (decision, count), shed);
+            group.note_decision(handler, message, decision, count, shed);
         };
         for completion in group.pool.with(|scheduler| dispatch.collect(scheduler, now)) {
             let tickets = completion.tickets();

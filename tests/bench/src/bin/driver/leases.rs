@@ -10,7 +10,7 @@ use tokio::time::{interval, sleep, sleep_until, timeout};
 
 use crate::broker::Broker;
 use crate::contender::{Contender, Receive, Role};
-use crate::measure::{cpu_time, peak_kib, threads_cpu_time};
+use crate::measure::{cpu_time, peak_kib};
 use crate::report::Figure;
 use crate::workload::Case;
 
@@ -30,12 +30,6 @@ struct Sample {
     at: Instant,
     /// Of the consumer, the broker and the proxy.
     cpu: Vec<Duration>,
-}
-
-/// Reads a process's CPU time without that of a JVM's compilers, which rest in a long life.
-fn warm_cpu_time(pid: u32) -> Result<Duration> {
-    let compiling = threads_cpu_time(pid, " CompilerThre")?;
-    Ok(cpu_time(pid)?.saturating_sub(compiling))
 }
 
 /// Has the servers compile each way to consume, so that whoever goes first does not pay for that.
@@ -125,7 +119,7 @@ async fn watch(
         if samples.is_empty() {
             processes = Vec::from_iter(pids);
         }
-        let cpu = processes.iter().copied().map(warm_cpu_time).collect::<Result<_>>()?;
+        let cpu = processes.iter().copied().map(cpu_time).collect::<Result<_>>()?;
         samples.push(Sample { progress, at, cpu });
         if progress.distinct == messages || at - samples[0].at >= limit {
             return Ok(samples);
@@ -139,9 +133,9 @@ async fn until_quiet(broker: &Broker) -> Result<()> {
     let pid = broker.pid("broker-a")?;
     let (began, step) = (Instant::now(), Duration::from_secs(1));
     while began.elapsed() < LONGEST_BACKLOG {
-        let before = warm_cpu_time(pid)?;
+        let before = cpu_time(pid)?;
         sleep(step).await;
-        if warm_cpu_time(pid)?.saturating_sub(before).div_duration_f64(step) < QUIET {
+        if cpu_time(pid)?.saturating_sub(before).div_duration_f64(step) < QUIET {
             return Ok(());
         }
     }

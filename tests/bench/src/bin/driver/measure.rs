@@ -113,12 +113,14 @@ async fn reach(count: u64, lines: &mut Lines<BufReader<ChildStdout>>, pid: u32) 
     Ok(Mark { progress, at, cpu: cpu_time(pid)?, actors_cpu: threads_cpu_time(pid, ACTORS)? })
 }
 
+/// A process's CPU time without that of a JVM's compilers, which rest in a long life.
 pub fn cpu_time(pid: u32) -> Result<Duration> {
-    Ok(clock_getcpuclockid(Pid::from_raw(pid.try_into()?))?.now()?.into())
+    let all: Duration = clock_getcpuclockid(Pid::from_raw(pid.try_into()?))?.now()?.into();
+    Ok(all.saturating_sub(threads_cpu_time(pid, " CompilerThre")?))
 }
 
 /// The CPU time of the process's living threads whose names contain `name`.
-pub fn threads_cpu_time(pid: u32, name: &str) -> Result<Duration> {
+fn threads_cpu_time(pid: u32, name: &str) -> Result<Duration> {
     let mut nanos = 0;
     for thread in fs::read_dir(format!("/proc/{pid}/task"))? {
         let thread = thread?.path();

@@ -1,0 +1,82 @@
+//! Messages that travel as one run, and how many are fetched ahead.
+
+use super::*;
+
+const FAILED: Verdict = Verdict::Returned(Outcome::Retry);
+
+impl Rig {
+    fn receive_reply(&mut self, offsets: Range<u64>, handler: usize) {
+        let routed = offsets.clone().map(|offset| (message(0, offset), to(handler, 0)));
+        self.read(0, Read::First, offsets, routed.collect());
+    }
+
+    fn run_lengths(&mut self) -> Vec<u32> {
+        self.dispatch().window().runs().map(|(_, _, length)| length).collect()
+    }
+
+    /// Makes so many calls, each of which takes this long.
+    fn call(&mut self, calls: usize, took: Duration) {
+        for _ in 0..calls {
+            self.step(0);
+            let mut call = self.start().unwrap();
+            self.scheduler.finish(&mut call, &Verdicts::All(DONE), self.now..self.now + took);
+        }
+        self.step(0);
+    }
+}
+
+#[test]
+fn a_reply_stays_one_run_while_its_calls_succeed_in_order() {
+    let mut rig = Rig::new("", 1);
+    rig.receive_reply(0..8, SINGLE);
+    rig.call(3, Duration::ZERO);
+    assert_eq!((rig.run_lengths(), rig.backlog().lowest()), (vec![5], 3));
+    assert_eq!(work(&mut rig), [3, 4, 5, 6, 7]);
+    assert_eq!((rig.backlog().lowest(), rig.dispatch().in_flight()), (8, 0));
+}
+
+#[test]
+fn one_message_of_a_run_can_fail_or_linger_and_holds_the_offset() {
+    let mut rig = Rig::new("", 1);
+    rig.receive_reply(0..6, SINGLE);
+    rig.step(0);
+    let mut calls = Vec::from_iter(std::iter::from_fn(|| rig.start()));
+    let (_lingering, failing) = (calls.remove(4), calls.remove(2));
+    rig.finish(failing, vec![FAILED]);
+    calls.into_iter().for_each(|call| _ = rig.finish(call, vec![DONE]));
+    rig.step(0);
+    assert_eq!((rig.backlog().lowest(), rig.backlog().gaps().offsets), (2, vec![2, 4]));
+    assert_eq!(rig.dispatch().next_hand_back().map(|it| it.message.offset()), Some(2));
+    rig.dispatch().handed_back(2);
+    assert_eq!(rig.backlog().lowest(), 4);
+}
+
+#[test]
+fn a_handler_wants_what_it_has_lately_finished_and_never_less_than_a_few_replies() {
+    let mut rig = Rig::new("concurrency = 1", 1);
+    rig.receive_reply(0..100, SINGLE);
+    rig.step(0);
+    assert_eq!(rig.backlog().wanted_ahead(32), None, "the other handler has nothing");
+    rig.receive_reply(100..1000, BATCHED);
+    rig.receive_reply(1000..2000, SINGLE);
+    rig.step(0);
+    assert_eq!(rig.backlog().wanted_ahead(32), Some(0));
+
+    rig.call(500, Duration::from_millis(1));
+    assert!(rig.backlog().wanted_ahead(32).is_some_and(|wanted| wanted > 100));
+    rig.now += Duration::from_secs(1);
+    rig.step(0);
+    let waiting = rig.dispatch().classes[BATCHED].waiting();
+    assert_eq!(rig.backlog().wanted_ahead(32), Some(256 - waiting));
+}
+
+#[test]
+fn a_slow_handler_gets_no_long_line_because_another_is_quick() {
+    let mut rig = Rig::new("concurrency = 4", 1);
+    rig.receive_reply(0..500, SINGLE);
+    rig.call(100, Duration::from_micros(10));
+    rig.receive_reply(500..1000, BATCHED);
+    rig.step(0);
+    let in_line = [SINGLE, BATCHED].map(|handler| rig.scheduler.in_line(rig.queues[0].0, handler));
+    assert_eq!(in_line, [400, 2 * 4 * 3]);
+}
