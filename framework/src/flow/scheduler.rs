@@ -4,10 +4,11 @@
 //! while its epoch lives and has a permit, so nothing runs for a queue that was lost or reset.
 
 mod breakers;
+mod completions;
 mod direct;
 
-use std::collections::VecDeque;
-use std::ops::{Range, RangeInclusive};
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
 use std::task::Waker;
 use std::time::{Duration, SystemTime};
 
@@ -15,6 +16,7 @@ use slab::Slab;
 use tokio::time::Instant;
 
 pub use self::breakers::{Offer, Probe};
+pub use self::completions::{Completion, WakeAt};
 pub use self::direct::{Replay, is_replay};
 use super::batcher::BatchId;
 use super::breaker::CallNumber;
@@ -45,20 +47,6 @@ pub enum Permit {
 impl Permit {
     pub fn allows(self, now: Instant) -> bool {
         self == Self::Always || matches!(self, Self::Until(stale) if now < stale)
-    }
-}
-
-#[derive(Debug)]
-pub struct Completion {
-    pub first: Ticket,
-    /// Only successes come as several tickets in a row.
-    pub count: u32,
-    pub verdict: Verdict,
-}
-
-impl Completion {
-    pub fn tickets(&self) -> RangeInclusive<Ticket> {
-        self.first..=self.first + u64::from(self.count - 1)
     }
 }
 
@@ -118,8 +106,7 @@ struct Epoch {
     completed: usize,
     /// One of the completions is not a success.
     failed: bool,
-    /// So many successes are worth a wake.
-    enough: usize,
+    wake_at: WakeAt,
     waker: Option<Waker>,
 }
 
@@ -132,6 +119,8 @@ pub struct Scheduler {
     /// Each handler's latest probe, until it has ended.
     probes: Vec<Option<(EpochId, Ticket)>>,
     awaits_breaker: bool,
+    /// The epochs that have successes enough, and are woken when a line gets short.
+    awaiting_short_line: BTreeSet<usize>,
     governor: Governor,
     pub wakeups: Wakeups,
     running: usize,
@@ -155,6 +144,7 @@ impl Scheduler {
                 && !plan.pops(),
             probes: vec![None; plan.handlers.len()],
             awaits_breaker: false,
+            awaiting_short_line: BTreeSet::new(),
             governor: Governor::new(plan.concurrency),
             wakeups: Wakeups::new(threads),
             running: 0,
@@ -194,7 +184,7 @@ impl Scheduler {
             completions: Vec::new(),
             completed: 0,
             failed: false,
-            enough: 1,
+            wake_at: WakeAt::Successes(1),
             waker: None,
         }))
     }
@@ -336,28 +326,6 @@ impl Scheduler {
     /// Lets the handler's partial batch start without waiting for more.
     pub fn flush(&mut self, handler: usize) {
         self.queues[handler].batcher.seal();
-    }
-
-    /// The epoch's finished deliveries.
-    pub fn collect(&mut self, epoch: EpochId, now: Instant) -> Vec<Completion> {
-        self.conclude_probes(epoch, now);
-        let state = &mut self.epochs[epoch.0];
-        (state.failed, state.completed) = (false, 0);
-        // The workers would otherwise grow it step by step, under the lock.
-        let to_come = state.running + state.in_line.iter().sum::<usize>();
-        let room = (2 * state.completions.len()).min(to_come);
-        match state.completions.is_empty() && to_come > 0 {
-            true => Vec::new(),
-            false => std::mem::replace(&mut state.completions, Vec::with_capacity(room)),
-        }
-    }
-
-    /// Has `waker` woken at the next failure, or at `enough` successes. True if they are here.
-    pub fn watch(&mut self, epoch: EpochId, waker: &Waker, enough: usize) -> bool {
-        let state = &mut self.epochs[epoch.0];
-        state.enough = enough.max(1);
-        state.waker.get_or_insert_with(|| waker.clone());
-        state.has_news()
     }
 
     /// Whether the epoch's delivery still waits for a call of `handler`.
@@ -535,11 +503,15 @@ impl Scheduler {
             epoch.running -= 1;
             if !epoch.ended {
                 self.wakers.extend(epoch.complete(ticket, verdict));
+                if epoch.waits_for_short_line() {
+                    self.awaiting_short_line.insert(id.0);
+                }
             } else if epoch.running == 0 {
                 self.epochs.remove(id.0);
                 quieted = true;
             }
         }
+        self.wake_for_short_line(call.handler);
         // This comes last, since an opening gives back what follows these messages in their lanes.
         match failures {
             None => self.note_pass(call, time.end),
@@ -554,29 +526,4 @@ fn success(verdicts: &Verdicts) -> f64 {
     let verdicts = verdicts.as_slice();
     let failures = verdicts.iter().filter(|verdict| verdict.asks_for_retry()).count();
     1.0 - failures as f64 / verdicts.len().max(1) as f64
-}
-
-impl Epoch {
-    #[inline(always)]
-    fn complete(&mut self, ticket: Ticket, verdict: Verdict) -> Option<Waker> {
-        self.failed |= !verdict.is_done();
-        self.completed += 1;
-        match self.completions.last_mut() {
-            Some(last)
-                if verdict.is_done()
-                    && last.verdict.is_done()
-                    && ticket.checked_sub(last.first) == Some(last.count.into()) =>
-            {
-                last.count += 1;
-                // A success owns nothing, and its drop would be a call.
-                std::mem::forget(verdict);
-            }
-            _ => self.completions.push(Completion { first: ticket, count: 1, verdict }),
-        }
-        if self.has_news() { self.waker.take() } else { None }
-    }
-
-    fn has_news(&self) -> bool {
-        self.failed || self.completed >= self.enough
-    }
 }

@@ -20,7 +20,7 @@ use crate::flow::backlog::{Backlog, Pressure};
 use crate::flow::limits;
 use crate::flow::position::QueuePosition;
 use crate::flow::retry::Decision;
-use crate::flow::scheduler::{EpochId, Permit};
+use crate::flow::scheduler::{EpochId, Permit, WakeAt};
 use crate::telemetry::QueueMeters;
 
 /// How soon finished calls are collected when nothing waits for them but the commit.
@@ -263,21 +263,31 @@ impl QueueEpoch {
             let is_free = self.ceiling == u64::MAX && dispatch.is_reserved_lane_free();
             scheduler.set_has_free_lane(self.id, is_free);
             // Waking this thread costs more than a call, so a success does only if work waits.
-            let enough = match () {
-                () if group.is_ordered() || self.ceiling < u64::MAX || dispatch.overdue() > 0 => 1,
-                () if is_starved || dispatch.next_ready().is_some() => dispatch.in_flight() / 4,
-                () => usize::MAX,
+            let (dispatch, lacks_work) =
+                (&self.backlog.dispatch, self.backlog.lacks_work(scheduler));
+            let (is_quick, quarter) =
+                (scheduler.wakeups.is_mostly_quick(), dispatch.in_flight() / 4);
+            let has_ready = dispatch.next_ready().is_some();
+            let wake_at = match () {
+                () if group.is_ordered() || self.ceiling < u64::MAX || dispatch.overdue() > 0 => {
+                    WakeAt::Successes(1)
+                }
+                () if has_ready && !is_quick && !lacks_work => {
+                    WakeAt::SuccessesAndShortLine(quarter)
+                }
+                () if is_starved || has_ready => WakeAt::Successes(quarter),
+                () => WakeAt::Never,
             };
-            if enough < usize::MAX && !scheduler.wakeups.is_mostly_quick() {
+            if wake_at != WakeAt::Never && !is_quick {
                 busy_tick = WATCHED_TICK;
             }
             // The second read may have waited for those that were ready.
             busy |= had_ready
                 && dispatch.next_ready().is_none()
                 && self.backlog.lowest_dropped().is_some();
-            busy |= scheduler.watch(self.id, cx.waker(), enough);
+            busy |= scheduler.watch(self.id, cx.waker(), wake_at);
             self.is_quick = self.backlog.takes_quick_calls(scheduler);
-            pressure.lacks_work = is_starved && permitted && self.backlog.lacks_work(scheduler);
+            pressure.lacks_work = is_starved && permitted && lacks_work;
             pressure.calls_may_last = !scheduler.wakeups.is_mostly_quick()
                 || (scheduler.running(self.id) > 0 && !scheduler.wakeups.is_quick());
             pressure.keeps_slots_idle = pressure.others_wait

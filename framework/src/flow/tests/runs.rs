@@ -1,6 +1,9 @@
 //! Messages that travel as one run, and how many are fetched ahead.
 
+use std::task::Waker;
+
 use super::*;
+use crate::flow::scheduler::WakeAt;
 
 const FAILED: Verdict = Verdict::Returned(Outcome::Retry);
 
@@ -79,4 +82,18 @@ fn a_slow_handler_gets_no_long_line_because_another_is_quick() {
     rig.step(0);
     let in_line = [SINGLE, BATCHED].map(|handler| rig.scheduler.in_line(rig.queues[0].0, handler));
     assert_eq!(in_line, [400, 2 * 4 * 3]);
+}
+
+#[test]
+fn slow_successes_wake_their_queue_only_when_the_line_is_down_to_one_round() {
+    let mut rig = Rig::new("concurrency = 4", 1);
+    rig.receive_reply(0..100, SINGLE);
+    rig.step(0);
+    rig.scheduler.watch(rig.queues[0].0, Waker::noop(), WakeAt::SuccessesAndShortLine(1));
+    let wakes = [(); 4].map(|()| {
+        let call = rig.start().unwrap();
+        rig.finish(call, vec![DONE]);
+        rig.scheduler.wakers.len()
+    });
+    assert_eq!(wakes, [0, 0, 0, 1]);
 }

@@ -16,7 +16,7 @@ use crate::flow::dispatch::Dispatch;
 use crate::flow::leases::End;
 use crate::flow::leases::demand::Room;
 use crate::flow::retry::Decision;
-use crate::flow::scheduler::{EpochId, Permit, Ticket};
+use crate::flow::scheduler::{EpochId, Permit, Ticket, WakeAt};
 use crate::{Message, MessageQueue};
 
 /// How soon finished calls are collected when they have not woken the actor.
@@ -148,7 +148,7 @@ impl<T: LeaseTransport> PopProcessQueue<T> {
             }
             let enough =
                 if self.source.is_orderly || is_suspended { 1 } else { dispatch.in_flight() / 4 };
-            has_news = scheduler.watch(*id, cx.waker(), enough);
+            has_news = scheduler.watch(*id, cx.waker(), WakeAt::Successes(enough));
             room = dispatch.room(handlers, scheduler);
             // A run is kept whole.
             unwanted = match is_suspended {
