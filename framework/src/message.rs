@@ -232,7 +232,7 @@ impl Message {
     pub(crate) fn in_one_reply(messages: Vec<Self>) -> Vec<Self> {
         let [first, _, ..] = &messages[..] else { return messages };
         let records = messages.iter().map(|message| message.record().clone()).collect();
-        Reply::new(first.queue().clone(), Bytes::new(), records).into_messages()
+        Self::from_records(first.queue().clone(), false, None, Bytes::new(), records)
     }
 
     /// Why no handler may see it. Its body is then the bytes as stored, to be dead-lettered.

@@ -57,7 +57,8 @@ pub fn decode() -> impl FnMut() {
     let (reply, queue) = (reply(), MessageQueue::new("t", "b", 0));
     move || {
         let messages = unpack(black_box(reply.clone()), &queue);
-        assert_eq!(messages.iter().filter_map(Message::tag).count() as u64, MESSAGES);
+        let sound = messages.iter().filter(|message| message.defect().is_none());
+        assert_eq!(sound.filter_map(Message::tag).count() as u64, MESSAGES);
     }
 }
 

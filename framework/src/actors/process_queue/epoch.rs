@@ -10,7 +10,6 @@ use tokio::time::Instant;
 
 use super::context::QueueContext;
 use super::hand_backs::HandBacks;
-use super::puller::ENOUGH;
 use super::reads::{Reads, Scope};
 use crate::Message;
 use crate::actors::drive::earliest;
@@ -20,7 +19,7 @@ use crate::flow::backlog::{Backlog, Pressure};
 use crate::flow::limits;
 use crate::flow::position::QueuePosition;
 use crate::flow::retry::Decision;
-use crate::flow::scheduler::{EpochId, Permit, WakeAt};
+use crate::flow::scheduler::{EpochId, Permit, Scheduler, WakeAt};
 use crate::telemetry::QueueMeters;
 
 /// How soon finished calls are collected when nothing waits for them but the commit.
@@ -50,7 +49,7 @@ pub struct QueueEpoch {
     shed: ShedCount,
     tick_at: Instant,
     /// Whether the calls of all its handlers were quick at the last step.
-    is_quick: bool,
+    takes_quick_calls: bool,
 }
 
 impl QueueEpoch {
@@ -81,7 +80,7 @@ impl QueueEpoch {
             moved: (offset, now),
             shed: ShedCount::new(now),
             tick_at: now,
-            is_quick: false,
+            takes_quick_calls: false,
         }
     }
 
@@ -243,16 +242,16 @@ impl QueueEpoch {
             self.report_shed(now);
         }
         self.backlog.tick(now);
-        let scope = Scope { until: self.ceiling, paused, is_quick: self.is_quick };
+        let scope = Scope { until: self.ceiling, paused, is_quick: self.takes_quick_calls };
         let mut busy = self.reads.step(&mut self.backlog, position, scope, cx, now)?;
 
         let QueueContext { group, account, topic_state, .. } = &*self.context;
-        let (wall, is_starved) = (group.client.environment().now(), self.reads.limit().is_some());
+        let (wall, is_starved) =
+            (group.client.environment().now(), self.reads.obstacle().is_some());
         let mut pressure =
             Pressure { paused, others_wait: account.keeps_others_waiting(), ..Pressure::default() };
         let mut busy_tick = BUSY_TICK;
-        let wanted =
-            (self.reads.limit() == Some(ENOUGH)).then(|| self.reads.wanted_ahead(&self.backlog));
+        let is_urgent = group.is_ordered() || self.ceiling < u64::MAX;
         group.pool.feed(now, |scheduler| {
             let dispatch = &mut self.backlog.dispatch;
             scheduler.set_present(self.id, self.reads.end, (now, wall));
@@ -262,23 +261,9 @@ impl QueueEpoch {
             }
             let is_free = self.ceiling == u64::MAX && dispatch.is_reserved_lane_free();
             scheduler.set_has_free_lane(self.id, is_free);
-            // Waking this thread costs more than a call, so a success does only if work waits.
-            let (dispatch, lacks_work) =
-                (&self.backlog.dispatch, self.backlog.lacks_work(scheduler));
-            let (is_quick, quarter) =
-                (scheduler.wakeups.is_mostly_quick(), dispatch.in_flight() / 4);
-            let has_ready = dispatch.next_ready().is_some();
-            let wake_at = match () {
-                () if group.is_ordered() || self.ceiling < u64::MAX || dispatch.overdue() > 0 => {
-                    WakeAt::Successes(1)
-                }
-                () if has_ready && !is_quick && !lacks_work => {
-                    WakeAt::SuccessesAndShortLine(quarter)
-                }
-                () if is_starved || has_ready => WakeAt::Successes(quarter),
-                () => WakeAt::Never,
-            };
-            if wake_at != WakeAt::Never && !is_quick {
+            let dispatch = &self.backlog.dispatch;
+            let wake_at = wake_at(&self.backlog, scheduler, is_urgent, is_starved);
+            if wake_at != WakeAt::Never && !scheduler.wakeups.is_mostly_quick() {
                 busy_tick = WATCHED_TICK;
             }
             // The second read may have waited for those that were ready.
@@ -286,8 +271,8 @@ impl QueueEpoch {
                 && dispatch.next_ready().is_none()
                 && self.backlog.lowest_dropped().is_some();
             busy |= scheduler.watch(self.id, cx.waker(), wake_at);
-            self.is_quick = self.backlog.takes_quick_calls(scheduler);
-            pressure.lacks_work = is_starved && permitted && lacks_work;
+            self.takes_quick_calls = self.backlog.takes_quick_calls(scheduler);
+            pressure.lacks_work = is_starved && permitted && self.backlog.lacks_work(scheduler);
             pressure.calls_may_last = !scheduler.wakeups.is_mostly_quick()
                 || (scheduler.running(self.id) > 0 && !scheduler.wakeups.is_quick());
             pressure.keeps_slots_idle = pressure.others_wait
@@ -295,7 +280,7 @@ impl QueueEpoch {
                 && self.backlog.has_idle_slots(scheduler);
         });
         // What has gone to the scheduler may have made another pull worth while.
-        busy |= wanted.is_some_and(|wanted| wanted != self.reads.wanted_ahead(&self.backlog));
+        busy |= self.reads.wants_more(&self.backlog);
         // What the broker has lost cannot be read again.
         if !position.is_rewinding() {
             let limit = || limits::bytes(&self.context.plan(), topic_state.pulling.get());
@@ -346,6 +331,19 @@ impl QueueEpoch {
 
     fn report_shed(&mut self, now: Instant) {
         self.shed.report(&self.context.group, &self.context.queue, Some(self.offset), now);
+    }
+}
+
+/// Waking this thread costs more than a call, so a success does only if work waits for it.
+fn wake_at(backlog: &Backlog, scheduler: &Scheduler, is_urgent: bool, is_starved: bool) -> WakeAt {
+    let quarter = backlog.dispatch.in_flight() / 4;
+    match backlog.dispatch.next_ready() {
+        _ if is_urgent || backlog.dispatch.overdue() > 0 => WakeAt::Successes(1),
+        None if !is_starved => WakeAt::Never,
+        Some(_) if !scheduler.wakeups.is_mostly_quick() && !backlog.lacks_work(scheduler) => {
+            WakeAt::SuccessesAndShortLine(quarter)
+        }
+        _ => WakeAt::Successes(quarter),
     }
 }
 

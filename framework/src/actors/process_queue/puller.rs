@@ -23,11 +23,6 @@ use crate::message::{self, Stop};
 use crate::protocol::{Subscription, response};
 use crate::trouble::Trouble;
 
-pub const MEMORY: &str = "client.memory";
-/// Only pulls ahead of need wait for memory, so the queue is not held up.
-pub const AHEAD: &str = "ahead";
-/// The handlers have enough waiting for them, so no pull is needed yet.
-pub const ENOUGH: &str = "enough";
 const FIRST_ESTIMATE: usize = 32 * 1024;
 /// A broker that has forgotten the subscription needs a heartbeat, not a rest.
 const PAUSE_AFTER_HEARTBEAT: Duration = Duration::from_millis(250);
@@ -39,6 +34,33 @@ const FAMINE: Duration = Duration::from_secs(60);
 const DAMAGED_TRIES: u32 = 5;
 /// A pull that takes longer behind a backlog has waited for the link or the broker.
 const SLOW_PULL: Duration = Duration::from_secs(1);
+
+/// What the next pull waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Obstacle {
+    Paused,
+    /// What it would bring could not be handled yet.
+    Order,
+    /// The handlers have enough waiting for them.
+    Enough,
+    /// The queue's turn at `client.memory`.
+    Memory,
+    /// Only pulls ahead of need lack memory, so the queue is not held up.
+    MemoryAhead,
+    /// The setting with this key.
+    Limit(&'static str),
+}
+
+impl Obstacle {
+    /// The key of the setting that holds the queue up, if one does.
+    pub fn key(self) -> Option<&'static str> {
+        match self {
+            Self::Memory => Some("client.memory"),
+            Self::Limit(key) => Some(key),
+            Self::Paused | Self::Order | Self::Enough | Self::MemoryAhead => None,
+        }
+    }
+}
 
 /// The messages of one reply, with the memory that they take.
 pub struct Delivery {
@@ -94,8 +116,7 @@ pub struct Puller {
     active_at: Instant,
     paused_until: Option<Instant>,
     backoff: Backoff,
-    /// The key of the limit that the next pull waits for.
-    starved: Option<&'static str>,
+    obstacle: Option<Obstacle>,
     /// Since when the queue has held nothing and been refused memory, or was last reported so.
     hungry_since: Option<Instant>,
     trouble: Trouble,
@@ -122,7 +143,7 @@ impl Puller {
             active_at: now,
             paused_until: None,
             backoff: RETRY,
-            starved: None,
+            obstacle: None,
             hungry_since: None,
             trouble: Trouble::default(),
         }
@@ -137,9 +158,8 @@ impl Puller {
         self.planner.next()
     }
 
-    /// The key of the limit that the next pull waits for.
-    pub fn limit(&self) -> Option<&'static str> {
-        self.starved
+    pub fn obstacle(&self) -> Option<Obstacle> {
+        self.obstacle
     }
 
     pub fn trouble(&self, now: Instant) -> Option<String> {
@@ -163,7 +183,7 @@ impl Puller {
 
     pub fn next_due(&self) -> Option<Instant> {
         self.paused_until
-            .or((self.starved.is_some() && self.in_flight.is_empty()).then_some(self.probe_at))
+            .or((self.obstacle.is_some() && self.in_flight.is_empty()).then_some(self.probe_at))
     }
 
     /// The next reply in order, with the offsets that it accounts for, if that `may_go`.
@@ -174,15 +194,10 @@ impl Puller {
         self.planner.release_if(may_go)
     }
 
-    /// Sends the pulls below `until` that are due, unless the `obstacle` for an offset names a limit.
-    pub fn send(
-        &mut self,
-        until: u64,
-        obstacle: impl Fn(u64) -> Option<&'static str>,
-        now: Instant,
-    ) {
+    /// Sends the pulls below `until` that are due, as far as an offset has no `obstacle`.
+    pub fn send(&mut self, until: u64, obstacle: impl Fn(u64) -> Option<Obstacle>, now: Instant) {
         self.paused_until = self.paused_until.filter(|until| now < *until);
-        self.starved = None;
+        self.obstacle = None;
         let settings = self.context.plan().pull;
         let fitting = self.context.account.reply_size() / self.context.message_size.get();
         // A power of two seldom changes, and each change spoils the planner's predictions.
@@ -206,22 +221,23 @@ impl Puller {
             // A long poll may wait for hours, so it is charged only when its reply is here.
             let account = &self.context.account;
             let reserved = match obstacle(pull.offset) {
-                Some(limit) => Err(limit),
+                Some(obstacle) => Err(obstacle),
                 None if pull.long_poll => Ok(None),
                 None if pull.offset == self.next() => {
                     has_turn = self.takes_long_turns && !self.is_slow;
-                    account.reserve(expected, self.is_urgent).map(Some).ok_or(MEMORY)
+                    account.reserve(expected, self.is_urgent).map(Some).ok_or(Obstacle::Memory)
                 }
                 None => (account.reserve_ahead(expected))
                     .or_else(|| has_turn.then(|| account.reserve_in_turn(expected))?)
                     .map(Some)
-                    .ok_or(AHEAD),
+                    .ok_or(Obstacle::MemoryAhead),
             };
             match reserved {
                 Ok(reserved) => self.start(pull, reserved, now),
                 // Replies beyond a gap would hold the bytes that filling it needs.
-                Err(limit) if limit != ENOUGH && self.planner.evict_beyond(pull.offset) => {}
-                Err(limit) => return self.starve(limit, now),
+                Err(obstacle)
+                    if obstacle != Obstacle::Enough && self.planner.evict_beyond(pull.offset) => {}
+                Err(obstacle) => return self.starve(obstacle, now),
             }
         }
     }
@@ -267,9 +283,9 @@ impl Puller {
     }
 
     /// Waits for room, and meanwhile asks for the queue's end now and then.
-    fn starve(&mut self, limit: &'static str, now: Instant) {
-        self.starved = Some(limit);
-        let is_hungry = limit == MEMORY && self.context.account.used() == 0;
+    fn starve(&mut self, obstacle: Obstacle, now: Instant) {
+        self.obstacle = Some(obstacle);
+        let is_hungry = obstacle == Obstacle::Memory && self.context.account.used() == 0;
         if is_hungry && now - *self.hungry_since.get_or_insert(now) >= FAMINE {
             self.hungry_since = Some(now);
             let reason = "other queues' unfinished messages fill `client.memory`";

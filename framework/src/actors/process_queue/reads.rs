@@ -10,7 +10,7 @@ use futures::future::LocalBoxFuture;
 use tokio::time::Instant;
 
 use super::context::QueueContext;
-use super::puller::{Delivery, ENOUGH, MEMORY, Puller, Surprise};
+use super::puller::{Delivery, Obstacle, Puller, Surprise};
 use crate::Message;
 use crate::filter::Coverage;
 use crate::flow::backlog::{Backlog, Read, Received};
@@ -41,6 +41,8 @@ pub struct Reads {
     /// While a reply of the second read is awaited: how far that read is wanted.
     second_until: Option<u64>,
     second_replies: u64,
+    /// What [`Backlog::wanted_ahead`] said when the first read last pulled.
+    wanted: Option<usize>,
     spare_dropped_at: Option<Instant>,
     /// Coverages that have narrowed since, each with what was received by then. A message that was
     /// dropped under one is still owed a dead letter.
@@ -64,6 +66,7 @@ impl Reads {
             second: None,
             second_until: None,
             second_replies: 0,
+            wanted: None,
             spare_dropped_at: None,
             former_coverages: Vec::new(),
             end,
@@ -85,18 +88,21 @@ impl Reads {
         }
     }
 
-    /// The key of the limit that the next pull waits for.
-    pub fn limit(&self) -> Option<&'static str> {
-        self.second_limit().or_else(|| self.first.as_ref()?.limit())
+    pub fn obstacle(&self) -> Option<Obstacle> {
+        self.second_obstacle().or_else(|| self.first.as_ref()?.obstacle())
     }
 
-    /// See [`Backlog::wanted_ahead`].
-    pub fn wanted_ahead(&self, backlog: &Backlog) -> Option<usize> {
+    /// Whether the first read has stopped at enough messages, and more are wanted by now.
+    pub fn wants_more(&self, backlog: &Backlog) -> bool {
+        self.obstacle() == Some(Obstacle::Enough) && self.wanted_ahead(backlog) != self.wanted
+    }
+
+    fn wanted_ahead(&self, backlog: &Backlog) -> Option<usize> {
         backlog.wanted_ahead(self.context.plan().pull.batch_size)
     }
 
-    fn second_limit(&self) -> Option<&'static str> {
-        self.second.as_ref().filter(|_| self.second_until.is_some())?.limit()
+    fn second_obstacle(&self) -> Option<Obstacle> {
+        self.second.as_ref().filter(|_| self.second_until.is_some())?.obstacle()
     }
 
     pub fn next_due(&self) -> Option<Instant> {
@@ -145,7 +151,7 @@ impl Reads {
         self.former_coverages.retain(|(until, _)| backlog.lowest() < *until);
         let again = self.read_again(backlog, position, scope, cx, now);
         match again.and_then(|busy| Ok(busy | self.read_on(backlog, position, scope, cx, now)?)) {
-            Ok(busy) if self.limit() == Some(MEMORY) => {
+            Ok(busy) if self.obstacle() == Some(Obstacle::Memory) => {
                 Ok(busy || self.context.account.poll_turn(cx).is_ready())
             }
             Ok(busy) => {
@@ -182,7 +188,8 @@ impl Reads {
         while self.accept(&mut puller, Read::First, backlog, position, now) {
             has_accepted = true;
         }
-        let (frontier, wanted) = (backlog.frontier(), self.wanted_ahead(backlog));
+        self.wanted = self.wanted_ahead(backlog);
+        let frontier = backlog.frontier();
         if frontier >= scope.until {
             return Ok(true);
         }
@@ -195,17 +202,18 @@ impl Reads {
                 bytes: account.used() as u64,
                 span: offset - backlog.lowest(),
             };
+            let is_enough = self.wanted.is_some_and(|wanted| offset - frontier >= wanted as u64);
             match () {
-                () if is_refused => Some("paused"),
-                () if knows_oldest || (scope.paused && offset > frontier) => Some("paused"),
-                () if !backlog.may_read_ahead() => Some("order"),
+                () if is_refused || knows_oldest => Some(Obstacle::Paused),
+                () if scope.paused && offset > frontier => Some(Obstacle::Paused),
+                () if !backlog.may_read_ahead() => Some(Obstacle::Order),
                 // The second read has the first claim on the memory.
-                () if self.second_limit().is_some() => self.second_limit(),
+                () if self.second_obstacle().is_some() => self.second_obstacle(),
                 // A queue that holds nothing may always pull.
                 () if held.span == 0 => None,
-                () => limits::reached(&self.context.plan(), topic_state.pulling.get(), held).or(
-                    wanted.filter(|wanted| offset - frontier >= *wanted as u64).map(|_| ENOUGH),
-                ),
+                () => limits::reached(&self.context.plan(), topic_state.pulling.get(), held)
+                    .map(Obstacle::Limit)
+                    .or(is_enough.then_some(Obstacle::Enough)),
             }
         };
         puller.is_unfiltered = self.former_coverages.iter().any(|(until, _)| frontier < *until);

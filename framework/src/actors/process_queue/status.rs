@@ -3,7 +3,7 @@
 use tokio::time::Instant;
 
 use super::epoch::QueueEpoch;
-use super::puller::{AHEAD, ENOUGH};
+use super::puller::Obstacle;
 use super::{ProcessQueue, QueueContext, Stage};
 use crate::actors::blockade::{Blockade, STILL_AFTER, full_buffer};
 use crate::status::{QueueStatus, rough};
@@ -85,11 +85,8 @@ fn hindrances(
     let (lowest, dispatch) = (epoch.backlog.lowest(), &epoch.backlog.dispatch);
     let (group, plan) = (&*context.group, &*context.plan());
     let head = Blockade { group, plan, dispatch, epoch: epoch.id, still }.describe(lowest, now);
-    let limit = epoch
-        .reads
-        .limit()
-        .filter(|key| still >= STILL_AFTER && !["order", AHEAD, ENOUGH].contains(key));
-    let limit = limit.map(full_buffer);
+    let obstacle = epoch.reads.obstacle().filter(|_| still >= STILL_AFTER);
+    let limit = obstacle.and_then(Obstacle::key).map(full_buffer);
     let is_waiting = still >= STILL_AFTER && head.is_none() && limit.is_none();
     let waiting = is_waiting.then(|| match epoch.backlog.lowest_dropped() == Some(lowest) {
         true => format!("offset {lowest} has waited {} to be read again", rough(still)),

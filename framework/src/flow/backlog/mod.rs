@@ -369,7 +369,7 @@ impl Backlog {
                 _ if (is_passed || !is_first_read) && is_known && !is_owed => false,
                 Some(cursor) if offset >= cursor.offsets.start => {
                     self.owed.iter_mut().for_each(|owed| owed.note_dropped(offset, id));
-                    cursor.extend(offset, class, message.footprint() + MESSAGE_OVERHEAD);
+                    cursor.extend(offset, class, Entry::size_of(&message));
                     self.received_until = self.received_until.max(offset.saturating_add(1));
                     self.oldest.get_or_insert_with(|| message.stored_at());
                     served.contains(&id)

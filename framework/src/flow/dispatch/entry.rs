@@ -131,7 +131,12 @@ impl Entry {
 
     /// The memory that it would take apart from its reply.
     pub fn size(&self) -> usize {
-        self.message.footprint() + MESSAGE_OVERHEAD
+        Self::size_of(&self.message)
+    }
+
+    /// The [`size`](Self::size) of an entry for `message`.
+    pub fn size_of(message: &Message) -> usize {
+        message.footprint() + MESSAGE_OVERHEAD
     }
 
     /// Whether nothing is lost if it is forgotten and read again.

@@ -120,7 +120,7 @@ impl Dispatch {
     pub(super) fn overrule(&mut self, ticket: Ticket, verdict: Verdict) -> Verdict {
         match self.skips.get(&ticket) {
             None => verdict,
-            Some(_) if verdict == Verdict::Returned(Outcome::Done) => {
+            Some(_) if verdict.is_done() => {
                 self.skips.remove(&ticket);
                 verdict
             }

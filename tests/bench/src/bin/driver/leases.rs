@@ -104,7 +104,6 @@ async fn watch(
     let input = child.stdin.as_mut().context("no input")?;
     let mut lines = BufReader::new(child.stdout.take().context("no output")?).lines();
     let (mut samples, mut ticks) = (Vec::<Sample>::new(), interval(SAMPLING));
-    let mut processes = Vec::new();
     loop {
         let line = tokio::select! {
             line = lines.next_line() => line?.context("the consumer ended")?,
@@ -116,10 +115,7 @@ async fn watch(
         let at = Instant::now();
         let progress: Progress =
             serde_json::from_str(&line).with_context(|| format!("unexpected output {line:?}"))?;
-        if samples.is_empty() {
-            processes = Vec::from_iter(pids);
-        }
-        let cpu = processes.iter().copied().map(cpu_time).collect::<Result<_>>()?;
+        let cpu = pids.into_iter().map(cpu_time).collect::<Result<_>>()?;
         samples.push(Sample { progress, at, cpu });
         if progress.distinct == messages || at - samples[0].at >= limit {
             return Ok(samples);
