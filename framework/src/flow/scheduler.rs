@@ -297,9 +297,11 @@ impl Scheduler {
             self.replays.push_back(Replay { epoch, ticket, handler, message });
             return BatchId::NONE;
         }
-        let bytes = message.stored_len();
         self.epochs[epoch.0].in_line[handler] += 1;
-        self.queues[handler].batcher.push(Delivery { epoch, ticket, message }, bytes, now)
+        let batcher = &mut self.queues[handler].batcher;
+        // By now the record has left the cache, and only a batch needs its length.
+        let bytes = if batcher.size() > 1 { message.stored_len() } else { 0 };
+        batcher.push(Delivery { epoch, ticket, message }, bytes, now)
     }
 
     /// Pushes the run of `count` messages that begins with this one. None of them is a replay.
