@@ -96,7 +96,7 @@ pub(crate) enum Verdict {
     Undecodable(String),
     /// This failure, for whose retry middleware has chosen the delay.
     Delayed(Box<Self>, Duration),
-    /// The body does not decompress for this reason, so no handler can be given it.
+    /// The body has a wrong checksum or does not decompress, so no handler can be given it.
     Damaged(String),
     /// The call was cancelled or never made, through no fault of the message.
     Interrupted,

@@ -29,7 +29,7 @@ use crate::Status;
 
 const BUCKETS: [f64; 13] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 900.0];
-const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A process has one recorder. `None` if that is someone else's.
 static RECORDER: OnceLock<Option<PrometheusHandle>> = OnceLock::new();

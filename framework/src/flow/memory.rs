@@ -252,7 +252,7 @@ impl Account {
             books.accounts[key].used + bytes
                 <= books.limit() / LEAST_REPLIES.max(books.groups.len())
         });
-        fits.then(|| self.force(bytes))
+        fits.then(|| self.overdraw(bytes))?
     }
 
     /// Charges `bytes` without asking, for a copy that frees more than it takes.
@@ -261,7 +261,7 @@ impl Account {
         Charge { account: self.clone(), bytes, is_urgent: false }
     }
 
-    /// Charges a few `bytes` that a message needs to get on, unless the total is well past the limit.
+    /// Charges `bytes` out of turn, unless the total is well past the limit.
     pub fn overdraw(&self, bytes: usize) -> Option<Charge> {
         self.books(|books, _| books.used + bytes <= books.limit() + OVERDRAFT)
             .then(|| self.force(bytes))
@@ -369,6 +369,14 @@ mod tests {
         let _first = queues[0].reserve(20, false).unwrap();
         let further = Vec::from_iter(std::iter::from_fn(|| queues[0].reserve_in_turn(20)));
         assert_eq!((further.len(), queues[0].used()), (4, 6400 / LEAST_REPLIES));
+    }
+
+    #[test]
+    fn a_long_turn_ends_at_the_overdraft_however_large_the_budget_is() {
+        let queues = accounts(1 << 30, 200);
+        let _full = queues[1].force(1 << 30);
+        let further = Vec::from_iter(std::iter::from_fn(|| queues[0].reserve_in_turn(1 << 20)));
+        assert_eq!(further.len() << 20, OVERDRAFT);
     }
 
     #[test]

@@ -98,7 +98,7 @@ impl Reads {
     }
 
     fn wanted_ahead(&self, backlog: &Backlog) -> Option<usize> {
-        backlog.wanted_ahead(self.context.plan().pull.batch_size)
+        backlog.wanted_ahead(&self.context.plan())
     }
 
     fn second_obstacle(&self) -> Option<Obstacle> {

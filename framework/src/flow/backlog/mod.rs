@@ -166,16 +166,20 @@ impl Backlog {
     ///
     /// A handler should have as many waiting as it has lately finished in a short while, and at
     /// least [`LEAST_AHEAD`]. More would only fill the memory.
-    pub fn wanted_ahead(&self, batch_size: u32) -> Option<usize> {
+    pub fn wanted_ahead(&self, plan: &GroupPlan) -> Option<usize> {
         // More than can be in flight would not bridge a longer wait for the broker.
-        let most = MAX_DEPTH * batch_size as usize / self.handlers().len().max(1);
+        let most = MAX_DEPTH * plan.pull.batch_size as usize / self.handlers().len().max(1);
         let lack_of = |handler: &usize| {
             let class = &self.dispatch.classes[*handler];
-            let waiting = match self.order {
-                Order::Queue => self.dispatch.window().len() - self.dispatch.in_flight(),
-                _ => class.waiting(),
+            let (waiting, batch) = match self.order {
+                // The next batch gets in line only when the running one has ended.
+                Order::Queue => (
+                    self.dispatch.window().len() - self.dispatch.in_flight(),
+                    plan.handlers[*handler].batch.map_or(0, |batch| batch.size),
+                ),
+                _ => (class.waiting(), 0),
             };
-            let wanted = class.pace().min(most).max(LEAST_AHEAD);
+            let wanted = class.pace().min(most).max(LEAST_AHEAD).max(batch);
             (waiting > 0 && !class.is_open()).then(|| wanted.saturating_sub(waiting))
         };
         self.handlers().iter().map(lack_of).reduce(|one, other| Some(one? + other?))?

@@ -34,6 +34,8 @@ use crate::outcome::{Outcome, Purpose, Verdict};
 
 /// With this many hand-backs not begun, no more calls are made. A drain has to send them all.
 const MOST_UNSENT: usize = 64;
+/// The most quick calls in line. If they turn slow, all other queues wait behind them.
+const QUICK_CALLS_IN_LINE: usize = 16 * 1024;
 /// The most quick calls that an ordered group has in line. Each of their lanes can lag, and take
 /// room in a record of gaps.
 const QUICK_LANES_IN_LINE: usize = 512;
@@ -290,7 +292,7 @@ impl Dispatch {
         // A reason takes memory, so none is added to those that wait while the budget is full.
         let most_unsent = if self.account.is_budget_full(0) { 1 } else { MOST_UNSENT };
         let if_quick = match self.lanes {
-            None if self.leaving == 0 => usize::MAX,
+            None if self.leaving == 0 => QUICK_CALLS_IN_LINE,
             Some(_) if self.leaving + self.delayed() == 0 => QUICK_LANES_IN_LINE,
             _ => 0,
         };

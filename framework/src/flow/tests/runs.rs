@@ -17,6 +17,10 @@ impl Rig {
         self.dispatch().window().runs().map(|(_, _, length)| length).collect()
     }
 
+    fn wanted_ahead(&self) -> Option<usize> {
+        self.queues[0].1.wanted_ahead(&self.plan)
+    }
+
     /// Makes so many calls, each of which takes this long.
     fn call(&mut self, calls: usize, took: Duration) {
         for _ in 0..calls {
@@ -59,18 +63,40 @@ fn a_handler_wants_what_it_has_lately_finished_and_never_less_than_a_few_replies
     let mut rig = Rig::new("concurrency = 1", 1);
     rig.receive_reply(0..100, SINGLE);
     rig.step(0);
-    assert_eq!(rig.backlog().wanted_ahead(32), None, "the other handler has nothing");
+    assert_eq!(rig.wanted_ahead(), None, "the other handler has nothing");
     rig.receive_reply(100..1000, BATCHED);
     rig.receive_reply(1000..2000, SINGLE);
     rig.step(0);
-    assert_eq!(rig.backlog().wanted_ahead(32), Some(0));
+    assert_eq!(rig.wanted_ahead(), Some(0));
 
     rig.call(500, Duration::from_millis(1));
-    assert!(rig.backlog().wanted_ahead(32).is_some_and(|wanted| wanted > 100));
+    assert!(rig.wanted_ahead().is_some_and(|wanted| wanted > 100));
     rig.now += Duration::from_secs(1);
     rig.step(0);
     let waiting = rig.dispatch().classes[BATCHED].waiting();
-    assert_eq!(rig.backlog().wanted_ahead(32), Some(256 - waiting));
+    assert_eq!(rig.wanted_ahead(), Some(256 - waiting));
+}
+
+#[test]
+fn in_queue_order_the_next_batch_is_fetched_whole_while_a_call_runs() {
+    let mut rig =
+        Rig::new("order = 'queue'\n[handlers.many]\nbatch.size = 2000\nbatch.bytes = '1GiB'", 1);
+    rig.receive_reply(0..2300, BATCHED);
+    rig.step(0);
+    assert_eq!(rig.start().map(|call| call.messages.len()), Some(2000));
+    assert_eq!(rig.wanted_ahead(), Some(1700));
+}
+
+#[test]
+fn the_line_has_a_limit_however_quick_the_calls_are() {
+    let mut rig = Rig::new("", 0);
+    rig.scheduler = Scheduler::new(&rig.plan, 8);
+    rig.queues = vec![rig.begin(0, 0)];
+    rig.receive_reply(0..200, SINGLE);
+    rig.call(200, Duration::ZERO);
+    (0..100).for_each(|reply| rig.receive_reply(200 + reply * 256..456 + reply * 256, SINGLE));
+    rig.step(0);
+    assert_eq!(rig.dispatch().in_flight(), 16 * 1024);
 }
 
 #[test]
