@@ -236,3 +236,39 @@ async fn a_hung_call_does_not_stop_its_queue_when_the_shares_are_small() {
     until_done(&seen, COUNT - 40).await;
     assert_eq!(numbers(&seen.done.all()), Vec::from_iter((0..COUNT).filter(|n| !hangs(*n))));
 }
+
+/// The group's only handler takes batches of 2,000, and waits a minute for one to fill.
+async fn start_with_large_batches(kit: &TestKit, seen: &Recorder) -> Member {
+    let settings = "client.memory = '24MiB'
+         handlers.record.enabled = false
+         handlers.record_other.enabled = false
+         handlers.record_batch = { topic = 'orders', batch = { size = 2000, wait = '60s' } }
+         groups.billing = { handlers = ['record_batch'], start_from = 'first', order = 'key' }";
+    kit.start(stock_app(Config::from_toml(settings).unwrap(), seen)).await.unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn large_batches_still_fill_when_their_messages_have_to_be_read_again() {
+    let (kit, keys) = (TestKit::new(), Keys(Vec::from_iter((0..40_000).map(|n| n % 50 * 4))));
+    publish(&kit, &keys, 100).await;
+    let seen = Recorder::with(async |_| {
+        sleep(Duration::from_millis(1)).await;
+        Outcome::Done
+    });
+    let (_member, began) = (start_with_large_batches(&kit, &seen).await, Instant::now());
+    until_done(&seen, 30_000).await;
+    assert!(began.elapsed() < Duration::from_secs(60), "a batch waited: {:?}", began.elapsed());
+    kit.settled().await;
+    keys.assert_once_and_in_order(&seen.done.all());
+}
+
+#[tokio::test(start_paused = true)]
+async fn status_tells_of_a_message_that_waits_for_its_batch_to_fill() {
+    let kit = TestKit::new();
+    publish(&kit, &Keys(vec![0]), 16).await;
+    let member = start_with_large_batches(&kit, &Recorder::default()).await;
+    sleep(Duration::from_secs(30)).await;
+    let status = member.handle().status().await;
+    let reason = status.groups[0].queues.iter().find_map(|queue| queue.reason.as_ref()).unwrap();
+    assert!(reason.contains(r#"for a batch of "record_batch" to fill (`batch.wait`)"#), "{reason}");
+}

@@ -74,6 +74,10 @@ impl Blockade<'_> {
                     format!("it waits for the open breaker of {name:?}")
                 } else if stage == Stage::Out && !is_in_line(handler) {
                     format!("{failure}it is inside {name:?}, and the queue has stood for {still}")
+                } else if group.pool.with(|it| it.is_filling_batch(handler, now)) {
+                    format!(
+                        "{failure}it has waited {still} for a batch of {name:?} to fill (`batch.wait`)"
+                    )
                 } else {
                     format!(
                         "{failure}it has waited {still} for {name:?}, whose calls or rate are used up"

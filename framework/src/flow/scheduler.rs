@@ -338,6 +338,12 @@ impl Scheduler {
         })
     }
 
+    /// Whether all that is in line for `handler` waits for its batch to fill.
+    pub fn is_filling_batch(&self, handler: usize, now: Instant) -> bool {
+        let batcher = &self.queues[handler].batcher;
+        batcher.len() > 0 && batcher.ripe(now) == 0
+    }
+
     /// How many of the epoch's messages are inside a handler.
     pub fn running(&self, epoch: EpochId) -> usize {
         self.epochs[epoch.0].running

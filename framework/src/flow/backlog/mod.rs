@@ -274,10 +274,12 @@ impl Backlog {
     }
 
     /// How many of the lane's messages are in memory. `None` if the lane cannot move.
+    ///
+    /// A batch counts as one, or a large one would wait for messages that nobody reads.
     fn loaded(&self, id: LaneId, is_crowded: bool) -> Option<usize> {
         let loaded = match self.dispatch.lanes() {
             None => Some(self.dispatch.classes[id as usize].waiting()),
-            Some(lanes) => (!lanes.is_held(id)).then(|| lanes.len_of(id)),
+            Some(lanes) => (!lanes.is_held(id)).then(|| lanes.len_with_batch_as_one(id)),
         };
         loaded.filter(|loaded| *loaded > 0 || !is_crowded)
     }

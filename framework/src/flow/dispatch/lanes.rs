@@ -42,6 +42,11 @@ impl Lanes {
         self.0.get(&id).map_or(0, |lane| lane.tickets.len())
     }
 
+    /// Its length, where all that are in one batch count as one.
+    pub fn len_with_batch_as_one(&self, id: LaneId) -> usize {
+        self.0.get(&id).map_or(0, |lane| lane.tickets.len() - lane.out.saturating_sub(1))
+    }
+
     pub fn first_of(&self, id: LaneId) -> Option<Ticket> {
         self.0.get(&id)?.tickets.front().copied()
     }
