@@ -6,6 +6,7 @@ import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.Executors;
 import java.util.concurrent.ScheduledExecutorService;
 import java.util.concurrent.TimeUnit;
+import java.util.concurrent.locks.Lock;
 import java.util.stream.Stream;
 import org.apache.rocketmq.acl.common.AclClientRPCHook;
 import org.apache.rocketmq.acl.common.SessionCredentials;
@@ -121,8 +122,25 @@ final class Consume {
 
     void stop() {
         watcher.shutdown();
-        consumer.shutdown();
+        // A heartbeat that overtakes the leave can keep the member listed for two minutes.
+        Lock heartbeats = heartbeatLock();
+        heartbeats.lock();
+        try {
+            consumer.shutdown();
+        } finally {
+            heartbeats.unlock();
+        }
         event("stopped").print();
+    }
+
+    @SuppressWarnings("deprecation")
+    private Lock heartbeatLock() {
+        Object client = consumer.getDefaultMQPushConsumerImpl().getmQClientFactory();
+        try {
+            return (Lock) field(client, "lockHeartbeat").get(client);
+        } catch (ReflectiveOperationException error) {
+            throw new IllegalStateException(error);
+        }
     }
 
     private Event event(String name) {
